@@ -1,0 +1,65 @@
+"""The processors that kernels are compiled for."""
+
+import functools
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    """A processor as LLVM names it. `features` reads like "+avx2,+fma,-avx512f"."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return feature in self._enabled
+
+    @property
+    def architecture(self) -> str:
+        name = self.triple.partition("-")[0]
+        return "aarch64" if name == "arm64" else name
+
+    @property
+    def vector_bytes(self) -> int:
+        """The width of a vector register."""
+        return 64 if self.has("avx512f") else 32 if self.has("avx2") else 16
+
+    @property
+    def registers(self) -> int:
+        """The number of vector registers."""
+        return 32 if self.has("avx512f") or self.architecture == "aarch64" else 16
+
+    @property
+    def runs_here(self) -> bool:
+        """Whether this machine can execute the target's code."""
+        return self.architecture == host().architecture and self._enabled <= host()._enabled
+
+    @functools.cached_property
+    def _enabled(self) -> frozenset[str]:
+        return frozenset(flag[1:] for flag in self.features.split(",") if flag.startswith("+"))
+
+
+@functools.cache
+def host() -> Target:
+    """The processor of this machine."""
+    triple = llvm.get_process_triple()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every operating system.
+        features = ""
+    return Target(triple, llvm.get_host_cpu_name(), features)
+
+
+def _triple(architecture: str) -> str:
+    """This process's own triple where the architecture matches, so that the code can also be run."""
+    here = Target(llvm.get_process_triple(), "", "")
+    return here.triple if here.architecture == architecture else f"{architecture}-unknown-linux-gnu"
+
+
+SSE2 = Target(_triple("x86_64"), "x86-64", "+sse2")
+AVX2 = Target(_triple("x86_64"), "x86-64-v3", f"{SSE2.features},+sse4.1,+avx,+avx2,+fma,+f16c")
+AVX512 = Target(_triple("x86_64"), "x86-64-v4", f"{AVX2.features},+avx512f,+avx512bw,+avx512dq,+avx512vl")
+NEON = Target(_triple("aarch64"), "generic", "+neon")
