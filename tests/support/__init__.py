@@ -1,0 +1,1 @@
+"""Oracles, generators and examples that the tests share."""
