@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import os
 import sys
 import threading
@@ -20,18 +19,17 @@ SIMPLIFICATION_LEVEL = 1
 CODEGEN_LEVEL = 2
 
 _lock = threading.RLock()
-_library_numbers = itertools.count()
 # Code whose owner has died, for the next compile to free. The garbage collector may run in any thread that holds any
 # lock, or during interpreter exit, so it must not enter LLVM itself.
-_retired: list[llvm.ResourceTracker] = []
+_retired: list[tuple[llvm.ResourceTracker, llvm.LLJIT]] = []
 
 
 class Compiled:
     """The machine code of one module. Its addresses are valid while this object lives."""
 
-    def __init__(self, library: llvm.ResourceTracker) -> None:
+    def __init__(self, library: llvm.ResourceTracker, linker: llvm.LLJIT) -> None:
         self._library = library
-        weakref.finalize(self, _retired.append, library)
+        weakref.finalize(self, _retired.append, (library, linker))
 
     def address(self, name: str) -> int:
         """Where the externally visible function `name` starts."""
@@ -44,14 +42,11 @@ def compile_module(module: ir.Module, target: Target) -> Compiled:
         raise ValueError(f"This machine cannot run code for {target.cpu} ({target.triple}). Use assembly() to read it.")
     with _lock:
         while _retired:
-            _retired.pop().close()
+            for resource in _retired.pop():
+                resource.close()
         with _optimised(module, target) as optimised:
             code = _machine(target).emit_object(optimised)
-        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for function in module.functions:
-            if not function.is_declaration and function.linkage not in ("internal", "private"):
-                library.export_symbol(function.name)
-        return Compiled(library.link(_linker(), f"kernel{next(_library_numbers)}"))
+        return _link(code, module)
 
 
 def assembly(module: ir.Module, target: Target) -> str:
@@ -101,11 +96,15 @@ def _machine(target: Target) -> llvm.TargetMachine:
     )
 
 
-@functools.cache
-def _linker() -> llvm.LLJIT:
+def _link(code: bytes, module: ir.Module) -> Compiled:
     # ORC reports an unresolved symbol, where MCJIT would leave a call to address zero. JITLink keeps code and constants
-    # together, as the small code model needs.
-    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32", suppress_errors=True)
+    # together, as the small code model needs. A shared linker would keep 8 kB of every library that it ever held.
+    linker = llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
+    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for function in module.functions:
+        if not function.is_declaration and function.linkage not in ("internal", "private"):
+            library.export_symbol(function.name)
+    return Compiled(library.link(linker, "kernel"), linker)
 
 
 def _renew_lock() -> None:

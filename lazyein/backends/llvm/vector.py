@@ -114,6 +114,12 @@ class Vec:
     def lanes(self) -> int:
         return self.value.type.count if isinstance(self.value.type, ir.VectorType) else 1
 
+    @property
+    def literal(self) -> float | None:
+        """The number in a scalar from `Builder.const`, and None for anything else."""
+        number = self.value.constant if isinstance(self.value, ir.Constant) else None
+        return number if isinstance(number, int | float) else None
+
     def __repr__(self) -> str:
         return f"Vec({self.lanes} x {self.dtype})"
 
