@@ -1,7 +1,7 @@
 """Torch's elementwise operations on Vecs, with the semantics that torch has on the CPU.
 
-Operands share one dtype, the one that torch would compute in, and may mix scalars with vectors. Some primitives add basic
-blocks (the divisions, integer `pow`, `sin`, `cos` and `tan`), so read `builder.block` again after calling one.
+Operands share one dtype, the one that torch would compute in, and may mix scalars with vectors. Some primitives add
+basic blocks (the divisions, integer `pow`, `sin`, `cos` and `tan`), so read `builder.block` again after calling one.
 """
 
 import operator
@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from lazyein.backends.llvm import division, math
-from lazyein.backends.llvm.math.floats import copysign, fabs, sqrt
+from lazyein.backends.llvm.math.floats import bits, copysign, fabs, sqrt
 from lazyein.backends.llvm.vector import Vec, broadcast, lanewise, where
 
 
@@ -36,7 +36,8 @@ def _extremum(beats: Callable[[Vec, Vec], Vec], intrinsic: str) -> Callable[[Vec
         # x86's instruction passes on a NaN in b alone. The test of a is free for a constant, and cheap for a scalar.
         if b.literal is not None or b.lanes < a.lanes:
             a, b = b, a
-        return where(a.ne(a), a, where(beats(a, b), a, b))
+        best = bits(where(beats(a, b), a, b))
+        return (best | -a.ne(a).cast(best.dtype)).bitcast(a.dtype)  # All ones is a NaN.
 
     return emit
 

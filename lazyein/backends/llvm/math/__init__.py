@@ -1,7 +1,7 @@
 """Elementary functions of float32 and float64 vectors, each within 4 ulp over its whole range.
 
-NaN, infinities, signed zeros and subnormals follow C99. A lane's result depends on the target, but neither on the number
-of lanes nor on what the others hold. The polynomials come from tools/fit_polynomials.py.
+NaN, infinities, signed zeros and subnormals follow C99. A lane's result depends on the target, but neither on the
+number of lanes nor on what the others hold. The polynomials come from tools/fit_polynomials.py.
 
 `sin`, `cos` and `tan` add basic blocks for huge arguments, so read `builder.block` again after calling them.
 """
