@@ -1,0 +1,1 @@
+"""lazyein's speed and memory targets, measured beside its peers: `python -m benchmarks --help`."""
