@@ -1,0 +1,76 @@
+"""Evaluation options, local to each thread."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+BACKENDS = ("auto", "llvm", "triton", "tiled", "dense")
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*((?:[kmgt]i?)?)b?\s*", re.IGNORECASE)
+
+
+class Options(NamedTuple):
+    """What an evaluation reads. A `max_memory` of None stands for the device's default."""
+
+    max_memory: int | None = None
+    backend: str = "auto"
+
+
+class _State(threading.local):
+    options = Options()
+
+
+_state = _State()
+
+
+def current_options(**changes: Any) -> Options:
+    """This thread's options, with `changes` checked and applied."""
+    if not changes:
+        return _state.options
+    if unknown := changes.keys() - Options._fields:
+        raise TypeError(f"unknown option {min(unknown)!r}. The options are {', '.join(Options._fields)}.")
+    if changes.get("max_memory") is not None:
+        changes["max_memory"] = parse_bytes(changes["max_memory"])
+    if changes.get("backend", "auto") not in BACKENDS:
+        raise ValueError(f"unknown backend {changes['backend']!r}. Choose one of {', '.join(BACKENDS)}.")
+    return _state.options._replace(**changes)
+
+
+@contextmanager
+def options(**changes: Any) -> Iterator[None]:
+    """Set options for the evaluations that this thread starts inside the block, and for their backward passes.
+
+    Args:
+        max_memory: Bytes, or text such as "512MB" or "2 GiB". Bounds what an evaluation allocates.
+        backend: "auto", "llvm", "triton", "tiled" or "dense".
+    """
+    previous, _state.options = _state.options, current_options(**changes)
+    try:
+        yield
+    finally:
+        _state.options = previous
+
+
+def parse_bytes(size: object) -> int:
+    """A positive number of bytes, from a number or from text such as "512MB"."""
+    if isinstance(size, str) and (found := _SIZE.fullmatch(size)):
+        size = float(found[1]) * _UNITS[found[2].lower()]
+    if isinstance(size, bool) or not isinstance(size, numbers.Real) or not 1 <= float(size) < math.inf:
+        raise ValueError(f'max_memory must be a positive number of bytes, or text such as "512MB", not {size!r}.')
+    return math.floor(size)
+
+
+def format_bytes(size: float) -> str:
+    """Three significant digits and a decimal unit."""
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} PB"

@@ -1,0 +1,119 @@
+"""Faults that depend on where a formula is evaluated: an index out of range, or an integer division by zero.
+
+A fault counts only where its value is used, not where a `where` discards it. Kernels never raise: they are made
+safe here, and the faults that cannot be ruled out become formulas of their own, to be evaluated first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lazyein.formula.expr import FALSE, TRUE, Apply, Const, Expr, Read, apply, is_inexact, volume, where
+from lazyein.formula.ranges import bounds, is_impossible, within
+from lazyein.formula.walk import postorder, rewrite
+
+DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
+
+
+class Fault(NamedTuple):
+    """Something is wrong at any point where both conditions hold."""
+
+    occurs: Expr
+    is_used: Expr
+    size: int | None  # of the axis that is overrun; None for a division by zero
+
+    def error(self) -> Exception:
+        if self.size is None:
+            return RuntimeError("ZeroDivisionError: a formula divides an integer by zero.")
+        return IndexError(f"an index is out of range for an axis of size {self.size}.")
+
+
+def checked(index: Expr, size: int) -> Expr:
+    """A user's index into an axis: it may count from the end, and must be in range wherever it is used."""
+    if isinstance(index, Const) and -size <= index.value < size:
+        return Const(index.value % size)
+    return index if within(index, 0, size) else apply("checked", index, size)
+
+
+def conditions_of_use(roots: Sequence[Expr]) -> dict[Expr, Expr]:
+    """For each node, the condition under which its value reaches a root."""
+    used: dict[Expr, Expr] = dict.fromkeys(roots, TRUE)
+    for node in reversed(list(postorder(roots))):
+        here = FALSE if any(var.size == 0 for var in node.binds) else used[node]
+        conditions = [here] * len(node.args)
+        if isinstance(node, Apply) and node.op == "where":
+            conditions[1:] = here & node.args[0], here & ~node.args[0]
+        for arg, condition in zip(node.args, conditions, strict=True):
+            used[arg] = used.get(arg, FALSE) | condition
+    return used
+
+
+def make_safe(roots: Sequence[Expr], only_static: bool = False) -> tuple[tuple[Any, ...], dict[Expr, Fault]]:
+    """The formulas with no access out of range, and the faults to look for, by the node that has them.
+
+    With `only_static`, what depends on data is left as it is, for a later call.
+    """
+    risky = [node for node in postorder(roots) if _is_risky(node)]
+    if not risky:
+        return tuple(roots), {}
+    used = conditions_of_use(roots)
+    safe: dict[Expr, Expr] = {}
+    faults: dict[Expr, Fault] = {}
+    for node in risky:
+        first, second = rewrite(node.args, _without_empty_reads, safe.get)
+        if isinstance(second, Const) and node.label == "checked":
+            fault = Fault((first < -second) | (first >= second), used[node], second.value)
+            result = _safe_index(first, second.value, may_wrap=not is_impossible(used[node] & (node.args[0] < 0)))
+        else:
+            fault = Fault(second.eq(0), used[node], None)
+            result = apply(node.label, first, where(second.eq(0), 1, second))
+        if only_static and not (fault.size is not None and (fault.occurs & fault.is_used).index_only):
+            continue
+        safe[node] = result
+        faults[node] = fault
+    possible = {}
+    for node, fault in faults.items():
+        fault = fault._replace(is_used=rewrite([fault.is_used], _without_empty_reads, safe.get)[0])
+        both = fault.occurs & fault.is_used
+        if volume(both.free) and not is_impossible(both):
+            possible[node] = fault
+    return rewrite(roots, _without_empty_reads, safe.get), possible
+
+
+def _is_risky(node: Expr) -> bool:
+    match node:
+        case Apply("checked"):
+            return True
+        case Apply(_, [_, Apply("where", [Apply("eq", [divisor, Const(0)]), Const(1), other])]) if divisor is other:
+            return False  # already made safe
+        case Apply(op, [_, divisor]) if op in DIVISIONS and not is_inexact(node.dtype):
+            known = (divisor.value, divisor.value) if isinstance(divisor, Const) else bounds(divisor)
+            return known is None or known[0] <= 0 <= known[1]
+    return False
+
+
+def _safe_index(index: Expr, size: int, may_wrap: bool) -> Expr:
+    if may_wrap:
+        index = apply("wrap", index, size)
+    return index if within(index, 0, size) else apply("guard", index, size)
+
+
+def _without_empty_reads(node: Expr) -> Expr:
+    """An empty axis has no valid index to fall back on."""
+    if isinstance(node, Read) and 0 in node.source.shape:
+        for inner in postorder(node.args):
+            match inner:
+                case Apply("guard", [_, Const(0)]):
+                    return Const(0, node.dtype)
+    return node
+
+
+def in_range(indices: Sequence[Expr]) -> Expr:
+    """The condition that no guard among the indices has stepped in."""
+    condition: Expr = TRUE
+    for index in indices:
+        match index:
+            case Apply("guard", [raw, size]):
+                condition = condition & (raw >= 0) & (raw < size)
+    return condition

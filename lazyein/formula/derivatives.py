@@ -1,0 +1,187 @@
+"""Derivatives of formulas, as formulas.
+
+Every node is an array over its free variables, so the chain rule reads as it does for tensors: going backwards, a
+variable that a child lacks is summed over. Complex values follow torch's convention.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
+from operator import add
+from typing import Any
+
+from lazyein.formula.checks import in_range
+from lazyein.formula.expr import (
+    Apply,
+    Array,
+    Call,
+    Const,
+    Expr,
+    Output,
+    Pick,
+    Program,
+    Read,
+    Reduce,
+    Scatter,
+    Source,
+    Var,
+    apply,
+    is_inexact,
+    where,
+    working_type,
+)
+from lazyein.formula.opaque import Derivative, inexact_results
+from lazyein.formula.ops import OPS
+from lazyein.formula.reductions import REDUCTIONS, total
+from lazyein.formula.walk import postorder, seal, substitute
+
+
+def varying(roots: Sequence[Expr], slots: Collection[int]) -> dict[Expr, None]:
+    """The nodes that have a derivative by the sources in these slots, children first."""
+    found: dict[Expr, None] = {}
+    for node in postorder(roots):
+        if isinstance(node, Read):
+            moves = node.source.slot in slots
+        else:
+            moves = any(node.args[place] in found for place in _differentiable_places(node))
+        if moves and (is_inexact(node.dtype) or isinstance(node, Call)):
+            found[node] = None
+    return found
+
+
+def _differentiable_places(node: Expr) -> Sequence[int]:
+    if isinstance(node, Apply):
+        return [place for place, rule in enumerate(OPS[node.op].partials) if rule is not None]
+    if isinstance(node, Reduce) and REDUCTIONS[node.kind].partial is None:
+        return []
+    return range(len(node.args))
+
+
+def _through(node: Expr, place: int, g: Expr) -> Expr:
+    """g times the derivative of an op or a reduction by one child."""
+    match g:
+        # Masks on the indices stay outermost: there they skip work, and hide reads that are out of range.
+        case Apply("where", [mask, inner, Const(0)]) if mask.index_only:
+            return where(mask, _through(node, place, inner), 0)
+        case Apply("where", [mask, Const(0), inner]) if mask.index_only:
+            return where(mask, 0, _through(node, place, inner))
+    if isinstance(node, Reduce):
+        rule = REDUCTIONS[node.kind].partial
+        assert rule is not None
+        return rule(g, node)
+    assert isinstance(node, Apply)
+    by_operand = OPS[node.op].partials[place]
+    assert by_operand is not None
+    return by_operand(g, node, *node.args)
+
+
+def _conj(value: Expr) -> Expr:
+    match value:
+        case Apply("conj", [inner]):
+            return inner
+    return apply("conj", value) if value.dtype.is_complex else value
+
+
+def _working(value: Expr, like: Expr) -> Expr:
+    return value.to(working_type(like.dtype))
+
+
+def pullback(program: Program, cotangents: Sequence[Source | None], slots: Collection[int]) -> list[tuple[int, Output]]:
+    """Terms of the gradient by the sources in these slots, as (slot, array). A slot's terms add up."""
+    moving = varying(program, slots)
+    incoming: dict[Expr, list[Expr]] = {}
+    picked: dict[Expr, list[tuple[Pick, Expr]]] = {}
+    terms: list[tuple[int, Output]] = []
+
+    def send(child: Expr, g: Expr, variables: Sequence[Var]) -> None:
+        if child in moving:
+            lacking = [var for var in variables if var not in child.free]
+            incoming.setdefault(child, []).append(total(lacking, _working(g, child)))
+
+    for output, cotangent in zip(program, cotangents, strict=True):
+        if cotangent is not None:
+            place = output.targets if isinstance(output, Scatter) else output.binds
+            send(output.body, Read(cotangent, place), output.binds)
+    for node in reversed(moving):
+        if node in picked:
+            for array, g in _through_call(node, picked[node], moving):
+                send(array.body, g, (*node.free, *array.binds))
+        if node not in incoming:
+            continue
+        g = reduce(add, incoming[node])
+        if isinstance(node, Read):
+            terms.append((node.source.slot, _gradient_of(node, g)))
+        elif isinstance(node, Pick):
+            picked.setdefault(node.whole, []).append((node, g))
+        else:
+            for place in _differentiable_places(node):
+                if node.args[place] in moving:
+                    value = _conj(g) if node.label == "conj" else _conj(_through(node, place, _conj(g)))
+                    send(node.args[place], value, (*node.free, *node.binds))
+    return terms
+
+
+def _gradient_of(read: Read, g: Expr) -> Output:
+    shape = read.source.shape
+    axes = [
+        Var("unit", place, 1) if size == 1 and isinstance(index, Const) else index
+        for place, (index, size) in enumerate(zip(read.args, shape, strict=True))
+    ]
+    plain = [axis for axis, size in zip(axes, shape, strict=True) if isinstance(axis, Var) and axis.size == size]
+    if len(set(plain)) == len(shape):
+        return Array(plain, g)
+    return Scatter(read.free, where(in_range(read.args), g, 0), read.args, shape)
+
+
+def _through_call(call: Expr, picks: list[tuple[Pick, Expr]], moving: Collection[Expr]) -> list[tuple[Array, Expr]]:
+    """For each operand of a call, the gradient by its entries."""
+    assert isinstance(call, Call)
+    cotangents = [_result_cotangent(call, result, picks) for result in inexact_results(call.function)]
+    operands = {place: arg for place, arg in enumerate(call.args) if isinstance(arg, Array) and arg in moving}
+    results = tuple(Source(slot, array.shape, array.dtype) for slot, array in enumerate(operands.values()))
+    function = Derivative(f"{call.function.name}_backward", results, call.function, tuple(operands), forward=False)
+    backward = Call(function, (*call.args, *cotangents))
+    return [(a, Pick(backward, result, a.binds)) for a, result in zip(operands.values(), results, strict=True)]
+
+
+def _result_cotangent(call: Call, result: Source, picks: list[tuple[Pick, Expr]]) -> Array:
+    """The gradient by each entry of one result, gathered from the places that pick from it."""
+    axes = [Var("result", place, size) for place, size in enumerate(result.shape)]
+    body: Expr = Const(0, working_type(result.dtype))
+    for pick, g in picks:
+        if pick.result != result:
+            continue
+        own = [var for var in pick.free if var not in call.free]
+        renamed: dict[Var, Expr] = {}
+        for index, axis in zip(pick.indices, axes, strict=True):
+            if isinstance(index, Var) and index in own and index not in renamed and index.size == axis.size:
+                renamed[index] = axis
+            else:
+                g = where(index.eq(axis), g, 0)
+        body = body + total([var for var in own if var not in renamed], substitute(g, renamed))
+    return seal(Array(axes, body.to(result.dtype)))
+
+
+def pushforward(program: Program, tangents: Mapping[int, Source]) -> tuple[Any, ...]:
+    """The program's derivative along the tangents, which are given by the slot of the source that each moves."""
+    moved: dict[Expr, Expr] = {}
+    for node in varying(program, tangents):
+        places = [place for place in _differentiable_places(node) if node.args[place] in moved]
+        if isinstance(node, Read):
+            moved[node] = _working(Read(tangents[node.source.slot], node.args), node)
+        elif isinstance(node, Array | Scatter):
+            moved[node] = node.with_args((moved[node.body].to(node.dtype), *node.args[1:]))
+        elif isinstance(node, Call):
+            results = tuple(r._replace(slot=slot) for slot, r in enumerate(inexact_results(node.function)))
+            function = Derivative(f"{node.function.name}_forward", results, node.function, tuple(places), forward=True)
+            moved[node] = Call(function, (*node.args, *(moved[node.args[place]] for place in places)))
+        elif isinstance(node, Pick):
+            forward = moved[node.whole]
+            assert isinstance(node.whole, Call) and isinstance(forward, Call)
+            result = forward.function.results[inexact_results(node.whole.function).index(node.result)]
+            moved[node] = _working(Pick(forward, result, node.indices), node)
+        else:
+            term = reduce(add, (_through(node, place, moved[node.args[place]]) for place in places))
+            moved[node] = _working(_conj(term) if node.label == "conj" else total(node.binds, term), node)
+    return tuple(moved.get(out, out.with_args((Const(0, out.dtype), *out.args[1:]))) for out in program)

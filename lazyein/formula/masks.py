@@ -1,0 +1,64 @@
+"""Finding where a reduction has nothing to add, from conditions on its indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from lazyein.formula.expr import FALSE, TRUE, Apply, Const, Expr, Reduce, Var
+from lazyein.formula.walk import postorder, rewrite
+
+
+def support(bodies: Sequence[Expr], blanks: Sequence[Expr], var: Var) -> Expr:
+    """A condition on the indices, outside which each body equals its blank."""
+    masks = dict.fromkeys(
+        node.args[0]
+        for node in postorder(bodies, lambda node: var in node.free)
+        if isinstance(node, Apply) and node.op in ("where", "cast") and _is_mask(node.args[0], var)
+    )
+    condition: Expr = TRUE
+    for mask in masks:
+        for truth in (FALSE, TRUE):
+            assumed = rewrite(bodies, _propagate, lambda node: _assume(node, mask, truth, var))  # noqa: B023
+            if all(_equal(value, blank) for value, blank in zip(assumed, blanks, strict=True)):
+                condition = condition & (mask if truth is FALSE else ~mask)
+    return condition
+
+
+def _is_mask(condition: Expr, var: Var) -> bool:
+    free_of_inner_loops = all(other.role != "bound" for other in condition.free)
+    return condition.dtype == torch.bool and condition.index_only and var in condition.free and free_of_inner_loops
+
+
+def _assume(node: Expr, mask: Expr, truth: Expr, var: Var) -> Expr | None:
+    if node is mask:
+        return truth
+    return None if var in node.free else node
+
+
+def _equal(value: Expr, blank: Expr) -> bool:
+    return isinstance(value, Const) and isinstance(blank, Const) and value.value == blank.value
+
+
+def _propagate(node: Expr) -> Expr:
+    """Carry a masked-out 0 or infinity upwards, as if everything it meets were finite."""
+    match node:
+        case Apply("mul", [Const(0), _] | [_, Const(0)]) | Apply("div", [Const(0), _]):
+            return Const(0, node.dtype)
+        case Apply("neg" | "square" | "abs", [Const(0)]) | Reduce("sum", Const(0)):
+            return Const(0, node.dtype)
+        case Apply("add" | "sub", [a, Const(0)]) | Apply("add", [Const(0), a]):
+            return a
+        case Apply("mul" | "div", [Const(a), Const(b)]) if math.isinf(abs(a)) and math.isfinite(abs(b)) and b:
+            return Const(a * b, node.dtype)
+        case Apply("mul", [Const(a), Const(b)]):
+            return Const(a * b, node.dtype)
+        case Apply("neg", [Const(a)]):
+            return Const(-a, node.dtype)
+        case Apply("add" | "sub", [Const(a), _]) | Apply("add", [_, Const(a)]) if math.isinf(abs(a)):
+            return node if all(isinstance(arg, Const) for arg in node.args) else Const(a, node.dtype)
+        case Apply("exp", [Const(a)]) if a == -math.inf:
+            return Const(0, node.dtype)
+    return node

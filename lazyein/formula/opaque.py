@@ -1,0 +1,111 @@
+"""Functions outside the op table. A formula calls them whole, and the tiled backend batches them with vmap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazyein.formula.expr import Source, is_inexact
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A pure function from tensors to a tuple of tensors."""
+
+    name: str
+    results: tuple[Source, ...]
+    is_formula: ClassVar[bool] = True  # whether the `backend` option governs the work that calls it
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def batched(self, tensors: Sequence[Tensor], in_dims: Sequence[int | None]) -> tuple[Tensor, ...]:
+        """The function over the leading axis of those tensors whose `in_dims` entry is 0."""
+        return torch.vmap(self.__call__, tuple(in_dims))(*tensors)
+
+
+@dataclass(frozen=True)
+class Hole:
+    """Where a tensor goes among a call's arguments."""
+
+    number: int
+
+
+class Frozen(NamedTuple):
+    """An argument in a form that hashes, and that tells 1 from 1.0 and True."""
+
+    kind: type
+    content: Any
+
+
+def freeze(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
+    """Nested arguments made hashable, with `leaf` applied to whatever is not a container or a number."""
+    if isinstance(value, tuple | list):
+        return Frozen(list if isinstance(value, list) else tuple, tuple([freeze(part, leaf) for part in value]))
+    if isinstance(value, float):
+        return Frozen(float, float(value).hex())
+    if isinstance(value, slice):
+        return Frozen(slice, tuple([freeze(part, leaf) for part in (value.start, value.stop, value.step)]))
+    if isinstance(value, bool | complex):
+        return Frozen(type(value), value)
+    return leaf(value)
+
+
+def thaw(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
+    """The inverse of `freeze`, with `leaf` applied to whatever was not frozen."""
+    if not isinstance(value, Frozen):
+        return leaf(value)
+    if value.kind is float:
+        return float.fromhex(value.content)
+    if value.kind is slice:
+        return slice(*(thaw(part, leaf) for part in value.content))
+    if value.kind in (tuple, list):
+        return value.kind(thaw(part, leaf) for part in value.content)
+    return value.content
+
+
+@dataclass(frozen=True)
+class TorchCall(Opaque):
+    """A torch function with its other arguments fixed."""
+
+    function: Callable[..., Any]
+    arguments: Any  # frozen (args, keyword pairs), with holes
+
+    def call(self, *tensors: Tensor) -> Any:
+        args, kwargs = thaw(self.arguments, lambda value: tensors[value.number] if isinstance(value, Hole) else value)
+        return self.function(*args, **dict(kwargs))
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        result = self.call(*tensors)
+        return (result,) if isinstance(result, Tensor) else tuple(result)
+
+
+@dataclass(frozen=True)
+class Derivative(Opaque):
+    """A function's derivative by the operands at `places`. It takes the operands, then the directions."""
+
+    function: Opaque
+    places: tuple[int, ...]
+    forward: bool
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        count = len(self.places) if self.forward else len(inexact_results(self.function))
+        operands, directions = tensors[:-count], tensors[-count:]
+
+        def varied(*moving: Tensor) -> tuple[Tensor, ...]:
+            given = dict(zip(self.places, moving, strict=True))
+            results = self.function(*(given.get(place, operand) for place, operand in enumerate(operands)))
+            return tuple(results[result.slot] for result in inexact_results(self.function))
+
+        moving = tuple(operands[place] for place in self.places)
+        if self.forward:
+            return torch.func.jvp(varied, tuple(operand.clone() for operand in moving), directions)[1]
+        return torch.func.vjp(varied, *moving)[1](directions)
+
+
+def inexact_results(function: Opaque) -> list[Source]:
+    return [result for result in function.results if is_inexact(result.dtype)]

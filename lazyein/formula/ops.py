@@ -1,0 +1,155 @@
+"""The op table: for each elementwise op, its spelling in torch, its derivative and its cost.
+
+Dtypes follow torch: tracing asks torch for each result's dtype and casts the operands to match. A compiled backend
+runs an op through its primitive of the same name, or else through the op's `expand`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lazyein.formula.expr import COMPARISONS, Const, Expr, apply, where
+
+# From the incoming derivative g, the result y and the operands: g times the derivative by one operand.
+Partial = Callable[..., Expr]
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    torch: Callable[..., Tensor]
+    partials: tuple[Partial | None, ...]  # one for each operand; None where no derivative flows
+    cost: int  # vector instructions, counted in float32 AVX-512 code, with a division as 6 and a square root as 9
+    expand: Callable[..., Expr] | None
+    public: bool  # whether torch's function of this name means this op
+
+
+OPS: dict[str, Op] = {}
+
+
+def _op(
+    name: str,
+    *partials: Partial | None,
+    cost: int = 1,
+    spelling: Callable[..., Tensor] | None = None,
+    expand: Callable[..., Expr] | None = None,
+) -> None:
+    OPS[name] = Op(name, spelling or getattr(torch, name), partials, cost, expand, public=spelling is None)
+
+
+def _flat(g: Expr, *_: Expr) -> Expr:
+    """The derivative of a step function."""
+    return Const(0, g.dtype)
+
+
+def _share(g: Expr, own: Expr, rival: Expr, loses: Expr) -> Expr:
+    """The derivative of a maximum or minimum, which a tie splits evenly."""
+    return where(loses, 0, where(own.eq(rival), g * 0.5, g))
+
+
+def _by_base(g: Expr, y: Expr, base: Expr, power: Expr) -> Expr:
+    lowered = Const(power.value - 1, power.dtype) if isinstance(power, Const) else power - 1
+    return where(power.eq(0), 0, g * (power * apply("pow", base, lowered)))
+
+
+def _by_power(g: Expr, y: Expr, base: Expr, power: Expr) -> Expr:
+    return g * where(base.eq(0) & (power >= 0), 0, y * apply("log", base))
+
+
+def _torch_distance(squared: Tensor) -> Tensor:
+    zero = squared == 0
+    return torch.where(zero, 0, torch.where(zero, 1, squared).sqrt())
+
+
+def _by_squared_distance(g: Expr, y: Expr, squared: Expr) -> Expr:
+    zero = squared.eq(0)
+    return where(zero, 0, g / where(zero, 1, y + y))
+
+
+def _torch_finite_or_zero(x: Tensor) -> Tensor:
+    return torch.nan_to_num(x.detach(), nan=0.0, posinf=0.0, neginf=0.0)
+
+
+def _bell(x: Expr) -> Expr:
+    return apply("exp", -(x * x)) * (2 / math.sqrt(math.pi))
+
+
+# Arithmetic
+_op("add", lambda g, y, a, b: g, lambda g, y, a, b: g)
+_op("sub", lambda g, y, a, b: g, lambda g, y, a, b: -g)
+_op("mul", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
+_op("div", lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b), cost=6)
+_op("neg", lambda g, y, x: -g)
+_op("square", lambda g, y, x: (g + g) * x, expand=lambda x: x * x)
+_op("reciprocal", lambda g, y, x: -g * (y * y), cost=6)
+_op("sqrt", lambda g, y, x: g / (y + y), cost=9)
+_op("rsqrt", lambda g, y, x: g * -0.5 * (y * y * y), cost=15)
+_op("pow", _by_base, _by_power, cost=95)
+_op("hypot", lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y), cost=25)
+_op("conj", lambda g, y, x: g, spelling=torch.conj_physical)
+
+# Signs, steps and selection
+_op("abs", lambda g, y, x: g * apply("sign", x))
+_op("sign", _flat, cost=3)
+_op("copysign", lambda g, y, a, b: g * where(a.eq(0), 0, y / a), _flat)
+for _name in ("floor", "ceil", "trunc", "round"):
+    _op(_name, _flat)
+_op("floor_divide", _flat, _flat, cost=20)
+_op("trunc_divide", _flat, _flat, cost=25, spelling=lambda a, b: torch.div(a, b, rounding_mode="trunc"))
+_op("remainder", lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b), cost=25)
+_op("fmod", lambda g, y, a, b: g, lambda g, y, a, b: -g * apply("trunc_divide", a, b), cost=25)
+_op("maximum", lambda g, y, a, b: _share(g, a, b, a < b), lambda g, y, a, b: _share(g, b, a, b < a), cost=3)
+_op("minimum", lambda g, y, a, b: _share(g, a, b, a > b), lambda g, y, a, b: _share(g, b, a, b > a), cost=3)
+_op("relu", lambda g, y, x: where(x <= 0, 0, g), expand=lambda x: where(x < 0, 0, x))
+_op("where", None, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g))
+
+# Comparisons and bits
+for _name in (*sorted(COMPARISONS), *(f"bitwise_{n}" for n in ("and", "or", "xor", "left_shift", "right_shift"))):
+    _op(_name, None, None)
+_op("bitwise_not", None)
+
+# Exponentials and logarithms
+_op("exp", lambda g, y, x: g * y, cost=10)
+_op("exp2", lambda g, y, x: g * y * math.log(2), cost=14)
+_op("expm1", lambda g, y, x: g * (y + 1), cost=20)
+_op("log", lambda g, y, x: g / x, cost=15)
+_op("log2", lambda g, y, x: g / (x * math.log(2)), cost=15)
+_op("log10", lambda g, y, x: g / (x * math.log(10)), cost=55)
+_op("log1p", lambda g, y, x: g / (x + 1), cost=28)
+_op("sigmoid", lambda g, y, x: g * (1 - y) * y, cost=24)
+_op("erf", lambda g, y, x: g * _bell(x), cost=28)
+_op("erfc", lambda g, y, x: -g * _bell(x), cost=58)
+
+# Circular and hyperbolic functions
+_op("sin", lambda g, y, x: g * apply("cos", x), cost=22)
+_op("cos", lambda g, y, x: -g * apply("sin", x), cost=22)
+_op("tan", lambda g, y, x: g * (1 + y * y), cost=30)
+_op("asin", lambda g, y, x: g * apply("rsqrt", 1 - x * x), cost=22)
+_op("acos", lambda g, y, x: -g * apply("rsqrt", 1 - x * x), cost=25)
+_op("atan", lambda g, y, x: g / (1 + x * x), cost=21)
+_op("atan2", lambda g, y, a, b: g * b / (a * a + b * b), lambda g, y, a, b: -g * a / (a * a + b * b), cost=29)
+_op("sinh", lambda g, y, x: g * apply("cosh", x), cost=28)
+_op("cosh", lambda g, y, x: g * apply("sinh", x), cost=23)
+_op("tanh", lambda g, y, x: g * (1 - y * y), cost=26)
+_op("asinh", lambda g, y, x: g * apply("rsqrt", x * x + 1), cost=45)
+_op("acosh", lambda g, y, x: g * apply("rsqrt", x * x - 1), cost=45)
+_op("atanh", lambda g, y, x: g / (1 - x * x), cost=36)
+
+# The node carries the dtype to cast to, so each backend spells this op itself.
+_op("cast", lambda g, y, x: g, spelling=Tensor.to)
+_op("detach", None, cost=0, spelling=torch.detach, expand=lambda x: x)
+# A square root whose derivative at 0 is 0.
+_op("distance", _by_squared_distance, cost=9, spelling=_torch_distance, expand=lambda x: apply("sqrt", x))
+# What a stable log-sum-exp subtracts, given the maximum.
+_op("shift", None, cost=3, spelling=_torch_finite_or_zero, expand=lambda x: where(abs(x) < math.inf, x, 0))
+
+# Indices into an axis of size n. `checked` is a user's index, which the pass in checks.py turns into the other two.
+_op("checked", None, None, spelling=torch.remainder)
+_op("wrap", None, None, cost=3, spelling=lambda i, n: i + n * (i < 0), expand=lambda i, n: where(i < 0, i + n, i))
+# Where i is out of range the read is discarded, so any valid index will do. Backends differ in which they pick.
+_op("guard", None, None, cost=3, spelling=torch.remainder, expand=lambda i, n: where((i >= 0) & (i < n), i, 0))

@@ -1,0 +1,194 @@
+"""Rewrites that keep a formula's value and make it cheaper, or give its distances their gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+from operator import mul
+from typing import Any
+
+import torch
+
+from lazyein.formula.chains import reorder_chain
+from lazyein.formula.expr import (
+    COMPARISONS,
+    HALF_TYPES,
+    INDEX_TYPE,
+    Apply,
+    Const,
+    Expr,
+    Reduce,
+    Var,
+    apply,
+    volume,
+    where,
+)
+from lazyein.formula.ranges import Linear, bounds, linear, within
+from lazyein.formula.reductions import reduce_over, total
+from lazyein.formula.walk import body_at, operands_of, rewrite, substitute
+
+
+def simplify(roots: Sequence[Expr], differentiable: bool) -> tuple[Any, ...]:
+    """The formulas, simplified. `differentiable` says whether derivatives will be taken of them."""
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Reduce) and len(node.binds) > 1:
+            return _split_extremum(node, differentiable)
+        if isinstance(node, Reduce) and node.kind == "sum":
+            result = _sum(node)
+            return node if result is node else simplify([result], differentiable)[0]
+        return _pointwise(node)
+
+    return rewrite(roots, rule)
+
+
+def _pointwise(node: Expr) -> Expr:
+    match node:
+        case Apply("mul", [a, b]) if a is b and node.dtype != torch.bool:
+            return _pointwise(apply("square", a))
+        case Apply("sqrt", [s]) if _is_sum_of_squares(s):
+            return apply("distance", s)
+        case Apply("square", [Apply("distance", [s])]) if _is_nonnegative(s):
+            return s  # (√s)² = s, which keeps second derivatives right at s = 0
+        case Apply("square", [Apply("mul" | "div" as op, [Apply("distance", [s]), c])]) if _is_nonnegative(s):
+            return apply(op, s, _pointwise(apply("square", c))) if not c.free else node  # (√s c)² = s c²
+        case Apply("square", [Apply("mul", [c, Apply("distance", [s])])]) if _is_nonnegative(s) and not c.free:
+            return apply("square", c) * s
+        case Apply("cast", [Apply("cast", [a])]) if a.dtype in HALF_TYPES and node.args[0].dtype == torch.float32:
+            return a.to(node.dtype)  # widening loses nothing
+        case Apply("floor_divide" | "remainder", [a, Const(divisor)]) if a.dtype == INDEX_TYPE and divisor > 0:
+            return _division(node, a, divisor)
+        case Apply(op, [a, b]) if op in COMPARISONS and a.dtype == INDEX_TYPE:
+            return _comparison(node, a, b)
+    return node
+
+
+@lru_cache(maxsize=1024)
+def _is_sum_of_squares(expr: Expr) -> bool:
+    """Squares, perhaps weighted, perhaps added up."""
+    match expr:
+        case Apply("square"):
+            return True
+        case Apply("add"):
+            return all(_is_sum_of_squares(term) for term in _terms(expr))
+        case Apply("mul"):
+            factors = operands_of(expr, "mul")
+            return len(set(factors)) < len(factors) or any(_is_sum_of_squares(factor) for factor in factors)
+        case Apply("div" | "cast", [a, *_]) | Reduce("sum", a):
+            return _is_sum_of_squares(a)
+    return False
+
+
+@lru_cache(maxsize=1024)
+def _is_nonnegative(expr: Expr) -> bool:
+    match expr:
+        case Const(value):
+            return not expr.dtype.is_complex and value >= 0
+        case Apply("square" | "abs" | "exp" | "sqrt" | "distance"):
+            return expr.dtype.is_floating_point
+        case Apply("add"):
+            return all(_is_nonnegative(term) for term in _terms(expr))
+        case Apply("mul" | "div" | "cast", args):
+            return all(_is_nonnegative(arg) for arg in args)
+        case Reduce("sum", body):
+            return _is_nonnegative(body)
+    return False
+
+
+def _terms(expr: Expr) -> list[Expr]:
+    terms = operands_of(expr, "add")
+    return [expr.args[0]] if terms == [expr] else terms
+
+
+def _division(node: Apply, dividend: Expr, divisor: int) -> Expr:
+    """(q d + r) // d = q and (q d + r) % d = r, where 0 ≤ r < d. This undoes a reshape and its inverse."""
+    form = linear(dividend)
+    quotient = Linear({t: c // divisor for t, c in form.terms.items() if c % divisor == 0}, form.offset // divisor)
+    rest = Linear({t: c for t, c in form.terms.items() if c % divisor}, form.offset % divisor).formula()
+    if bounds(dividend) is None or not within(rest, 0, divisor):
+        return node
+    return quotient.formula() if node.op == "floor_divide" else rest
+
+
+def _comparison(node: Apply, a: Expr, b: Expr) -> Expr:
+    if a is b:
+        return apply(node.op, Const(0), 0)
+    if not node.index_only or bounds(a) is None or bounds(b) is None:
+        return node
+    always, sometimes = bounds(apply(node.op, linear(a - b).formula(), 0)) or (False, True)
+    return Const(always, torch.bool) if always == sometimes else node
+
+
+def _split_extremum(node: Reduce, differentiable: bool) -> Expr:
+    if not (differentiable and node.dtype.is_floating_point):
+        body = node.body
+        for var in reversed(sorted(node.binds, key=lambda var: var.size)):
+            body = reduce_over(node.kind, [var], body)
+        return body
+    flat = Var("flat", 0, volume(node.binds))
+    return reduce_over(node.kind, [flat], body_at(node, *unravel(flat, [var.size for var in node.binds])))
+
+
+def unravel(flat: Expr, shape: Sequence[int]) -> list[Expr]:
+    """The indices of a position in a flattened array."""
+    indices: list[Expr] = []
+    stride, count = 1, reduce(mul, shape, 1)
+    for size in reversed(shape):
+        index = flat // max(stride, 1)
+        stride *= size
+        indices.append(Const(0) if size == 1 else index if stride == count else index % size)
+    return indices[::-1]
+
+
+def _sum(node: Reduce) -> Expr:
+    var, factors = node.var, operands_of(node.body, "mul")
+    if var.size == 0:
+        return node
+    for place, factor in enumerate(factors):
+        others = factors[:place] + factors[place + 1 :]
+        match unrounded(factor):
+            case Apply("div", [Apply("exp", [Apply("sub", [_, Apply("shift")])]) as weight, norm]) if (
+                var not in norm.free and norm.dtype == node.dtype
+            ):
+                return total([var], reduce(mul, others, weight)) / norm  # Σ (eⱼ / z) vⱼ = (Σ eⱼ vⱼ) / z
+        if (delta := as_delta(factor, var)) is not None:
+            position, value = delta
+            return _sift(var, position, reduce(mul, others, value))
+    return reorder_chain(node)
+
+
+def unrounded(factor: Expr) -> Expr:
+    """Weights need no trip through a half type on their way into a float32 sum."""
+    match factor:
+        case Apply("cast", [Apply("cast", [exact]) as rounded]) if rounded.dtype in HALF_TYPES:
+            return exact
+    return factor
+
+
+def as_delta(factor: Expr, var: Var) -> tuple[Expr, Expr] | None:
+    """If the factor is zero unless `var` is at one position: that position, and the factor's value there."""
+    match factor:
+        case Apply("where", [Apply("eq", [a, b]), value, Const(0)]):
+            pass
+        case Apply("cast", [Apply("eq", [a, b])]):
+            value = Const(1, factor.dtype)
+        case Apply("cast", [inner]) if (delta := as_delta(inner, var)) is not None:
+            return delta[0], delta[1].to(factor.dtype)
+        case _:
+            return None
+    if a.dtype != INDEX_TYPE or not (a.index_only and b.index_only):
+        return None
+    terms, offset = linear(a - b)
+    sign = terms.get(var, 0)
+    position = Linear({term: -sign * scale for term, scale in terms.items() if term is not var}, -sign * offset)
+    if abs(sign) != 1 or var in position.formula().free:
+        return None
+    return position.formula(), value
+
+
+def _sift(var: Var, position: Expr, value: Expr) -> Expr:
+    """Σₖ [k = p] f(k) = f(p), if p is in range"""
+    if within(position, 0, var.size):
+        return substitute(value, {var: position})
+    inside = (position >= 0) & (position < var.size)
+    return where(inside, substitute(value, {var: apply("guard", position, var.size)}), 0)

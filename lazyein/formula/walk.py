@@ -1,0 +1,130 @@
+"""Traversal and substitution. Nothing here recurses on a formula's depth, and shared nodes are visited once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from lazyein.formula.expr import Apply, Array, Binder, Expr, Read, Source, Var, free_in
+
+E = TypeVar("E", bound=Expr)
+
+
+def postorder(roots: Iterable[Expr], enter: Callable[[Any], bool] = lambda node: True) -> Iterator[Expr]:
+    """Each node once, children first. The children of a node that `enter` refuses are not visited through it."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, finished = stack.pop()
+        if finished:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if node.args and enter(node):
+                stack.extend((arg, False) for arg in reversed(node.args))
+
+
+def rewrite(
+    roots: Sequence[Expr],
+    after: Callable[[Any], Expr] = lambda node: node,
+    before: Callable[[Any], Expr | None] = lambda node: None,
+) -> tuple[Any, ...]:
+    """The roots rebuilt from the leaves up, with `after` applied to each rebuilt node.
+
+    Where `before` returns a formula, that replaces the node as it is, children and all.
+    """
+    done: dict[Expr, Expr] = {}
+
+    def enter(node: Expr) -> bool:
+        if (replacement := before(node)) is not None:
+            done[node] = replacement
+        return replacement is None
+
+    for node in postorder(roots, enter):
+        if node not in done and (node.args or enter(node)):
+            args = tuple(done[arg] for arg in node.args)
+            done[node] = after(node if args == node.args else node.with_args(args))
+    return tuple(done[root] for root in roots)
+
+
+def replace(roots: Sequence[Expr], replacements: Mapping[Any, Expr]) -> tuple[Any, ...]:
+    """The roots with whole nodes exchanged, wherever they stand."""
+    return rewrite(roots, before=replacements.get)
+
+
+def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    """The formula with free variables replaced, all at once and without capture."""
+    values = {var: value for var, value in values.items() if var in expr.free and value is not var}
+    if not values:
+        return expr
+    involved = {*values, *free_in(values.values())}
+
+    def visit(node: Expr) -> Expr | None:
+        if not any(var in values for var in node.free):
+            return node
+        if isinstance(node, Var):
+            return values[node]
+        if involved.isdisjoint(node.binds):
+            return None
+        fresh = _fresh(node.binds, (node, *values.values()))
+        inner = {**values, **dict(zip(node.binds, fresh, strict=True))}
+        return node.make(node.label, tuple(substitute(arg, inner) for arg in node.args), fresh, node.dtype)
+
+    return rewrite([expr], before=visit)[0]
+
+
+def _fresh(variables: Sequence[Var], avoided: Iterable[Expr]) -> tuple[Var, ...]:
+    height = max(expr.height for expr in avoided)
+    return tuple(Var("bound", height + 1 + place, var.size) for place, var in enumerate(variables))
+
+
+def rebind(node: E, variables: Sequence[Var]) -> E:
+    """The same binder, with its variables renamed. They must not be free in it."""
+    renamed = dict(zip(node.binds, variables, strict=True))
+    return node.make(node.label, tuple(substitute(arg, renamed) for arg in node.args), tuple(variables), node.dtype)
+
+
+def seal(node: E) -> E:
+    """The binder with its variables named by depth, so that binders which differ only in names are one node."""
+    return rebind(node, _fresh(node.binds, node.args))
+
+
+def body_at(node: Binder, *indices: Expr) -> Expr:
+    """The body at the given values of the bound variables."""
+    return substitute(node.body, dict(zip(node.binds, indices, strict=True)))
+
+
+def sources(roots: Iterable[Expr]) -> list[Source]:
+    """What the formulas read, in order of first appearance."""
+    return list(dict.fromkeys(node.source for node in postorder(roots) if isinstance(node, Read)))
+
+
+def with_sources(roots: Sequence[Expr], new: Mapping[Source, Source]) -> tuple[Any, ...]:
+    """The formulas, reading other sources."""
+    return rewrite(roots, lambda node: Read(new[node.source], node.args) if isinstance(node, Read) else node)
+
+
+def compact(roots: Sequence[Expr]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    """The formulas with their slots numbered from 0, and the old slot of each."""
+    old = sources(roots)
+    new = {source: source._replace(slot=slot) for slot, source in enumerate(old)}
+    return with_sources(roots, new), tuple(source.slot for source in old)
+
+
+def operands_of(expr: Expr, op: str) -> list[Expr]:
+    """The leaves of a tree of one associative op, left to right. A subtree that occurs twice is left whole."""
+    leaves, stack, seen = [], [expr], set()
+    while stack:
+        node = stack.pop()
+        if isinstance(node, Apply) and node.op == op and node not in seen and node.args[0] is not node.args[1]:
+            seen.add(node)
+            stack.extend(reversed(node.args))
+        else:
+            leaves.append(node)
+    return leaves
+
+
+def whole(source: Source, axes: Sequence[Var]) -> Array:
+    """A source as an array."""
+    return Array(axes, Read(source, axes))
