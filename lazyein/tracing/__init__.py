@@ -1,0 +1,1 @@
+"""From torch calls to formulas."""

@@ -1,0 +1,48 @@
+"""Running a function of indices, to get the formula of its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lazyein.errors import ShapeError, TraceError
+from lazyein.formula.expr import Array, Const, Expr, Var
+from lazyein.tracing.arrays import indices_of, over, scalar
+from lazyein.tracing.operands import Readable
+from lazyein.tracing.trace import Trace
+from lazyein.tracing.value import Value
+
+
+def call_on_indices(trace: Trace, function: Callable[..., Any], indices: Sequence[Expr]) -> Array:
+    """What the function returns, as an array whose body may depend on the indices."""
+    result = function(*[Value(scalar(index), trace, is_shared=True) for index in indices])
+    if isinstance(result, Value):
+        if result.trace_of is not trace:
+            raise TraceError("the function returns a value from another index function's run.")
+        return result.array
+    if isinstance(result, Tensor | Readable | np.ndarray):
+        return trace.lift(result)
+    if isinstance(result, int | float | complex | np.generic):
+        return scalar(Const(trace.lift(result), torch.tensor(result).dtype))
+    raise TraceError(
+        f"an index function must return a tensor or a number, not {type(result).__name__}. "
+        "To return several values, torch.stack them."
+    )
+
+
+def trace_entry(function: Callable[..., Any], shape: Sequence[int], name: str) -> tuple[Array, Sequence[Any]]:
+    """The array of a function that gives one entry of a known shape, and the operand in each slot."""
+    variables = [Var("entry", place, size) for place, size in enumerate(shape)]
+    with Trace() as trace:
+        entry = call_on_indices(trace, function, indices_of(variables))
+    if entry.ndim:
+        raise ShapeError(f"{name} must return one entry, but returned shape {entry.shape}.")
+    return _over(tuple(variables), entry.body), trace.items
+
+
+_over = lru_cache(maxsize=1024)(over)

@@ -1,0 +1,62 @@
+"""Functions that have no rule: the formula calls them whole."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein.errors import TraceError
+from lazyein.formula.expr import ZERO, Array, Call, Pick, Source, Var
+from lazyein.formula.opaque import Hole, TorchCall, freeze
+from lazyein.formula.walk import seal
+from lazyein.tracing.arrays import build, scalar
+from lazyein.tracing.rules.registry import Invocation, ones
+
+
+def call_whole(name: str, call: Invocation, entrywise: Sequence[Var] | None = None) -> Any:
+    """The call's results as arrays. With `entrywise`, the axes of its result, it is made once for each entry."""
+    operands: list[Array] = []
+
+    def hole(value: Any) -> Any:
+        if not isinstance(value, Array):
+            return value
+        if entrywise is not None:  # an operand keeps one axis if it had any, so that dtypes promote as before
+            value = build([1], lambda _: value.body) if value.ndim else scalar(value.body)
+        operands.append(value)
+        return Hole(len(operands) - 1)
+
+    function = TorchCall(name, (), call.function, freeze((call.args, list(call.kwargs.items())), hole))
+    example = _example(function, operands)
+    parts = [example] if isinstance(example, Tensor) else list(example)
+    results = tuple(Source(slot, tuple(part.shape[1:]), part.dtype) for slot, part in enumerate(parts))
+    node = Call(replace(function, results=results), [_sealed(array, entrywise is None) for array in operands])
+    if entrywise is None:
+        arrays = [build(r.shape, lambda indices, r=r: Pick(node, r, indices)) for r in results]  # type: ignore[misc]
+    else:
+        arrays = [Array(entrywise, Pick(node, result, [ZERO] * len(result.shape))) for result in results]
+    return arrays[0] if isinstance(example, Tensor) else type(example)(arrays)
+
+
+def _sealed(array: Array, binds_its_axes: bool) -> Array:
+    """The array as an operand. An entrywise operand's body keeps the outer axes free."""
+    return seal(array if binds_its_axes else Array([Var("unit", 0, 1)] * array.ndim, array.body))
+
+
+def _example(function: TorchCall, operands: Sequence[Array]) -> Any:
+    """What the function returns for a batch of one. Running it under vmap shows that the tiled backend can."""
+    blanks = [ones([], array.dtype).expand(1, *array.shape) for array in operands]
+    try:
+        return torch.vmap(function.call)(*blanks)
+    except TraceError:
+        raise
+    except Exception as error:
+        try:  # The made-up values may be at fault, as in the inverse of a matrix of ones.
+            return torch.vmap(function.call)(*(torch.empty_like(blank, device="meta") for blank in blanks))
+        except Exception:
+            if "vmap" not in str(error) and "Batching rule" not in str(error):
+                raise error from None
+        raise TraceError(f"{function.name} cannot run on many entries at once: {error}") from None

@@ -1,0 +1,112 @@
+"""One torch call on arrays, as a formula. This is a pure function, so repeated calls cost a cache lookup."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+import lazyein.tracing.rules  # noqa: F401  (fills RULES)
+from lazyein.formula.expr import Array
+from lazyein.formula.opaque import thaw
+from lazyein.tracing.fallback import call_whole
+from lazyein.tracing.pointwise import is_pointwise, lower_pointwise
+from lazyein.tracing.rules.registry import RULES, Invocation, Unsupported, call_if_it_binds
+
+BINARY_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+COMPARISON_OPERATORS = ("eq", "ne", "lt", "le", "gt", "ge")
+UNARY_OPERATORS = ("neg", "pos", "abs", "invert")
+
+_ALIASES = {
+    "truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub",
+    "floordiv": "floor_divide", "mod": "remainder", "negative": "neg", "pos": "positive", "absolute": "abs",
+    "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "invert": "bitwise_not",
+    "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift", "and_": "bitwise_and", "or_": "bitwise_or",
+    "greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne",
+    "arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2",
+    "arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh",
+    "clip": "clamp", "fix": "trunc", "expit": "sigmoid",
+}  # fmt: skip
+_KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+
+
+class Meaning(NamedTuple):
+    """What a function is, whichever of its spellings was used."""
+
+    name: str
+    swapped: bool = False  # a reflected operator
+    in_place: bool = False
+    is_torch: bool = True
+
+    @property
+    def is_view(self) -> bool:
+        """Whether the result may share memory with an operand."""
+        return RULES[self.name].is_view if self.name in RULES else not is_pointwise(self.name)
+
+
+def python_operator(name: str) -> Callable[..., Any]:
+    return getattr(operator, f"__{name}__")
+
+
+@lru_cache(maxsize=1024)
+def meaning_of(function: Callable[..., Any]) -> Meaning:
+    name = getattr(function, "__name__", repr(function))
+    module = getattr(function, "__module__", None) or "torch"
+    if not module.startswith(("torch", "_operator", "lazyein")) or module.startswith("torch._ops"):
+        return Meaning(f"{module}.{name}", is_torch=False)
+    swapped = in_place = False
+    if name.startswith("__"):
+        name = name.strip("_")
+        if name not in BINARY_OPERATORS and name[1:] in (*BINARY_OPERATORS, "div", "matmul"):
+            swapped, in_place, name = name[0] == "r", name[0] == "i", name[1:]
+    elif name.endswith("_") and name not in _ALIASES:
+        in_place, name = True, name[:-1]
+    name = name.removeprefix("special_")
+    return Meaning(_ALIASES.get(name, name), swapped, in_place)
+
+
+@lru_cache(maxsize=8192)
+def lower(function: Callable[..., Any], arguments: Any, default_dtype: torch.dtype, whole_ok: bool = True) -> Any:
+    """The result of a call whose frozen (args, keyword pairs) hold arrays.
+
+    Raises Unsupported if it would have to be called on whole operands, and `whole_ok` is false.
+    """
+    args, pairs = thaw(arguments)
+    name, swapped, _, is_torch = meaning_of(function)
+    kwargs = {_KEYWORD_ALIASES.get(key, key): value for key, value in pairs if key not in ("out", "_stacklevel")}
+    if function is torch.Tensor.where and len(args) > 1:
+        function, args = torch.where, (args[1], args[0], *args[2:])
+    call = Invocation(function, args, kwargs)
+    if name in ("max", "min") and isinstance(args[1] if len(args) > 1 else kwargs.get("other"), Array):
+        name += "imum"
+    # Probes are no part of the user's computation, so its autocast does not apply.
+    with torch._C._DisableAutocast():
+        try:
+            if is_torch and name in RULES:
+                return call_if_it_binds(RULES[name].lower, call, *(args[::-1] if swapped else args), **kwargs)
+            if is_torch and is_pointwise(name) and (name != "where" or len(args) + len(kwargs) == 3):
+                return lower_pointwise(name, call, swapped)
+        except Unsupported:
+            pass
+        if not whole_ok:
+            raise Unsupported
+        return call_whole(name, call)
+
+
+class Attribute:
+    """A tensor property such as `mT`, as a function that can be cached and pickled."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, tensor: Any) -> Any:
+        return getattr(tensor, self.__name__)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Attribute) and other.__name__ == self.__name__
+
+    def __hash__(self) -> int:
+        return hash(self.__name__)

@@ -1,0 +1,151 @@
+"""Rules that choose entries: indexing, joining and masking."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from lazyein.errors import ShapeError
+from lazyein.formula.checks import checked
+from lazyein.formula.expr import INDEX_TYPE, Array, Const, Expr, apply, where
+from lazyein.tracing.arrays import at, broadcast_shapes, build
+from lazyein.tracing.keys import length_of, plain_key
+from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
+from lazyein.tracing.rules.views import reshape
+
+
+def items_by_axis(items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+    """The items of a plain key that use up an axis, each with that axis."""
+    return enumerate(item for item in items if item is not None and not isinstance(item, bool))
+
+
+def _is_single(item: Any) -> bool:
+    return type(item) is int or (isinstance(item, Array) and item.ndim == 0)
+
+
+def index(array: Array, key: Any) -> Array:
+    """`array[key]`. As in torch, single indices apply first, and index arrays then broadcast together."""
+    items = plain_key(array.shape, key)
+    spread = [item for item in items if not _is_single(item)]
+    advanced = [place for place, item in enumerate(spread) if isinstance(item, Array | bool)]
+    try:
+        joint = broadcast_shapes(*(getattr(spread[p], "shape", None) or (int(spread[p]),) for p in advanced))
+    except ShapeError as error:
+        raise IndexError(f"index tensors of {error}") from None
+    # The joint axes stand where the index arrays did if those are adjacent, and otherwise first.
+    start = advanced[0] if advanced and advanced[-1] - advanced[0] < len(advanced) else 0
+    basic = [item for item in spread if item is None or isinstance(item, slice)]
+    sizes = [1 if item is None else length_of(item) for item in basic]
+
+    def entry(indices: list[Expr]) -> Expr:
+        shared = indices[start : start + len(joint)]
+        own = (i for i, item in zip(indices[:start] + indices[start + len(joint) :], basic, strict=True) if item)
+        chosen: list[Expr] = []
+        for axis, item in items_by_axis(items):
+            if isinstance(item, slice):
+                chosen.append(next(own) * item.step + item.start)
+            elif isinstance(item, Array):
+                chosen.append(checked(at(item, shared).to(INDEX_TYPE), array.shape[axis]))
+            else:
+                chosen.append(Const(item))
+        return at(array, chosen)
+
+    return build([*sizes[:start], *joint, *sizes[start:]], entry)
+
+
+def _along(array: Array, dim: int, item: Any) -> Array:
+    return index(array, (*[slice(None)] * (dim % array.ndim), item))
+
+
+@rule("getitem", is_view=True)
+def _getitem(call: Invocation, input: Array, key: Any) -> Array:
+    return index(input, key)
+
+
+@rule("embedding")
+def _embedding(call: Invocation, input: Array, weight: Array, padding_idx: int | None = None, **others: Any) -> Array:
+    if others.get("max_norm") is not None or others.get("scale_grad_by_freq"):
+        raise Unsupported
+    rows = index(weight, input)
+    if padding_idx is None:
+        return rows
+    is_padding = reshape(input, (*input.shape, 1)).body.eq(padding_idx % weight.shape[0])
+    return Array(rows.binds, where(is_padding, apply("detach", rows.body), rows.body))
+
+
+@rule("select", is_view=True)
+def _select(call: Invocation, input: Array, dim: int, index: int | Array) -> Array:
+    call._replace(args=(input, dim, 0), kwargs={}).on_views()
+    return _along(input, dim, index)
+
+
+@rule("unbind", is_view=True)
+def _unbind(call: Invocation, input: Array, dim: int = 0) -> tuple[Array, ...]:
+    return tuple(_along(input, dim, place) for place in range(len(call.on_views())))
+
+
+@rule("chunk", "split", is_view=True)
+def _split(call: Invocation, input: Array, sections: Any, dim: int = 0) -> tuple[Array, ...]:
+    ends = list(accumulate(part.shape[dim] for part in call.on_views()))
+    return tuple(_along(input, dim, slice(start, end)) for start, end in zip([0, *ends], ends, strict=False))
+
+
+@rule("flip")
+def _flip(call: Invocation, input: Array, *axes: Any, dims: Any = None) -> Array:
+    call.on_tiny()
+    given = (dims,) if dims is not None else axes
+    flipped = {dim % max(input.ndim, 1) for dim in (given if isinstance(given[0], int) else given[0])}
+
+    def entry(indices: list[Expr]) -> Expr:
+        return at(input, [input.shape[a] - 1 - i if a in flipped else i for a, i in enumerate(indices)])
+
+    return build(input.shape, entry)
+
+
+@rule("cat", "concat", "concatenate")
+def _cat(call: Invocation, tensors: Sequence[Array], dim: int = 0) -> Array:
+    return _join(tensors, dim, call.on_tiny().dtype)
+
+
+@rule("stack")
+def _stack(call: Invocation, tensors: Sequence[Array], dim: int = 0) -> Array:
+    result = call.on_tiny()
+    dim %= result.ndim
+    return _join([reshape(part, (*part.shape[:dim], 1, *part.shape[dim:])) for part in tensors], dim, result.dtype)
+
+
+def _join(parts: Sequence[Array], dim: int, dtype: torch.dtype) -> Array:
+    parts = [part for part in parts if part.shape != (0,)] or parts[:1]
+    dim %= parts[0].ndim
+    others = {part.shape[:dim] + part.shape[dim + 1 :] for part in parts}
+    if len(others) > 1:
+        raise ShapeError(f"cannot join shapes {[part.shape for part in parts]} along axis {dim}.")
+    parts = [part for part in parts if part.shape[dim]] or parts[:1]
+    ends = list(accumulate(part.shape[dim] for part in parts))
+
+    def entry(indices: list[Expr]) -> Expr:
+        place, result = indices[dim], None
+        for part, end in reversed(list(zip(parts, ends, strict=True))):
+            size = part.shape[dim]
+            local = apply("guard", place - (end - size), size) if len(parts) > 1 else place
+            value = at(part, [*indices[:dim], local, *indices[dim + 1 :]]).to(dtype)
+            result = value if result is None else where(place < end, value, result)
+        assert result is not None
+        return result
+
+    return build([*parts[0].shape[:dim], ends[-1], *parts[0].shape[dim + 1 :]], entry)
+
+
+@rule("tril")
+def _tril(call: Invocation, input: Array, diagonal: int = 0) -> Array:
+    call.on_tiny()
+    return build(input.shape, lambda indices: where(indices[-1] - indices[-2] <= diagonal, input.body, 0))
+
+
+@rule("triu")
+def _triu(call: Invocation, input: Array, diagonal: int = 0) -> Array:
+    call.on_tiny()
+    return build(input.shape, lambda indices: where(indices[-1] - indices[-2] >= diagonal, input.body, 0))

@@ -1,0 +1,69 @@
+"""The table of rules, and the probes that let torch itself decide each result's dtype and each error."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazyein.formula.expr import Array
+from lazyein.formula.opaque import freeze, thaw
+
+
+class Unsupported(Exception):
+    """The rule does not cover these arguments, so the function is called whole."""
+
+
+class Invocation(NamedTuple):
+    """A torch call, with arrays in place of its tensors."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self, stand_in: Callable[[Array], Any]) -> Any:
+        """The function's result, with each array replaced."""
+        frozen = freeze((self.args, list(self.kwargs.items())))
+        args, kwargs = thaw(frozen, lambda value: stand_in(value) if isinstance(value, Array) else value)
+        return self.function(*args, **dict(kwargs))
+
+    def on_tiny(self) -> Any:
+        """The result for tensors of the same ranks and dtypes, with at most one entry."""
+        return self.run(lambda array: ones([min(size, 1) for size in array.shape], array.dtype))
+
+    def on_views(self) -> Any:
+        """The result for tensors of the true shapes that take no memory. Only for functions that return views."""
+        return self.run(lambda array: ones([], array.dtype).expand(array.shape))
+
+
+def ones(shape: list[int], dtype: torch.dtype) -> Tensor:
+    return torch.ones(shape, dtype=dtype, device="cpu")
+
+
+class Rule(NamedTuple):
+    """`lower` takes the invocation, then the torch function's own arguments."""
+
+    lower: Callable[..., Any]
+    is_view: bool  # whether torch's result may share memory with an operand
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str, is_view: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(lower: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(names, Rule(lower, is_view)))
+        return lower
+
+    return register
+
+
+def call_if_it_binds(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        raise Unsupported from None
+    return function(*args, **kwargs)

@@ -1,0 +1,130 @@
+"""Rules that rearrange an array, or change its dtype, and compute nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lazyein.formula.expr import ZERO, Array, Const, Expr, apply
+from lazyein.formula.simplify import unravel
+from lazyein.tracing.arrays import at, axes_of, build
+from lazyein.tracing.rules.registry import Invocation, Unsupported, ones, rule
+
+
+def reshape(array: Array, shape: Sequence[int]) -> Array:
+    """Only the axes that merge or split pay for index arithmetic."""
+
+    def entry(indices: list[Expr]) -> Expr:
+        if 0 in shape:  # no entry is ever read, but gradients stay connected
+            empty = indices[list(shape).index(0)]
+            return at(array, [empty if size == 0 else ZERO for size in array.shape])
+        new = list(zip(indices, shape, strict=True))
+        old = list(array.shape)
+        chosen: list[Expr] = []
+        while old:
+            group = [old.pop(0)]
+            flat: Expr = ZERO
+            covered, needed = 1, group[0]
+            while covered != needed:
+                if covered < needed:
+                    index, size = new.pop(0)
+                    flat, covered = flat * size + index, covered * size
+                else:
+                    group.append(old.pop(0))
+                    needed *= group[-1]
+            chosen += unravel(flat, group)
+        return at(array, chosen)
+
+    return build(shape, entry)
+
+
+def permute(array: Array, dims: Sequence[int]) -> Array:
+    order = list(dims)
+    return build(
+        [array.shape[dim] for dim in order], lambda new: at(array, [new[order.index(a)] for a in sorted(order)])
+    )
+
+
+@rule("reshape", "reshape_as", "view", "view_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze", is_view=True)
+def _reshape(call: Invocation, input: Array, *_: Any, **__: Any) -> Array:
+    result = call.on_views()
+    if result.dtype != input.dtype:
+        raise Unsupported
+    return reshape(input, result.shape)
+
+
+@rule("expand", "expand_as", "broadcast_to", is_view=True)
+def _expand(call: Invocation, input: Array, *_: Any, **__: Any) -> Array:
+    return Array(axes_of(call.on_views().shape), input.body)
+
+
+@rule("broadcast_tensors", is_view=True)
+def _broadcast(call: Invocation, *tensors: Array) -> tuple[Array, ...]:
+    return tuple(Array(axes_of(view.shape), array.body) for view, array in zip(call.on_views(), tensors, strict=True))
+
+
+@rule("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "T", "mT", is_view=True)
+def _permute(call: Invocation, input: Array, *_: Any, **__: Any) -> Array:
+    # Axis a is given the size a + 2, so the result's shape spells the permutation.
+    result = call.run(lambda array: ones([], array.dtype).expand(list(range(2, array.ndim + 2))))
+    return permute(input, [size - 2 for size in result.shape])
+
+
+@rule("mH", "H", "adjoint", is_view=True)
+def _adjoint(call: Invocation, input: Array) -> Array:
+    return _conj(call, _permute(call, input))
+
+
+@rule("conj", "conj_physical", is_view=True)
+def _conj(call: Invocation, input: Array) -> Array:
+    return Array(input.binds, apply("conj", input.body)) if input.dtype.is_complex else input
+
+
+@rule("diagonal", is_view=True)
+def _diagonal(call: Invocation, input: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
+    def entry(indices: list[Expr]) -> Expr:
+        *others, place = indices
+        fixed = {dim1 % input.ndim: place + max(-offset, 0), dim2 % input.ndim: place + max(offset, 0)}
+        return at(input, [fixed[axis] if axis in fixed else others.pop(0) for axis in range(input.ndim)])
+
+    return build(call.on_views().shape, entry)
+
+
+@rule("contiguous", "resolve_conj", "resolve_neg", is_view=True)
+@rule("clone")
+def _same(call: Invocation, input: Array, **_: Any) -> Array:
+    return input
+
+
+@rule("dropout", is_view=True)
+def _dropout(call: Invocation, input: Array, p: float = 0.5, training: bool = True) -> Array:
+    if training and p:
+        raise Unsupported
+    return input
+
+
+@rule("detach", "data", is_view=True)
+def detach(call: Invocation | None, input: Array) -> Array:
+    inexact = input.dtype.is_floating_point or input.dtype.is_complex
+    return Array(input.binds, apply("detach", input.body)) if inexact else input
+
+
+CASTS = ("float", "double", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool", "cfloat", "cdouble")
+
+
+@rule("to", "type", "type_as", *CASTS, is_view=True)
+def _cast(call: Invocation, input: Array, *_: Any, **__: Any) -> Array:
+    result = call.on_tiny()
+    if not isinstance(result, torch.Tensor):
+        raise Unsupported
+    return Array(input.binds, input.body.to(result.dtype))
+
+
+@rule("zeros_like", "ones_like", "full_like")
+def _filled(call: Invocation, input: Array, fill_value: Any = None, *, device: Any = None, **options: Any) -> Array:
+    if isinstance(fill_value, Array):
+        raise Unsupported
+    filler = call.function(ones([], input.dtype), *([] if fill_value is None else [fill_value]), **options)
+    return Array(input.binds, Const(filler.item(), filler.dtype))

@@ -1,0 +1,116 @@
+"""The state of one run of an index function."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lazyein.errors import TraceError
+from lazyein.formula.expr import Source, Var
+from lazyein.tracing.operands import Operands, Readable, version_of
+
+
+class _Stack(threading.local):
+    current: Trace | None = None
+
+
+_stack = _Stack()
+
+
+def current_trace() -> Trace | None:
+    return _stack.current
+
+
+class Trace(Operands):
+    """Collects what an index function reads, while it is the current trace.
+
+    Attributes:
+        reads: Each indexing that it did, as (array, frozen key), for inferring sizes.
+        versions: The version of each tensor when it was first read.
+        watched: Tensors that it used in ordinary torch calls. What was computed from them is stale once they change.
+        sizes: What an earlier run of the same function found out about its indices.
+        is_provisional: Whether an inner index had to be given a made-up size, so that another run is needed.
+        is_final: Whether this is that other run.
+    """
+
+    def __init__(self, sizes: dict[Var, int] | None = None, is_final: bool = False) -> None:
+        super().__init__()
+        self.reads: list[tuple[Any, Any]] = []
+        self.versions: dict[int, int | None] = {}
+        self.watched: list[ref[Tensor]] = []
+        self.device = torch.device("cpu")
+        self.sizes = dict(sizes or {})
+        self.is_provisional, self.is_final = False, is_final
+        self.indices: dict[Var, str] = {}
+        self._watcher = _Watcher(self.watched)
+
+    def new_index(self, name: str) -> Var:
+        var = Var("index", len(self.indices))
+        self.indices[var] = name
+        return var
+
+    def source_of(self, operand: Tensor | Readable) -> Source:
+        source = super().source_of(operand)
+        if source.slot not in self.versions:
+            self.versions[source.slot] = version_of(operand) if isinstance(operand, Tensor) else None
+            if (device := operand.device).type != "cpu":
+                self.device = device
+        return source
+
+    def __enter__(self) -> Trace:
+        self._outer, _stack.current = _stack.current, self
+        # The function is traced as differentiable, whatever mode it is later evaluated in. That also shows when it
+        # turns gradients off itself, and when it enters a custom autograd.Function, which turns off both kinds.
+        self._modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+        _set_modes(True, True)
+        self._watcher.__enter__()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self._watcher.__exit__(None, None, None)
+        _set_modes(*self._modes)
+        _stack.current = self._outer
+        if kind is None and any(v is not None and v != self.items[s]._version for s, v in self.versions.items()):
+            raise TraceError("the function changes a tensor in place after reading it. Compute a new tensor instead.")
+
+
+def _set_modes(backward: bool, forward: bool) -> None:
+    torch._C._set_grad_enabled(backward)
+    torch._C._set_fwd_grad_enabled(forward)
+
+
+class _Watcher(TorchDispatchMode):
+    """Sees the ordinary torch calls of an index function, which involve no index and so run only once."""
+
+    def __init__(self, watched: list[ref[Tensor]]) -> None:
+        super().__init__()
+        self.watched = watched
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping would import the compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded in func.tags and _draws(func, args, kwargs):
+            raise TraceError(
+                f"{func.__name__.partition('.')[0]} is random, and every entry would get the same draw. "
+                "Draw a tensor outside the function and index it, and put modules in eval() mode."
+            )
+        for arg in args:
+            self.watched += (ref(t) for t in (arg if isinstance(arg, list) else [arg]) if isinstance(t, Tensor))
+        return func(*args, **kwargs)
+
+
+def _draws(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Attention, recurrent layers and dropout count as random, but draw nothing in evaluation mode."""
+    schema = func._schema.arguments
+    given = {p.name: p.default_value for p in schema} | {p.name: a for p, a in zip(schema, args, strict=False)} | kwargs
+    return not any(given.get(switch, True) == 0 for switch in ("train", "training", "dropout", "dropout_p"))

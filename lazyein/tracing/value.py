@@ -1,0 +1,227 @@
+"""The stand-in tensors that an index function computes with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lazyein.errors import TraceError
+from lazyein.formula.expr import Array
+from lazyein.formula.opaque import freeze
+from lazyein.formula.printing import describe
+from lazyein.tracing.keys import plain_key
+from lazyein.tracing.lowering import (
+    BINARY_OPERATORS,
+    COMPARISON_OPERATORS,
+    UNARY_OPERATORS,
+    Attribute,
+    Meaning,
+    lower,
+    meaning_of,
+    python_operator,
+)
+from lazyein.tracing.rules.views import detach
+from lazyein.tracing.trace import Trace, current_trace
+
+# What depends only on a value's shape and dtype, and so can be asked of the stand-in itself.
+_FACTS = frozenset({
+    "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "element_size", "itemsize", "layout",
+    "is_floating_point", "is_complex", "is_signed", "is_contiguous", "is_sparse", "is_nested", "is_quantized",
+    "is_meta", "is_cpu", "is_cuda", "is_leaf", "grad_fn", "requires_grad", "result_type", "hash",
+})  # fmt: skip
+_FACTORIES = frozenset({"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"})
+_NEEDS_NUMBERS = (
+    "a value that depends on an index was used as a Python number, as by .item(), float(), range(), math.exp(), or "
+    "indexing a list or a NumPy array. Use torch functions and tensors: torch.as_tensor(data)[i], torch.stack([a, b])."
+)
+
+
+class Value(Tensor):
+    """A tensor without data: one entry's intermediate result, as a formula of the indices.
+
+    It subclasses Tensor so that modules accept it, and so that no route into torch can bypass tracing.
+    """
+
+    array: Array
+    trace_of: Trace
+    is_shared: bool  # whether, in ordinary torch, another tensor might see a change made to this one in place
+
+    @staticmethod
+    def __new__(cls: type[Value], array: Array, trace: Trace, is_shared: bool = False) -> Value:
+        value = Tensor._make_wrapper_subclass(cls, array.shape, dtype=array.dtype, device=trace.device)
+        value.array, value.trace_of, value.is_shared = array, trace, is_shared
+        return value
+
+    def __init__(self, array: Array, trace: Trace, is_shared: bool = False) -> None:
+        pass
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "__get__":
+            func = Attribute(func.__self__.__name__)
+        return trace_call(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
+        raise TraceError(_NEEDS_NUMBERS)
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return torch.Size(self.array.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.array.dtype
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.trace_of.device
+
+    def evaluate(self) -> Value:
+        """A nested `ein` gives a value, which stands for the lazy tensor and for its result alike."""
+        return self
+
+    def __bool__(self) -> NoReturn:
+        raise TraceError(
+            "the function branches on a value that depends on an index. "
+            "Use torch.where(condition, a, b) for `if`, & | ~ for `and`, `or`, `not`, and torch.maximum for max()."
+        )
+
+    def item(self, *_: Any, **__: Any) -> NoReturn:
+        raise TraceError(_NEEDS_NUMBERS)
+
+    __index__ = __int__ = __float__ = __complex__ = __array__ = tolist = numpy = item
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Value({describe(self.array)})"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+
+def _define_operator(dunder: str, function: Callable[..., Any], reflected: bool = False) -> None:
+    # Tensor's own operators turn a TypeError, and so a TraceError, into NotImplemented.
+    def method(*operands: Any) -> Any:
+        return trace_call(function, operands[::-1] if reflected else operands, {})
+
+    setattr(Value, f"__{dunder}__", method)
+
+
+for _name in (*BINARY_OPERATORS, "matmul"):
+    _define_operator(_name, python_operator(_name))
+    _define_operator(f"r{_name}", python_operator(_name), reflected=True)
+    if _name != "matmul":
+        _define_operator(f"i{_name}", getattr(Tensor, f"__i{_name}__"))
+for _name in (*COMPARISON_OPERATORS, *UNARY_OPERATORS, "getitem"):
+    _define_operator(_name, python_operator(_name))
+
+
+def has_values(key: Any) -> bool:
+    """Whether an argument is a traced value, or a container with one inside."""
+    if isinstance(key, tuple | list):
+        return any(has_values(part) for part in key)
+    return has_values((key.start, key.stop)) if isinstance(key, slice) else isinstance(key, Value)
+
+
+def trace_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Apply a torch function to traced values, tensors and lazy tensors."""
+    meaning = meaning_of(function)
+    name = meaning.name
+    if name in _FACTS:
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
+    if name in _FACTORIES and not has_values(args[1:]):
+        return function(torch.empty((), dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
+    trace = current_trace()
+    if trace is None:
+        raise _escaped()
+    if name in ("setitem", "copy") or kwargs.get("out") is not None:
+        raise TraceError("an index function cannot assign into a tensor. Use torch.stack or torch.where.")
+    if meaning.in_place or kwargs.get("inplace"):
+        return _in_place(
+            trace, meaning, function, args, {**kwargs, "inplace": False} if "inplace" in kwargs else kwargs
+        )
+    if name in ("to", "cpu", "cuda"):
+        function, args, kwargs = Tensor.to, (args[0], _dtype_after_move(trace, function, args, kwargs)), {}
+    elif name == "getitem" and _needs_conversion(args[1]):
+        args = (args[0], tuple(plain_key(args[0].shape, args[1])))
+    return _apply(trace, meaning, function, args, kwargs)
+
+
+def _apply(trace: Trace, meaning: Meaning, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    is_view = meaning.is_view
+
+    def lift(argument: Any) -> Any:
+        if not isinstance(argument, Value):
+            return trace.lift(argument)
+        if argument.trace_of is not trace:
+            raise _escaped()
+        argument.is_shared |= is_view
+        return argument.array
+
+    arguments = freeze((args, [pair for pair in kwargs.items() if pair[0] != "inplace"]), lift)
+    if meaning.name in ("getitem", "embedding"):
+        first, second = arguments.content[0].content[:2]
+        trace.reads.append((first, second) if meaning.name == "getitem" else (second, first))
+    result = lower(function, arguments, torch.get_default_dtype())
+    detached = not torch.is_grad_enabled() and _is_detaching()
+
+    def wrap(array: Array) -> Value:
+        return Value(detach(None, array) if detached else array, trace, is_view)
+
+    return wrap(result) if isinstance(result, Array) else type(result)([wrap(array) for array in result])
+
+
+def _escaped() -> TraceError:
+    return TraceError("a value that depends on an index was used outside the run of its index function.")
+
+
+def _is_detaching() -> bool:
+    """With gradients off: whether that is a no_grad block. A custom Function also turns forward mode off."""
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return True
+    raise TraceError(
+        "a custom autograd.Function was applied to a value that depends on an index, and its backward would be lost. "
+        "Apply it to whole tensors outside the function, or write it in plain torch, using .detach()."
+    )
+
+
+def _needs_conversion(key: Any) -> bool:
+    """Whether a key has lists or masks, whose contents decide the result's shape and so cannot be lifted."""
+    return any(
+        isinstance(item, list | tuple | range | np.ndarray)
+        or (not isinstance(item, Value) and getattr(item, "dtype", None) in (torch.bool, torch.uint8))
+        for item in (key if isinstance(key, tuple) else (key,))
+    )
+
+
+def _dtype_after_move(trace: Trace, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.dtype:
+    """A formula runs on one device, so a move can only say which that is."""
+    blanks = [torch.empty(0, dtype=a.dtype, device=a.device) if hasattr(a, "shape") else a for a in args]
+    moved = function(*blanks, **kwargs)
+    if moved.device != trace.device and trace.device.type != "cpu":
+        raise TraceError(f"the function moves a value from {trace.device} to {moved.device}. Move its inputs instead.")
+    trace.device = moved.device
+    return moved.dtype
+
+
+def _in_place(trace: Trace, meaning: Meaning, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
+    target = args[0]
+    plain = (
+        function if not meaning.in_place else getattr(Tensor, meaning.name, None) or getattr(torch, meaning.name, None)
+    )
+    if plain is None or not isinstance(target, Value) or target.is_shared or meaning.is_view:
+        raise TraceError(
+            f"{meaning.name} in place would change an input, or a value that another one is a view of. "
+            "Write a = a + b in place of a += b."
+        )
+    result = _apply(trace, meaning, plain, args, kwargs).array
+    if result.shape != target.array.shape or not torch.can_cast(result.dtype, target.dtype):
+        raise RuntimeError(f"a {result.dtype} result of shape {result.shape} does not fit the tensor changed in place.")
+    target.array = Array(result.binds, result.body.to(target.dtype))
+    return target
