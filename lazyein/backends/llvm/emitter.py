@@ -1,0 +1,249 @@
+"""Formulas as vector instructions."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from lazyein.backends.llvm.control import Variable, index, loop_range, smaller
+from lazyein.backends.llvm.memory import Memory, Strided
+from lazyein.backends.llvm.primitives import PRIMITIVES
+from lazyein.backends.llvm.schedule import Schedule, is_unrolled
+from lazyein.backends.llvm.vector import Builder, Vec, fma
+from lazyein.backends.template import Symbol
+from lazyein.formula.checks import in_range
+from lazyein.formula.expr import Apply, Const, Expr, Read, Reduce, Var
+from lazyein.formula.ops import OPS
+from lazyein.formula.ranges import linear
+from lazyein.formula.reductions import REDUCTIONS, start_of
+from lazyein.formula.walk import postorder
+
+# The value of each variable. The lane's is a vector; all others are scalars.
+Point = Mapping[Var, Vec]
+
+# An inner sum adds this many terms in float32 before it moves them to a float64 total.
+SUM_BLOCK = 128
+
+
+class Emitter:
+    """Emits each value once for each point, and reads it from its buffer if a stage has computed it.
+
+    Attributes:
+        first_lane, live_lanes: Where this vector of lanes starts, and which of them exist. The rest repeat the last.
+        rows: The start and stop of the current block.
+    """
+
+    first_lane: Vec
+    live_lanes: Vec
+    rows: tuple[Vec, Vec]
+
+    def __init__(
+        self,
+        builder: Builder,
+        schedule: Schedule,
+        scratch: ir.Value,
+        inputs: Sequence[Strided],
+        symbols: Mapping[Expr, Vec],
+        extents: Mapping[Var, Vec],
+    ) -> None:
+        self.builder, self.schedule, self.nest = builder, schedule, schedule.nest
+        self._scratch, self._inputs, self._symbols, self._extents = scratch, inputs, symbols, extents
+        self._known: ChainMap[Any, Vec] = ChainMap()
+        self._filling: Expr | None = None
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Values emitted inside are forgotten afterwards, as they must be after a loop or a branch."""
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+
+    def range_of(self, var: Var) -> tuple[Vec, Vec]:
+        if var is self.nest.row:
+            return self.rows
+        return index(self.builder, 0), self._extents[var] if var in self._extents else index(self.builder, var.size)
+
+    @contextmanager
+    def loops(self, variables: Sequence[Var], point: Point, steps: Mapping[Any, int] | None = None) -> Iterator[Point]:
+        """Nested loops over the variables."""
+        inner = dict(point)
+        with ExitStack() as stack:
+            for var in variables:
+                step = (steps or {}).get(var, 1)
+                if 0 < var.size <= step:
+                    inner[var] = index(self.builder, 0)
+                else:
+                    inner[var] = stack.enter_context(loop_range(self.builder, *self.range_of(var), step))
+            with self.scope():
+                yield inner
+
+    # Values
+
+    def value(self, root: Expr, point: Point) -> Vec:
+        def key(node: Expr) -> Any:
+            return node, *(point[var] for var in node.free)
+
+        def is_new(node: Expr) -> bool:
+            return isinstance(node, Apply) and not self._is_stored(node) and key(node) not in self._known
+
+        for node in postorder([root], is_new):
+            if key(node) not in self._known:
+                operands = [self._known[key(arg)] for arg in node.args] if is_new(node) else []
+                self._known[key(node)] = self._emit(node, operands, point)
+        return self._known[key(root)]
+
+    def _is_stored(self, node: Expr) -> bool:
+        return node in self.schedule.buffers and node is not self._filling
+
+    def _emit(self, node: Expr, operands: list[Vec], point: Point) -> Vec:
+        if self._is_stored(node):
+            memory, offset = self._place(node, point)
+            return memory.load(offset, self.schedule.buffers[node].lanes)
+        match node:
+            case Const(value):
+                return self.builder.const(value, node.dtype)
+            case Var():
+                return point[node]
+            case Read(source, indices):
+                return self._read(self._inputs[source.slot], indices, point)
+            case Reduce():
+                return self._reduce(node, [point])[0]
+            case Apply("cast"):
+                return operands[0].cast(node.dtype)
+            case Apply(op) if op in PRIMITIVES:
+                return PRIMITIVES[op](*operands)
+            case Apply(op):
+                expand = OPS[op].expand
+                assert expand is not None
+                return self._formula_of(expand, operands)
+        return self._symbols[node]
+
+    def _formula_of(self, function: Any, operands: Sequence[Vec]) -> Vec:
+        """A function that is written on formulas, applied to values."""
+        symbols: list[Expr] = [Symbol("operand", place, vec.dtype) for place, vec in enumerate(operands)]
+        values = dict(zip(symbols, operands, strict=True))
+        result = function(*symbols)
+        for node in postorder([result]):
+            if node not in values:
+                values[node] = self._emit(node, [values[arg] for arg in node.args], {})
+        return values[result]
+
+    # Tensors
+
+    def run_of_lanes(self, tensor: Strided, indices: Sequence[Expr], point: Point) -> tuple[Vec, Vec, bool] | None:
+        """If the lanes are adjacent in the tensor: their lowest offset, which to touch, and whether they descend."""
+        lane = self.nest.lane
+        axes = [axis for axis, position in enumerate(indices) if lane in position.free]
+        if len(axes) != 1 or not tensor.is_dense_along(axes[0]):
+            return None
+        guarded = indices[axes[0]]
+        raw = guarded.args[0] if isinstance(guarded, Apply) and guarded.op == "guard" else guarded
+        terms = linear(raw).terms
+        if terms.get(lane) not in (1, -1) or any(lane in term.free for term in terms if term is not lane):
+            return None
+        descends = terms[lane] < 0
+        start = {**point, lane: self.first_lane + (self.schedule.lanes - 1 if descends else 0)}
+        offset = tensor.offset([self.value(raw if position is guarded else position, start) for position in indices])
+        return offset, self.live_lanes & self.value(in_range([guarded]), point), descends
+
+    def _read(self, tensor: Strided, indices: Sequence[Expr], point: Point) -> Vec:
+        if (run := self.run_of_lanes(tensor, indices, point)) is not None:
+            offset, mask, descends = run
+            return flip(tensor.memory.load(offset, mask.lanes, flip(mask, descends)), descends)
+        offset = tensor.offset([self.value(position, point) for position in indices])
+        return tensor.memory.load(offset) if offset.lanes == 1 else tensor.memory.gather(offset)
+
+    # Buffers
+
+    def scratch(self, offset: int, dtype: torch.dtype) -> Memory:
+        return Memory(
+            self.builder, Memory(self.builder, self._scratch, torch.uint8).at(index(self.builder, offset)), dtype
+        )
+
+    def _place(self, node: Expr, point: Point) -> tuple[Memory, Vec]:
+        buffer = self.schedule.buffers[node]
+        place = index(self.builder, 0)
+        for var in buffer.loops:
+            place = point[var] - self.rows[0] if var is self.nest.row else place * var.size + point[var]
+        return self.scratch(buffer.offset, node.dtype), place * buffer.lanes
+
+    def put(self, node: Expr, point: Point, value: Vec) -> None:
+        memory, offset = self._place(node, point)
+        memory.store(offset, value.splat(self.schedule.buffers[node].lanes))
+
+    def stage(self, node: Expr, point: Point) -> None:
+        """Fill the node's buffer."""
+        var, count = self.schedule.tiling(node) if isinstance(node, Reduce) and not is_unrolled(node) else (None, 1)
+        self._filling = node
+        with self.loops(self.schedule.loops_of(node), point, {var: count}) as first:
+            if var is None:
+                self.put(node, first, self.value(node, first))
+            else:
+                assert isinstance(node, Reduce)
+                points = self._tile(var, count, first)
+                for each, value in zip(points, self._reduce(node, points), strict=True):
+                    self.put(node, each, value)
+        self._filling = None
+
+    def _tile(self, var: Var, count: int, first: Point) -> list[Point]:
+        """Consecutive values of a variable. At a ragged end, some are done twice."""
+        start = first[var]
+        if var is self.nest.row:
+            return [{**first, var: smaller(start + step, self.rows[1] - 1)} for step in range(count)]
+        start = smaller(start, var.size - count)
+        return [{**first, var: start + step} for step in range(count)]
+
+    # Reductions
+
+    def _reduce(self, node: Reduce, points: Sequence[Point]) -> list[Vec]:
+        """The reduction at several points, in one loop."""
+        var = node.var
+        if is_unrolled(node):
+            (point,), total = points, None
+            for place in range(var.size):
+                total = self._step(node, total, {**point, var: self._small_index(place)})
+            assert total is not None
+            return [total]
+        start, stop = self.range_of(var)
+        is_short = var is self.nest.row or 0 < var.size <= 2 * SUM_BLOCK
+        if is_short or node.kind != "sum" or not node.dtype.is_floating_point:
+            return self._fold(node, points, start, stop)
+        totals = [Variable(self._start(node).cast(torch.float64)) for _ in points]
+        with loop_range(self.builder, start, stop, SUM_BLOCK) as block, self.scope():
+            for wide, part in zip(
+                totals, self._fold(node, points, block, smaller(block + SUM_BLOCK, stop)), strict=True
+            ):
+                wide.set(wide.get() + part.cast(torch.float64))
+        return [wide.get().cast(node.dtype) for wide in totals]
+
+    def _small_index(self, number: int) -> Vec:
+        """Always the same Vec for a number, so that unrolled reductions share what they have in common."""
+        return self.value(Const(number), {})
+
+    def _start(self, node: Reduce) -> Vec:
+        return self.value(start_of(node), {}).splat(self.schedule.lanes_of(node))
+
+    def _fold(self, node: Reduce, points: Sequence[Point], start: Vec, stop: Vec) -> list[Vec]:
+        totals = [Variable(self._start(node)) for _ in points]
+        with loop_range(self.builder, start, stop) as place, self.scope():
+            for total, point in zip(totals, points, strict=True):
+                total.set(self._step(node, total.get(), {**point, node.var: place}))
+        return [total.get() for total in totals]
+
+    def _step(self, node: Reduce, total: Vec | None, point: Point) -> Vec:
+        """One more term. This is the only place where a product and a sum are fused, so results repeat exactly."""
+        body = node.body
+        if total is None:
+            return self.value(body, point)
+        if node.kind == "sum" and body.label in ("mul", "square") and not self._is_stored(body):
+            return fma(self.value(body.args[0], point), self.value(body.args[-1], point), total)
+        return self._formula_of(REDUCTIONS[node.kind].merge, [total, self.value(body, point)])
+
+
+def flip(vector: Vec, descends: bool) -> Vec:
+    return vector.take(range(vector.lanes)[::-1]) if descends else vector

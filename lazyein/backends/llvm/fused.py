@@ -1,0 +1,196 @@
+"""A nest as one compiled CPU kernel: whether it can be, what it costs, and its launch."""
+
+from __future__ import annotations
+
+import math
+import struct
+from array import array
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein.backends.llvm.jit import Compiled, compile_module
+from lazyein.backends.llvm.kernel import Header, Kernel
+from lazyein.backends.llvm.primitives import PRIMITIVES
+from lazyein.backends.llvm.schedule import ALIGNMENT, MAX_ROWS, lanes_for
+from lazyein.backends.llvm.target import Target, host
+from lazyein.backends.llvm.threads import Worker, run_on_threads
+from lazyein.backends.llvm.timing import COMPILE_SECONDS, LAUNCH_SECONDS, kernel_seconds
+from lazyein.backends.llvm.vector import DTYPES
+from lazyein.backends.nest import Nest, Refusal
+from lazyein.backends.template import Template, generalise
+from lazyein.backends.tiled.grid import live_fraction
+from lazyein.backends.tiled.merging import Merger, best_of, merge_all
+from lazyein.formula.accumulator import Accumulator
+from lazyein.formula.expr import Apply, Array, Call, Number, volume
+from lazyein.formula.ops import OPS
+from lazyein.formula.walk import postorder
+
+# Compile time grows faster than a formula's size. At this many nodes it is some seconds.
+MAX_NODES = 2000
+# A reduction with fewer items than this cuts its rows into chunks, so that every thread has work. It is a constant,
+# not the thread count, so that results do not depend on that.
+MIN_ITEMS = 32
+MIN_CHUNK_ROWS = 16 * MAX_ROWS
+MAX_COPIES = 16
+# Python regains control, and so notices Ctrl-C, after about this long.
+SECONDS_PER_LAUNCH = 0.2
+# Less work than this is not worth waking a thread for, or a trip to the shared counter.
+SECONDS_PER_THREAD = 10e-6
+
+CPU = torch.device("cpu")
+
+
+@lru_cache(maxsize=512)
+def _kernel(template: Template, lanes: int) -> Kernel:
+    return Kernel(template, lanes)
+
+
+@lru_cache(maxsize=512)
+def _compiled(kernel: Kernel, target: Target, dense_axes: tuple[int | None, ...]) -> tuple[Any, Compiled]:
+    # Building a module keeps state in the kernel's sink, so each build has a kernel of its own.
+    module = Kernel(kernel.template, kernel.schedule.lanes).module(target, dense_axes)
+    code = compile_module(module, target)
+    return Worker(code.address("worker")), code
+
+
+def _check_fusable(nest: Nest, device: torch.device) -> None:
+    if device.type != "cpu":
+        raise Refusal(f"the inputs are on {device}")
+    nodes = list(postorder(nest.outputs))
+    if len(nodes) > MAX_NODES:
+        raise Refusal(f"the formula has more than {MAX_NODES} operations")
+    for node in nodes:
+        if isinstance(node, Call):
+            raise Refusal(f"{node.function.name} has no fused form")
+        if node.dtype not in DTYPES:
+            raise Refusal(f"kernels do not compute in {node.dtype}")
+        if isinstance(node, Apply) and node.op not in (*PRIMITIVES, "cast") and OPS[node.op].expand is None:
+            raise Refusal(f"{node.op} has no fused form")
+
+
+class Fused:
+    """Runs a nest in a kernel that is compiled on first use."""
+
+    strategy = "fused"
+    compile_seconds = COMPILE_SECONDS
+
+    def __init__(
+        self, nest: Nest, device: torch.device, budget: int, threads: int, target: Target | None = None
+    ) -> None:
+        _check_fusable(nest, device)
+        self._nest, self._target, self._threads = nest, target or host(), threads
+        lanes = lanes_for(nest, self._target)
+        template, arguments = generalise(nest)
+        self._kernel, self._slots = _kernel(template, lanes), arguments.slots
+        self._parameters = [_as_word(value) for value in arguments.parameters]
+        fraction = live_fraction(nest, {nest.lane: lanes, nest.row: MAX_ROWS // 4})
+        self._work = kernel_seconds(nest, self._kernel.schedule, self._target) * fraction
+        self._shapes = [output.shape for output in nest.outputs] * (2 if nest.topk is not None else 1)
+        if nest.reduces and nest.topk is None:
+            self._accumulator = Accumulator([output for output in nest.outputs if isinstance(output, Array)])
+            self._shapes = [field.shape for field in self._accumulator.fields]
+        self._dtypes = [dtype for _, dtype in self._kernel.sink.results]
+        self._divide_work(budget)
+        self.seconds = LAUNCH_SECONDS * (1 + self._parts // 2) + self._work / self._threads
+        self.flops = round(nest.operations * fraction)
+        self.summary = f"an LLVM kernel of {lanes} lanes, on {self._threads} thread{'s' * (self._threads > 1)}"
+        if fraction < 1:
+            self.summary += f"; the mask skips {1 - fraction:.0%}"
+
+    def _divide_work(self, budget: int) -> None:
+        nest, schedule = self._nest, self._kernel.schedule
+        vectors = volume(nest.outer) * -(-nest.lane.size // schedule.lanes)
+        part_bytes = sum(
+            math.prod(shape) * dtype.itemsize for shape, dtype in zip(self._shapes, self._dtypes, strict=True)
+        )
+        affordable = max(1, budget // 2 // max(4 * part_bytes, 1))
+        if nest.reduces:
+            wanted = max(MIN_ITEMS // vectors, int(self._work / vectors / SECONDS_PER_LAUNCH), 1)
+            least = max(MIN_CHUNK_ROWS, nest.topk.rank.size if nest.topk is not None else 0)
+            self._chunk_rows = max(-(-nest.row.size // min(wanted, affordable)), least)
+        else:
+            self._chunk_rows = MIN_CHUNK_ROWS if nest.scatter is not None else MAX_ROWS
+        self._chunks = -(-nest.row.size // self._chunk_rows)
+        self._items = vectors * self._chunks
+        self._parts = self._chunks if nest.reduces else 1
+        per_item = max(self._work / self._items, 1e-9)
+        self._task_items = math.ceil(SECONDS_PER_THREAD / per_item)
+        self._threads = max(1, min(self._threads, -(-self._items // self._task_items)))
+        self._threads = max(1, min(self._threads, budget // 2 // max(schedule.scratch_bytes, 1)))
+        self._launch_items = max(int(SECONDS_PER_LAUNCH / per_item), self._task_items) * self._threads
+        if nest.scatter is not None:
+            # No two tasks of a launch share a copy, and which items go to which copy does not depend on timing.
+            self._parts = max(1, min(MAX_COPIES, affordable, self._items, nest.operations // (8 * part_bytes)))
+            self._task_items = max(1, min(-(-self._items // self._parts), int(SECONDS_PER_LAUNCH / 4 / per_item)))
+            self._launch_items = self._task_items * self._parts
+        results = sum(math.prod(output.shape) * output.dtype.itemsize for output in nest.outputs)
+        merging = 1 if self._parts == 1 and nest.scatter is None else 4 if nest.topk is not None else 2
+        self.workspace = (
+            self._threads * schedule.scratch_bytes + ALIGNMENT + merging * self._parts * part_bytes - results
+        )
+        if nest.scatter is not None:
+            self.workspace += results
+
+    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        inputs = [_in_memory(tensors[slot]) for slot in self._slots]
+        worker, code = _compiled(self._kernel, self._target, tuple(map(_dense_axis, inputs)))  # `code` must stay alive
+        allocate = torch.zeros if self._nest.scatter is not None else torch.empty
+        leading = (self._parts,) if self._parts > 1 else ()
+        parts = [allocate((*leading, *s), dtype=t, device=CPU) for s, t in zip(self._shapes, self._dtypes, strict=True)]
+        scratch = torch.empty(self._threads * self._kernel.schedule.scratch_bytes, dtype=torch.uint8, device=CPU)
+        words = array("q", [0, 0, self._task_items, 0, self._chunk_rows, self._chunks, self._parts, *self._parameters])
+        for tensor in inputs:
+            words.extend((tensor.data_ptr(), *tensor.stride()))
+        for part in parts:
+            words.extend((part.data_ptr(), *(() if leading else (0,)), *part.stride()))
+        for first in range(0, self._items, self._launch_items):
+            words[Header.NEXT_ITEM], words[Header.END_ITEM] = first, min(first + self._launch_items, self._items)
+            words[Header.NEXT_SCRATCH] = scratch.data_ptr()
+            run_on_threads(worker, words.buffer_info()[0], self._threads)
+        del code
+        return self._join(parts)
+
+    def _join(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        nest, is_split = self._nest, self._parts > 1
+        if nest.scatter is not None:
+            return [(parts[0].sum(0) if is_split else parts[0]).to(nest.scatter.dtype)]
+        if nest.topk is not None:
+            if not is_split:
+                return parts[1:]
+            axis = nest.outputs[0].binds.index(nest.topk.rank)
+            keys, rows = (part.movedim((0, axis + 1), (-2, -1)).flatten(-2) for part in parts)
+            return [best_of(keys, rows, nest.topk.rank.size, largest=False)[1].movedim(-1, axis).contiguous()]
+        if not nest.reduces:
+            return parts
+        if is_split:
+            parts = merge_all(zip(*parts, strict=True), _merger(self._accumulator))
+        return [parts[field] for field in self._accumulator.results]
+
+    def code(self) -> str:
+        ranks = [len(source.shape) for source in self._kernel.template.inputs]
+        kernel = Kernel(self._kernel.template, self._kernel.schedule.lanes)
+        return str(kernel.module(self._target, [rank - 1 if rank else None for rank in ranks]))
+
+
+@lru_cache(maxsize=64)
+def _merger(accumulator: Accumulator) -> Merger:
+    return Merger(accumulator, CPU)
+
+
+def _as_word(value: Number) -> int:
+    return struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else int(value.real)
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    """A tensor whose memory holds its values. Torch has lazy negations and lazy zeros too."""
+    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+
+
+def _dense_axis(tensor: Tensor) -> int | None:
+    strides = tensor.stride()
+    dense = [axis for axis, stride in enumerate(strides) if stride == 1]
+    return dense[-1] if len(dense) == 1 else max(dense, key=tensor.size, default=None)

@@ -1,0 +1,191 @@
+"""A whole kernel as an LLVM module.
+
+Its work is a list of items, each one vector of lanes over one chunk of rows at one place in the batch. Every thread
+runs `worker`, which claims items from a shared counter. All arguments are 64-bit words in one array: the `Header`,
+the template's parameters, then each tensor's address and strides. An output has one more stride, which comes first:
+from one chunk's part, or one task's, to the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from itertools import count
+
+import torch
+from llvmlite import ir
+
+from lazyein.backends.llvm.control import Variable, divide, index, loop_range, loop_while, smaller
+from lazyein.backends.llvm.emitter import Emitter, Point
+from lazyein.backends.llvm.memory import POINTER, Memory, Strided
+from lazyein.backends.llvm.schedule import TILE, Schedule
+from lazyein.backends.llvm.sinks import Accumulate, Add, Sink, Store
+from lazyein.backends.llvm.target import Target
+from lazyein.backends.llvm.topk import Select
+from lazyein.backends.llvm.vector import Builder, Vec, where
+from lazyein.backends.template import BLOCK_ENDS, Template
+from lazyein.formula.expr import TRUE
+
+# A mask's edge is found to within this many rows.
+MASK_STEP = 2 * TILE
+
+_WORD = ir.IntType(64)
+
+
+class Header(IntEnum):
+    NEXT_ITEM = 0
+    END_ITEM = 1
+    TASK_ITEMS = 2  # how many items a thread claims at once
+    NEXT_SCRATCH = 3  # the address of scratch memory that no thread has claimed
+    CHUNK_ROWS = 4
+    CHUNKS = 5
+    COPIES = 6  # of a scatter's result. Tasks that run at the same time use different ones.
+
+
+class Kernel:
+    """The plan of a kernel, from which modules are built."""
+
+    def __init__(self, template: Template, lanes: int) -> None:
+        self.template, nest = template, template.nest
+        kind = (
+            Add
+            if nest.scatter is not None
+            else Select
+            if nest.topk is not None
+            else Accumulate
+            if nest.reduces
+            else Store
+        )
+        self.sink: Sink = kind(nest)
+        self.schedule = Schedule(nest, self.sink.roots, lanes)
+        self.sink.reserve(self.schedule)
+
+    def module(self, target: Target, dense_axes: Sequence[int | None]) -> ir.Module:
+        """The kernel for inputs whose stride is 1 along these axes. Outputs are contiguous."""
+        module = ir.Module()
+        item = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, POINTER, _WORD, _WORD]), "item")
+        item.args[1].add_attribute("noalias")
+        self._build_item(_start(item, target), dense_axes)
+        self._build_worker(
+            _start(ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), "worker"), target), item
+        )
+        return module
+
+    def _build_worker(self, builder: Builder, item: ir.Function) -> None:
+        words = Memory(builder, builder.function.args[0], torch.int64)
+
+        def claim(counter: Header, amount: Vec) -> Vec:
+            address = words.at(index(builder, counter))
+            return Vec(builder, builder.atomic_rmw("add", address, amount.value, "monotonic"), torch.int64)
+
+        end, size, copies = (words.load(index(builder, w)) for w in (Header.END_ITEM, Header.TASK_ITEMS, Header.COPIES))
+        scratch = builder.inttoptr(
+            claim(Header.NEXT_SCRATCH, index(builder, self.schedule.scratch_bytes)).value, POINTER
+        )
+        first = Variable(claim(Header.NEXT_ITEM, size))
+        with loop_while(builder, lambda: first.get() < end):
+            copy = divide(divide(first.get(), size)[0], copies)[1]
+            with loop_range(builder, first.get(), smaller(first.get() + size, end)) as number:
+                builder.call(item, [words.base, scratch, number.value, copy.value])
+            first.set(claim(Header.NEXT_ITEM, size))
+        builder.ret_void()
+
+    def _build_item(self, builder: Builder, dense_axes: Sequence[int | None]) -> None:
+        template, nest, lanes = self.template, self.template.nest, self.schedule.lanes
+        words, scratch = builder.function.args[:2]
+        number, copy = (Vec(builder, value, torch.int64) for value in builder.function.args[2:])
+        reader = _ArgumentReader(Memory(builder, words, torch.int64))
+        symbols = {parameter: reader.number(parameter.dtype) for parameter in template.parameters}
+        extents = {var: symbols[size] for var, size in template.extents}
+        inputs = [
+            reader.tensor(s.dtype, len(s.shape), axis) for s, axis in zip(template.inputs, dense_axes, strict=True)
+        ]
+        emit = Emitter(builder, self.schedule, scratch, inputs, symbols, extents)
+
+        number, vector = divide(number, divide(extents[nest.lane] + (lanes - 1), index(builder, lanes))[0])
+        number, chunk = divide(number, reader.header(Header.CHUNKS))
+        point = {}
+        for var in reversed(nest.outer):
+            number, point[var] = divide(number, extents[var])
+        emit.first_lane = vector * lanes
+        every_lane = emit.first_lane + Vec(builder, ir.VectorType(_WORD, lanes)(list(range(lanes))), torch.int64)
+        emit.live_lanes = every_lane < extents[nest.lane]
+        point[nest.lane] = smaller(every_lane, extents[nest.lane] - 1)
+        part = copy if nest.scatter is not None else chunk
+        outputs = [reader.output(dtype, len(axes), part) for axes, dtype in self.sink.results]
+
+        for node in self.schedule.prologue:
+            emit.stage(node, point)
+        self.sink.begin(emit, point)
+        start = chunk * reader.header(Header.CHUNK_ROWS)
+        stop = smaller(start + reader.header(Header.CHUNK_ROWS), extents[nest.row])
+        with self._blocks(emit, point, start, stop) as emit.rows:
+            for node in self.schedule.block:
+                emit.stage(node, point)
+            self.sink.block(emit, point, outputs)
+        self.sink.end(emit, point, outputs)
+        builder.ret_void()
+
+    @contextmanager
+    def _blocks(self, emit: Emitter, point: Point, start: Vec, stop: Vec) -> Iterator[tuple[Vec, Vec]]:
+        """A loop over the blocks of rows that the mask leaves."""
+        builder, rows = emit.builder, self.schedule.rows
+        if self.template.is_live is TRUE:
+            with loop_range(builder, start, stop, rows) as first:
+                yield first, smaller(first + rows, stop)
+            return
+        lane_ends = emit.first_lane, point[self.template.nest.lane].take([self.schedule.lanes - 1])
+
+        def is_live(first: Vec, end: Vec) -> Vec:
+            with emit.scope():
+                ends = dict(zip(BLOCK_ENDS, (*lane_ends, first, end - 1), strict=True))
+                return emit.value(self.template.is_live, {**point, **ends})
+
+        # Dead rows are crossed in doubling steps, so that a narrow band costs the logarithm of what it skips.
+        place, step = Variable(start), Variable(index(builder, MASK_STEP))
+        with loop_while(builder, lambda: place.get() < stop):
+            first, length = place.get(), step.get()
+            live = is_live(first, smaller(first + length, stop))
+            place.set(where(live, first, first + length))
+            step.set(where(live, where(length > MASK_STEP, length >> 1, length), length << 1))
+            with builder.if_then((live & length.eq(MASK_STEP)).value):
+                end = Variable(smaller(first + rows, stop))
+                with loop_while(
+                    builder, lambda: (end.get() - MASK_STEP > first) & ~is_live(end.get() - MASK_STEP, end.get())
+                ):
+                    end.set(end.get() - MASK_STEP)
+                place.set(end.get())
+                yield first, end.get()
+
+
+def _start(function: ir.Function, target: Target) -> Builder:
+    """A builder after an entry block of its own, which is where variables are allocated."""
+    builder = Builder(function.append_basic_block("entry"), target)
+    body = function.append_basic_block("start")
+    builder.branch(body)
+    builder.position_at_end(body)
+    return builder
+
+
+class _ArgumentReader:
+    """Loads the words after the header, in order."""
+
+    def __init__(self, words: Memory) -> None:
+        self._words, self._builder, self._places = words, words.builder, count(len(Header))
+
+    def header(self, place: int) -> Vec:
+        return self._words.load(index(self._builder, int(place)))
+
+    def number(self, dtype: torch.dtype = torch.int64) -> Vec:
+        word = self.header(next(self._places))
+        return (word.bitcast(torch.float64) if dtype.is_floating_point else word).cast(dtype)
+
+    def tensor(self, dtype: torch.dtype, rank: int, dense_axis: int | None) -> Strided:
+        memory = Memory(self._builder, self._builder.inttoptr(self.number().value, POINTER), dtype)
+        strides = [self.number() for _ in range(rank)]
+        return Strided(memory, [index(self._builder, 1) if a == dense_axis else s for a, s in enumerate(strides)])
+
+    def output(self, dtype: torch.dtype, rank: int, part: Vec) -> Strided:
+        memory, (between_parts, *strides) = self.tensor(dtype, rank + 1, rank or None)
+        return Strided(memory._replace(base=memory.at(part * between_parts)), strides)

@@ -1,0 +1,86 @@
+"""Loads and stores in LLVM IR: of scalars, of runs of lanes, and of lanes at scattered places."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from llvmlite import ir
+
+from lazyein.backends.llvm.vector import Builder, Vec, memory_type, with_lanes
+
+POINTER = ir.PointerType()
+_INT32 = ir.IntType(32)
+
+
+class Memory(NamedTuple):
+    """Elements of one dtype at an address. Offsets count elements."""
+
+    builder: Builder
+    base: ir.Value
+    dtype: torch.dtype
+
+    def at(self, offset: Vec) -> ir.Value:
+        return self.builder.gep(self.base, [offset.value], source_etype=memory_type(self.dtype))
+
+    def load(self, offset: Vec, lanes: int = 1, mask: Vec | None = None) -> Vec:
+        """A run of lanes. Those outside the mask touch no memory, and are zero."""
+        kind = with_lanes(memory_type(self.dtype), lanes)
+        if mask is None:
+            raw = self.builder.load(self.at(offset), typ=kind, align=self.dtype.itemsize)
+        else:
+            raw = self.builder.intrinsic("llvm.masked.load", kind, [self.at(offset), self._align, mask, kind(None)])
+        return Vec.from_memory(self.builder, raw, self.dtype)
+
+    def store(self, offset: Vec, value: Vec, mask: Vec | None = None) -> None:
+        if mask is None:
+            self.builder.store(value.to_memory(), self.at(offset), align=self.dtype.itemsize)
+        else:
+            operands = [value.splat(mask.lanes).to_memory(), self.at(offset), self._align, mask]
+            self.builder.intrinsic("llvm.masked.store", ir.VoidType(), operands)
+
+    def gather(self, offsets: Vec) -> Vec:
+        """Every lane's offset must be valid."""
+        kind = with_lanes(memory_type(self.dtype), offsets.lanes)
+        every = self.builder.const(True, torch.bool).splat(offsets.lanes)
+        raw = self.builder.intrinsic("llvm.masked.gather", kind, [self._each(offsets), self._align, every, kind(None)])
+        return Vec.from_memory(self.builder, raw, self.dtype)
+
+    @property
+    def _align(self) -> ir.Value:
+        return _INT32(self.dtype.itemsize)
+
+    def _each(self, offsets: Vec) -> ir.Value:
+        addresses = self.at(offsets)
+        addresses.type = ir.VectorType(POINTER, offsets.lanes)  # llvmlite knows only scalar offsets
+        return addresses
+
+
+class Strided(NamedTuple):
+    """A tensor that a kernel was given."""
+
+    memory: Memory
+    strides: Sequence[Vec]
+
+    def offset(self, indices: Sequence[Vec]) -> Vec:
+        total = self.memory.builder.const(0, torch.int64)
+        # Scalars first, so that as little as possible is done on vectors.
+        for position, stride in sorted(zip(indices, self.strides, strict=True), key=lambda pair: pair[0].lanes):
+            total = total + position * stride
+        return total
+
+    def is_dense_along(self, axis: int) -> bool:
+        return self.strides[axis].literal == 1
+
+
+def spill(vector: Vec) -> Callable[[Vec], Vec]:
+    """Put a vector on the stack, and return what reads one of its lanes, chosen at run time."""
+    if vector.lanes == 1:
+        return lambda lane: vector
+    builder, raw = vector.builder, vector.to_memory()
+    with builder.goto_block(builder.function.entry_basic_block):
+        slot = builder.alloca(raw.type)
+        slot.type = POINTER
+    builder.store(raw, slot)
+    return Memory(builder, slot, vector.dtype).load

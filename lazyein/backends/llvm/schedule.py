@@ -1,0 +1,163 @@
+"""How a kernel works through a block of rows, for one vector of lanes.
+
+The work is cut into stages. Each fills a small buffer that later stages read, and that stays in cache:
+
+- what does not depend on the row, such as the lanes' own features, is computed once, before the first block;
+- a sum over features, or over the block's rows, is a loop of its own, with its accumulators in registers;
+- what several stages or several columns need is computed once for each row.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from lazyein.backends.llvm.target import Target
+from lazyein.backends.nest import INNER_LIMIT, Nest
+from lazyein.backends.template import Symbol
+from lazyein.formula.expr import INDEX_TYPE, Apply, Const, Expr, Read, Reduce, Var
+from lazyein.formula.ops import OPS
+from lazyein.formula.walk import postorder
+
+# An inner reduction this short is written out in line. Longer ones ran faster as register-tiled stages.
+MAX_UNROLLED = 4
+# Rows (or columns) that share a loop. With 4 vectors of lanes, 24 of 32 registers accumulate; with 2, 12 of 16.
+TILE = 6
+# Rows in a block: a multiple of TILE. A block's buffers should stay in the L1 or L2 cache.
+MAX_ROWS = 96
+BLOCK_BYTES = 96 * 2**10
+# Recomputing a value that costs no more than this is as cheap as storing and loading it.
+CHEAP = 3
+# A tiled loop's body must be this cheap, or its temporaries would push the accumulators out of the registers.
+MAX_TILED_COST = 8
+ALIGNMENT = 64
+
+
+def lanes_for(nest: Nest, target: Target) -> int:
+    """Several registers' worth, so that independent instructions hide each other's latency."""
+    dtypes = {node.dtype for node in postorder(nest.outputs)}
+    per_register = target.vector_bytes // (8 if torch.float64 in dtypes or torch.float32 not in dtypes else 4)
+    return per_register if nest.lane.size <= per_register else per_register * target.registers // 8
+
+
+class Buffer(NamedTuple):
+    offset: int  # in bytes, from the start of the thread's scratch memory
+    loops: tuple[Var, ...]
+    lanes: int
+
+
+class Schedule:
+    """The stages that `roots` need. A root is used once for each value of its own row and channels.
+
+    Attributes:
+        prologue: The stages that run once for each vector of lanes, in order.
+        block: Those that run for each block of rows.
+    """
+
+    def __init__(self, nest: Nest, roots: Sequence[Expr], lanes: int) -> None:
+        self.nest, self.lanes = nest, lanes
+        nodes = list(postorder(roots))
+        self._per_block: set[Expr] = set()
+        for node in nodes:
+            is_state = isinstance(node, Symbol) and node.label[0] == "state"
+            if node is nest.row or nest.row in node.binds or is_state or not self._per_block.isdisjoint(node.args):
+                self._per_block.add(node)
+        self.staged = self._choose_stages(roots, nodes)
+        self.prologue = [node for node in nodes if node in self.staged and node not in self._per_block]
+        self.block = [node for node in nodes if node in self.staged and node in self._per_block]
+        row_bytes = sum(self._bytes(node, rows=1) for node in self.block if nest.row in node.free)
+        self.rows = max(TILE, min(MAX_ROWS, BLOCK_BYTES // max(row_bytes, 1) // TILE * TILE))
+        self.scratch_bytes = 0
+        self.buffers: dict[Expr, Buffer] = {}
+        for node in (
+            *self.prologue,
+            *self.block,
+            *(n for n in nodes if isinstance(n, Symbol) and n in self._per_block),
+        ):
+            offset = self.reserve(self._bytes(node, self.rows))
+            self.buffers[node] = Buffer(offset, self.loops_of(node), self.lanes_of(node))
+
+    def reserve(self, size: int) -> int:
+        """The offset of that many more bytes of scratch memory."""
+        offset = self.scratch_bytes
+        self.scratch_bytes += -(-size // ALIGNMENT) * ALIGNMENT
+        return offset
+
+    def loops_of(self, node: Expr) -> tuple[Var, ...]:
+        """The variables that a stage for this node loops over, the row first."""
+        local = (var for var in node.free if var is not self.nest.lane and var not in self.nest.outer)
+        return tuple(sorted(local, key=lambda var: var is not self.nest.row))
+
+    def lanes_of(self, node: Expr) -> int:
+        return self.lanes if self.nest.lane in node.free else 1
+
+    def tiling(self, node: Reduce) -> tuple[Var | None, int]:
+        """The variable of which several values share the reduction's loop, and how many."""
+        inside = list(postorder([node.body], lambda part: part not in self.staged))
+        loops = self.loops_of(node)
+        if not loops or sum(_cost(part) for part in inside if part not in self.staged) > MAX_TILED_COST:
+            return None, 1
+        # Vectors are the expensive loads, so the tile should run along a variable that they do not depend on.
+        vectors = [
+            part for part in inside if self.lanes_of(part) > 1 and (part in self.staged or isinstance(part, Read))
+        ]
+        var = min(loops, key=lambda var: sum(var in part.free for part in vectors))
+        if var is self.nest.row:
+            return var, TILE
+        return var, -(-var.size // -(-var.size // TILE))  # as few tiles as possible, of even length
+
+    def _bytes(self, node: Expr, rows: int) -> int:
+        count = math.prod(rows if var is self.nest.row else var.size for var in self.loops_of(node))
+        return count * self.lanes_of(node) * node.dtype.itemsize
+
+    def _choose_stages(self, roots: Sequence[Expr], nodes: list[Expr]) -> set[Expr]:
+        staged: set[Expr] = set()
+        # Where each node is needed: in which stage, inside which loops. None stands for the kernel's own last stage.
+        uses: dict[Expr, set[tuple[Expr | None, frozenset[Var]]]] = defaultdict(set)
+        for root in roots:
+            uses[root].add((None, frozenset(self.loops_of(root))))
+        for node in reversed(nodes):
+            here = uses[node]
+            if self._can_stage(node) and self._should_stage(node, here):
+                staged.add(node)
+                here = {(node, frozenset(self.loops_of(node)))}
+            if isinstance(node, Reduce) and not is_unrolled(node):
+                here = {(stage, loops | {node.var}) for stage, loops in here}
+            for arg in node.args:
+                uses[arg] |= here
+        return staged
+
+    def _can_stage(self, node: Expr) -> bool:
+        if isinstance(node, Const | Var | Symbol) or (isinstance(node, Read) and self.nest.lane not in node.free):
+            return False
+        if isinstance(node, Apply) and node.dtype == INDEX_TYPE and node.op in ("add", "sub", "neg", "mul", "guard"):
+            return False  # addresses, whose form shows which loads are contiguous
+        sizes = [var.size for var in self.loops_of(node) if var is not self.nest.row]
+        return Var.UNSIZED not in sizes and math.prod(sizes) <= INNER_LIMIT
+
+    def _should_stage(self, node: Expr, uses: set[tuple[Expr | None, frozenset[Var]]]) -> bool:
+        if isinstance(node, Reduce) and not is_unrolled(node):
+            return True
+        own, stages = set(self.loops_of(node)), {stage for stage, _ in uses}
+        if any(loops - own for _, loops in uses):
+            return True
+        if node not in self._per_block and any(stage is None or stage in self._per_block for stage in stages):
+            return True
+        alike = postorder([node], lambda part: own <= set(part.free))
+        return len(stages) > 1 and sum(self._cost(part) for part in alike if own <= set(part.free)) > CHEAP
+
+    def _cost(self, node: Expr) -> int:
+        is_vector_read = isinstance(node, Read) and self.nest.lane in node.free
+        return CHEAP + 1 if is_vector_read or isinstance(node, Reduce) else _cost(node)
+
+
+def is_unrolled(node: Reduce) -> bool:
+    return 0 < node.var.size <= MAX_UNROLLED
+
+
+def _cost(node: Expr) -> int:
+    return OPS[node.op].cost if isinstance(node, Apply) else 0

@@ -1,0 +1,138 @@
+"""What a kernel does with each block of rows: store it, reduce it, or add it into scattered places."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lazyein.backends.llvm.control import loop_range, smaller
+from lazyein.backends.llvm.emitter import Emitter, Point, flip
+from lazyein.backends.llvm.memory import Strided, spill
+from lazyein.backends.llvm.schedule import Schedule
+from lazyein.backends.llvm.vector import Vec
+from lazyein.backends.nest import Nest
+from lazyein.backends.template import Symbol
+from lazyein.formula.accumulator import Accumulator
+from lazyein.formula.expr import Array, Expr, Reduce, Var
+from lazyein.formula.reductions import position_from_value
+from lazyein.formula.walk import rewrite
+
+
+class Sink:
+    """The last stage of a kernel.
+
+    Attributes:
+        roots: The formulas that it evaluates for each block.
+        results: The axes and dtype of each tensor that it writes.
+    """
+
+    roots: Sequence[Expr]
+    results: Sequence[tuple[Sequence[Any], torch.dtype]]
+
+    def __init__(self, nest: Nest) -> None:
+        self.nest = nest
+
+    def reserve(self, schedule: Schedule) -> None:
+        """Claim scratch memory of its own."""
+
+    def begin(self, emit: Emitter, point: Point) -> None:
+        """Before the first block."""
+
+    def block(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
+        raise NotImplementedError
+
+    def end(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
+        """After the last block."""
+
+    def channels(self, axes: Sequence[Var]) -> list[Var]:
+        return [var for var in axes if var not in (self.nest.lane, self.nest.row, *self.nest.outer)]
+
+
+def by_values(roots: Sequence[Expr]) -> tuple[Expr, ...]:
+    """The formulas with positions found from values, so that every reduction left has a plain merge."""
+    return rewrite(roots, lambda n: position_from_value(n) if isinstance(n, Reduce) and n.kind.startswith("arg") else n)
+
+
+def for_each_lane(emit: Emitter) -> Any:
+    """A loop over the lanes that exist."""
+    count = emit.range_of(emit.nest.lane)[1] - emit.first_lane
+    return loop_range(emit.builder, 0, smaller(count, emit.schedule.lanes))
+
+
+def store(emit: Emitter, tensor: Strided, axes: Sequence[Expr], point: Point, value: Vec, add: bool = False) -> None:
+    """Write or add a vector of lanes. Lanes that meet in one place are added in order."""
+    memory = tensor.memory
+    if (run := emit.run_of_lanes(tensor, axes, point)) is not None:
+        offset, mask, descends = run
+        mask, value = flip(mask, descends), flip(value, descends)
+        memory.store(offset, value + memory.load(offset, mask.lanes, mask) if add else value, mask)
+        return
+    offsets = tensor.offset([emit.value(axis, point) for axis in axes])
+    offset_of, value_of = spill(offsets), spill(value)
+    with for_each_lane(emit) as lane:
+        offset, one = offset_of(lane), value_of(lane)
+        memory.store(offset, one + memory.load(offset) if add else one)
+
+
+class Store(Sink):
+    """Each entry goes to its own place."""
+
+    def __init__(self, nest: Nest) -> None:
+        super().__init__(nest)
+        self.roots = by_values([output.body for output in nest.outputs])
+        self.results = [(output.binds, output.dtype) for output in nest.outputs]
+
+    def block(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
+        with emit.loops([self.nest.row], point) as in_row:
+            for root, (axes, _), tensor in zip(self.roots, self.results, outputs, strict=True):
+                with emit.loops(self.channels(axes), in_row) as entry:
+                    store(emit, tensor, axes, entry, emit.value(root, entry))
+
+
+class Add(Sink):
+    """Each entry is added to a float64 array that no other thread is using."""
+
+    def __init__(self, nest: Nest) -> None:
+        super().__init__(nest)
+        assert nest.scatter is not None
+        self.roots = by_values([nest.scatter.body.to(torch.float64), *nest.scatter.targets])
+        self.results = [(nest.scatter.targets, torch.float64)]
+
+    def block(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
+        with emit.loops([self.nest.row], point) as entry:
+            store(emit, outputs[0], self.roots[1:], entry, emit.value(self.roots[0], entry), add=True)
+
+
+class Accumulate(Sink):
+    """Each block is reduced in registers, then merged into a running state, whose sums are float64."""
+
+    def __init__(self, nest: Nest) -> None:
+        super().__init__(nest)
+        self._accumulator = accumulator = Accumulator([output for output in nest.outputs if isinstance(output, Array)])
+        self.results = [(field.binds, field.dtype) for field in accumulator.fields]
+        self._state = [
+            Symbol("state", place, torch.float64 if _is_float_sum(field.body) else field.dtype, field.binds)
+            for place, field in enumerate(accumulator.fields)
+        ]
+        self.roots = accumulator.merge(self._state, by_values([field.body for field in accumulator.fields]))
+
+    def begin(self, emit: Emitter, point: Point) -> None:
+        for state, start in zip(self._state, self._accumulator.starts, strict=True):
+            with emit.loops(self.channels(state.free), point) as entry:
+                emit.put(state, entry, emit.value(start.to(state.dtype), entry))
+
+    def block(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
+        for state, merged in zip(self._state, self.roots, strict=True):
+            with emit.loops(self.channels(state.free), point) as entry:
+                emit.put(state, entry, emit.value(merged, entry))
+
+    def end(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
+        for state, (axes, dtype), tensor in zip(self._state, self.results, outputs, strict=True):
+            with emit.loops(self.channels(axes), point) as entry:
+                store(emit, tensor, axes, entry, emit.value(state, entry).cast(dtype))
+
+
+def _is_float_sum(node: Expr) -> bool:
+    return node.label == "sum" and node.dtype.is_floating_point

@@ -1,0 +1,56 @@
+"""An estimate of a kernel's running time, for the planner to compare with torch's."""
+
+from __future__ import annotations
+
+import math
+
+from lazyein.backends.llvm.schedule import Schedule
+from lazyein.backends.llvm.target import Target
+from lazyein.backends.nest import INNER_LIMIT, Nest
+from lazyein.formula.expr import Apply, Expr, Read, Reduce, TopK, volume
+from lazyein.formula.ops import OPS
+from lazyein.formula.walk import postorder
+
+# Fitted to the benchmark's kernels on AMD Zen 5, with AVX-512 and with AVX2.
+COMPILE_SECONDS = 0.06
+LAUNCH_SECONDS = 12e-6
+SECONDS_PER_INSTRUCTION = 1e-10
+INSTRUCTIONS_PER_GATHERED_LANE = 8
+INSTRUCTIONS_PER_INSERTION_STEP = 10
+
+
+def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
+    """On one thread, with nothing skipped."""
+    lanes = -(-nest.lane.size // schedule.lanes) * schedule.lanes
+    vectors = volume(nest.outer) * lanes // schedule.lanes
+
+    def runs(node: Expr) -> int:
+        """Once for each vector of lanes and each value of its loops, or for every row if it cannot be kept."""
+        loops = [var for var in (*node.free, *node.binds) if var is not nest.lane and var not in nest.outer]
+        is_kept = nest.row in loops or all(0 < var.size <= INNER_LIMIT for var in loops)
+        return vectors * volume(loops) * (1 if is_kept else nest.row.size)
+
+    def registers(node: Expr) -> float:
+        width = max(part.dtype.itemsize for part in (node, *node.args))
+        return schedule.lanes * max(width, 4) / target.vector_bytes if nest.lane in node.free else 1
+
+    instructions = 0.0
+    for node in postorder(nest.outputs):
+        if isinstance(node, Apply):
+            instructions += runs(node) * registers(node) * OPS[node.op].cost
+        elif isinstance(node, Reduce | TopK):
+            instructions += runs(node) * registers(node) if isinstance(node, Reduce) else _selection(node, nest)
+        elif isinstance(node, Read) and nest.lane in node.free:
+            is_run = all(nest.lane not in index.free for index in node.args[:-1])
+            instructions += runs(node) * schedule.lanes * (0.5 if is_run else INSTRUCTIONS_PER_GATHERED_LANE)
+    for output in nest.outputs:
+        is_run = nest.scatter is None and output.binds[-1:] == (nest.lane,)
+        instructions += volume(output.binds) * (2 if is_run else INSTRUCTIONS_PER_GATHERED_LANE)
+    return instructions * SECONDS_PER_INSTRUCTION
+
+
+def _selection(node: TopK, nest: Nest) -> float:
+    """In rows of random order, k (1 + ln(m / k)) improve on the list, and each moves half of it."""
+    k, rows = node.rank.size, nest.row.size
+    insertions = k * (1 + math.log(rows / k))
+    return volume((nest.lane, *nest.outer)) * (rows / 2 + insertions * (10 + k / 2) * INSTRUCTIONS_PER_INSERTION_STEP)

@@ -1,0 +1,79 @@
+"""What the planner hands to a backend, and what it gets back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+from torch import Tensor
+
+from lazyein.formula.expr import TRUE, Apply, Const, Expr, Program, Reduce, Scatter, TopK, Var, volume
+from lazyein.formula.masks import support
+from lazyein.formula.reductions import start_of
+from lazyein.formula.walk import postorder
+
+# The longest inner loop that a kernel specialises on. 64 lanes of this many float32 features fill a quarter of an L2.
+INNER_LIMIT = 1024
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Arrays that one pair of loops computes together.
+
+    If it `reduces`, each body is a reduction over `row`; otherwise `row` is an axis. Any other axis of an output is
+    either `outer`, a batch around the pair, or a channel: a short loop inside it, such as the columns of a product.
+    `lane` and `row` have size 1 where there is no such loop.
+    """
+
+    outputs: Program
+    lane: Var
+    row: Var
+    outer: tuple[Var, ...]
+    reduces: bool
+
+    @property
+    def scatter(self) -> Scatter | None:
+        return self.outputs[0] if isinstance(self.outputs[0], Scatter) else None
+
+    @property
+    def topk(self) -> TopK | None:
+        return self.outputs[0].body if isinstance(self.outputs[0].body, TopK) else None
+
+    @cached_property
+    def mask(self) -> Expr:
+        """A condition on the indices, outside which the nest has nothing to do."""
+        if self.scatter is not None:
+            return support([self.scatter.body], [Const(0)], self.row)
+        reductions = [output.body for output in self.outputs if isinstance(output.body, Reduce)]
+        if not (self.reduces and reductions) or any(node.kind.startswith("arg") for node in reductions):
+            return TRUE
+        return support([node.body for node in reductions], [start_of(node) for node in reductions], self.row)
+
+    @cached_property
+    def operations(self) -> int:
+        """The arithmetic operations that it takes with nothing skipped."""
+        nodes = [node for node in postorder(self.outputs) if isinstance(node, Apply | Reduce | TopK)]
+        return sum(volume((*node.free, *node.binds)) for node in nodes)
+
+
+class Refusal(Exception):
+    """A backend cannot run a nest. The text says why."""
+
+
+class Executable(Protocol):
+    """A nest, made ready for one backend. Making one compiles and computes nothing."""
+
+    strategy: str
+    seconds: float  # an estimate for one warm run
+    compile_seconds: float
+    workspace: int  # the bytes that a run allocates besides its results
+    flops: int
+    summary: str
+
+    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The nest's outputs, from the tensor of each slot."""
+
+    def code(self) -> str:
+        """What it executes, as text."""

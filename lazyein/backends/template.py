@@ -1,0 +1,87 @@
+"""A nest with its sizes and constants taken out, so that one compiled kernel serves every call of that form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+import torch
+
+from lazyein.backends.nest import INNER_LIMIT, Nest
+from lazyein.formula.expr import HALF_TYPES, INDEX_TYPE, Apply, Const, Expr, Number, Read, Scatter, Source, Var
+from lazyein.formula.ranges import may_hold
+from lazyein.formula.walk import postorder, rewrite
+
+# Constants that compilers make something of. Any other is an argument, so that changing it compiles nothing.
+LITERALS = frozenset({0, 1, -1, 2, 0.5, math.inf, -math.inf})
+
+
+class Symbol(Expr):
+    """A leaf whose value a kernel's own code supplies, perhaps for each value of some variables."""
+
+    __slots__ = ()
+
+    def __new__(cls, kind: str, number: int, dtype: torch.dtype, variables: Iterable[Var] = ()) -> Self:
+        return cls.make((kind, number), tuple(variables), (), dtype)
+
+
+# The first and last lane and row of a block, of which a template's `is_live` is a formula.
+BLOCK_ENDS = tuple(Var("end", number) for number in range(4))
+
+
+class Template(NamedTuple):
+    """The key of a kernel. Long variables have no size here, and sources have only a rank."""
+
+    nest: Nest
+    is_live: Expr  # false only for a block that the mask excludes
+    extents: tuple[tuple[Var, Expr], ...]  # the size of each long variable
+    parameters: tuple[Expr, ...]
+    inputs: tuple[Source, ...]
+
+
+class Arguments(NamedTuple):
+    """What a template needs in order to be its nest again."""
+
+    parameters: tuple[Number, ...]
+    slots: tuple[int, ...]
+
+
+def generalise(nest: Nest) -> tuple[Template, Arguments]:
+    is_live = may_hold(nest.mask, {nest.lane: BLOCK_ENDS[:2], nest.row: BLOCK_ENDS[2:]})
+    nodes = list(postorder([*nest.outputs, is_live]))
+    loops = (nest.lane, nest.row, *nest.outer)
+    long = dict.fromkeys((*loops, *(var for node in nodes for var in node.binds if var.size > INNER_LIMIT)))
+    long.pop(nest.topk.rank if nest.topk is not None else None, None)  # type: ignore[arg-type]
+    renamed = {var: Var(var.role, place) for place, var in enumerate(long)}
+    divisors = {node.args[1] for node in nodes if isinstance(node, Apply) and node.op in ("floor_divide", "remainder")}
+    values: list[Number] = [var.size for var in long]
+    parameters: list[Expr] = [Symbol("parameter", place, INDEX_TYPE) for place in range(len(long))]
+    inputs: dict[Source, Source] = {}
+
+    def general(node: Expr) -> Expr:
+        if isinstance(node, Var):
+            return renamed.get(node, node)
+        if isinstance(node, Const) and not _stays_literal(node, node in divisors):
+            values.append(node.value)
+            parameters.append(Symbol("parameter", len(parameters), node.dtype))
+            return parameters[-1]
+        if isinstance(node, Read):
+            blank = Source(len(inputs), (Var.UNSIZED,) * len(node.args), node.dtype)
+            return Read(inputs.setdefault(node.source, blank), node.args)
+        label = (Var.UNSIZED,) * len(node.shape) if isinstance(node, Scatter) else node.label
+        return node.make(label, node.args, tuple(renamed.get(var, var) for var in node.binds), node.dtype)
+
+    *outputs, is_live = rewrite([*nest.outputs, is_live], general)
+    lane, row, *outer = (renamed[var] for var in loops)
+    extents = tuple(zip(renamed.values(), parameters, strict=False))
+    general_nest = Nest(tuple(outputs), lane, row, tuple(outer), nest.reduces)
+    template = Template(general_nest, is_live, extents, tuple(parameters), tuple(inputs.values()))
+    return template, Arguments(tuple(values), tuple(source.slot for source in inputs))
+
+
+def _stays_literal(constant: Const, is_divisor: bool) -> bool:
+    value = constant.value
+    if constant.dtype in HALF_TYPES or value in LITERALS or value != value:
+        return True
+    return is_divisor and isinstance(value, int) and value > 0 and value.bit_count() == 1

@@ -1,0 +1,1 @@
+"""Formulas as ordinary torch calls: whole, or in tiles of bounded size. Runs anything, on any device."""

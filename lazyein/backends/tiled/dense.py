@@ -1,0 +1,58 @@
+"""A nest in one piece."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lazyein.backends.nest import Nest
+from lazyein.backends.tiled import estimates
+from lazyein.backends.tiled.program import TorchProgram
+from lazyein.formula.expr import Array, Read, Reduce, Scatter
+from lazyein.formula.printing import describe
+
+
+class Dense:
+    """Ordinary torch on whole arrays, so ordinary autograd differentiates it."""
+
+    compile_seconds = 0.0
+
+    def __init__(self, nest: Nest, device: torch.device, differentiable: bool) -> None:
+        self._outputs = nest.outputs
+        self._program = program = TorchProgram(nest.outputs, device)
+        is_blas = all(
+            isinstance(step.node, Read | Array) and not step.makes[1:] or step.is_product
+            for step in program.instructions
+        )
+        is_blas &= all(isinstance(output.body, Reduce) for output in nest.outputs)
+        self.strategy = "structured" if is_blas else "dense"
+        self.summary = "a matrix product in BLAS" if is_blas else f"{len(program.instructions)} torch calls"
+        self.seconds = estimates.seconds(program, {})
+        self.flops = nest.operations
+        # A result that the last instruction has just made, in the right order, is handed over as it is.
+        made = {step.node for step in program.instructions if step.makes and not isinstance(step.node, Read)}
+        bodies = [output.body for output in nest.outputs]
+        self._is_fresh = [body in made and body.label != "detach" and bodies.count(body) == 1 for body in bodies]
+        self.workspace = estimates.peak_bytes(program, {}, keeps_all=differentiable and not is_blas)
+        if is_blas and all(
+            len(body.free) <= 2 and body.free == output.binds for body, output in zip(bodies, nest.outputs, strict=True)
+        ):
+            self.workspace -= sum(math.prod(output.shape) * output.dtype.itemsize for output in nest.outputs)
+
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        results = []
+        for output, value, is_fresh in zip(self._outputs, self._program(tensors), self._is_fresh, strict=True):
+            if isinstance(output, Scatter):
+                values, places = value
+                results.append(
+                    values.new_zeros(math.prod(output.shape)).index_add(0, places, values).view(output.shape)
+                )
+            else:
+                results.append(value.contiguous() if is_fresh else value.clone(memory_format=torch.contiguous_format))
+        return results
+
+    def code(self) -> str:
+        return "\n".join(describe(output) for output in self._outputs)
