@@ -1,0 +1,1 @@
+"""From a formula and its tensors to a result: planning, caching, execution and autograd."""

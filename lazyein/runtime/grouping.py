@@ -1,0 +1,70 @@
+"""Joining jobs that have the same loops and share work, such as all the gradients along one axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from graphlib import TopologicalSorter
+
+from lazyein.backends.nest import Nest
+from lazyein.formula.accumulator import Accumulator
+from lazyein.formula.expr import Apply, Array, Expr, Reduce
+from lazyein.formula.walk import postorder, sources
+from lazyein.runtime.jobs import Job
+
+
+class Group:
+    """Jobs that run as one nest."""
+
+    def __init__(self, job: Job) -> None:
+        self.jobs = [job]
+        self.needs: dict[Group, None] = {}
+        self.work = _pairwise_work(job.nest)
+
+    @property
+    def nest(self) -> Nest:
+        """Its outputs are the jobs', then any running peak, which a backward pass would otherwise have to find again."""
+        first = self.jobs[0].nest
+        outputs = [job.nest.outputs[0] for job in self.jobs]
+        if first.reduces and first.topk is None:
+            fields = Accumulator([output for output in outputs if isinstance(output, Array)]).fields
+            outputs += [field for field in fields if field.body.label == "peak"]
+        return replace(first, outputs=tuple(dict.fromkeys(outputs)))
+
+    def is_upstream_of(self, groups: Sequence[Group]) -> bool:
+        pending, seen = list(groups), set()
+        while pending and self not in seen:
+            if (group := pending.pop()) not in seen:
+                seen.add(group)
+                pending += group.needs
+        return self in seen
+
+
+def _pairwise_work(nest: Nest) -> set[Expr]:
+    if nest.scatter is not None or nest.topk is not None:
+        return set()
+    nodes = (node for node in postorder(nest.outputs) if isinstance(node, Apply | Reduce) and not node.index_only)
+    return {node for node in nodes if nest.row in (*node.free, *node.binds) and node.label != "cast"}
+
+
+def _loops(job: Job) -> object:
+    return job.nest.lane, job.nest.row, job.nest.outer, job.nest.reduces
+
+
+def group_jobs(jobs: Sequence[Job]) -> list[Group]:
+    """The jobs in groups, each after those that it reads."""
+    by_loops: dict[object, list[Group]] = {}
+    by_slot: dict[int, Group] = {}
+    for job in jobs:
+        needs = [by_slot[source.slot] for source in sources(job.nest.outputs) if source.slot in by_slot]
+        group, alike = Group(job), by_loops.setdefault(_loops(job), [])
+        partner = next((g for g in alike if not g.work.isdisjoint(group.work) and not g.is_upstream_of(needs)), None)
+        if partner is None:
+            alike.append(group)
+        else:
+            partner.jobs.append(job)
+            partner.work |= group.work
+            group = partner
+        group.needs |= dict.fromkeys(needs)
+        by_slot[job.target.slot] = group
+    return list(TopologicalSorter({group: group.needs for group in by_slot.values()}).static_order())

@@ -1,0 +1,177 @@
+"""Cutting a program into jobs, each one pair of loops.
+
+Whatever does not depend on both of a job's loops is hoisted: it becomes an earlier job, whose result is stored.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lazyein.backends.nest import INNER_LIMIT, Nest
+from lazyein.formula.expr import (
+    ZERO,
+    Apply,
+    Array,
+    Call,
+    Const,
+    Expr,
+    Output,
+    Pick,
+    Read,
+    Reduce,
+    Source,
+    TopK,
+    Var,
+    apply,
+    is_inexact,
+    volume,
+)
+from lazyein.formula.ranges import linear
+from lazyein.formula.reductions import running_peak
+from lazyein.formula.walk import body_at, postorder, rebind, replace, rewrite, seal, substitute
+from lazyein.runtime.loops import choose_channels, choose_pair
+
+
+@dataclass
+class Job:
+    """A nest with one output, and where that is stored.
+
+    `is_core` marks the work that the `backend` option governs, as opposed to what was hoisted out of it.
+    """
+
+    nest: Nest
+    target: Source
+    is_core: bool
+
+    @property
+    def pairs(self) -> int:
+        return self.nest.lane.size * self.nest.row.size
+
+
+def size_in_bytes(array: Source | Output) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+class Splitter:
+    """Collects jobs, each after those that it reads.
+
+    Args:
+        first_slot: The first slot that no input has.
+        allowance: The bytes that hoisted values may take. What does not fit stays in its loop.
+    """
+
+    def __init__(self, first_slot: int, allowance: int) -> None:
+        self.jobs: list[Job] = []
+        self._by_output: dict[Expr, Job] = {}
+        self._first_slot, self._allowance = first_slot, allowance
+
+    def result(self, output: Output) -> Source:
+        """Where one of the program's own outputs will be."""
+        (output,) = rewrite([output], _normalise)
+        return self._job(output, None).target
+
+    def _job(self, output: Output, parent_pairs: int | None) -> Job:
+        output = _named_by_place(output)
+        if output not in self._by_output:
+            earlier = len(self.jobs)
+            nest = self._nest(output)
+            job = Job(nest, Source(self._first_slot + len(self.jobs), output.shape, output.dtype), is_core=True)
+            if parent_pairs is None:  # What is left after a large reduction is as slight as hoisted work.
+                job.is_core = not any(child.is_core and child.pairs > job.pairs for child in self.jobs[earlier:])
+            else:
+                job.is_core = job.pairs >= parent_pairs and any(
+                    isinstance(n, Reduce | TopK) for n in postorder(nest.outputs)
+                )
+            job.is_core &= all(node.function.is_formula for node in postorder(nest.outputs) if isinstance(node, Call))
+            self._by_output[output] = job
+            self.jobs.append(job)
+        return self._by_output[output]
+
+    def _stored(self, array: Array, indices: Sequence[Expr], parent_pairs: int) -> Expr | None:
+        """An entry of the array, read from its own job, if there is room for that."""
+        if _named_by_place(array) not in self._by_output:
+            if array.ndim and size_in_bytes(array) > self._allowance:
+                return None
+            self._allowance -= size_in_bytes(array)
+        return Read(self._job(array, parent_pairs).target, indices)
+
+    def _nest(self, output: Output) -> Nest:
+        (output,) = rewrite([output], self._store_whole_arrays)
+        body = output.body
+        is_array = isinstance(output, Array)
+        if is_array and not _is_plain(body) and any(var.size > 1 and var not in body.free for var in output.binds):
+            stored = self._stored(Array(body.free, body), body.free, 0)  # computed once, then broadcast
+            body = body if stored is None else stored
+        reduced = None
+        if is_array and isinstance(body, Reduce | TopK):
+            reduced = Var("row", 0, body.var.size)
+            opened = rebind(body, [reduced])
+        rank = body.rank if is_array and isinstance(body, TopK) else None
+        axes = [var for var in output.binds if var.size != 1 and var is not rank]
+        whole = opened if reduced is not None else output.with_args((body, *output.args[1:]))
+        lane, row = choose_pair(whole, axes, reduced, must_reduce=rank is not None)
+        reduces = row is reduced
+        args = self._hoist([opened] if reduces else [body, *output.args[1:]], lane, row, reduces, is_array)
+
+        others = [var for var in axes if var is not lane and var is not row]
+        inner = args[0].body if reduces else args[0]
+        channels = choose_channels(inner, others, lane, row) if is_array and rank is None else []
+        outer = [var for var in others if var not in channels]
+        names = {lane: Var("lane", 0, lane.size), row: Var("row", 0, row.size)}
+        for role, variables in (("outer", outer), ("channel", channels)):
+            names |= {var: Var(role, place, var.size) for place, var in enumerate(variables)}
+        renamed = rebind(output.with_args(args), [names.get(var, var) for var in output.binds])
+        return Nest((renamed,), names[lane], names[row], tuple(names[var] for var in outer), reduces)
+
+    def _store_whole_arrays(self, node: Expr) -> Expr:
+        if isinstance(node, Pick) and isinstance(node.whole, Array):
+            stored = self._stored(node.whole, node.indices, 0)
+            return body_at(node.whole, *node.indices) if stored is None else stored
+        return node
+
+    def _hoist(self, roots: list[Expr], lane: Var, row: Var, reduces: bool, is_array: bool) -> tuple[Any, ...]:
+        loops = [var for var in (lane, row) if var.size != 1]
+        kept = {roots[0]} if reduces or (is_array and isinstance(roots[0], Reduce)) else set()
+        if reduces and (peak := running_peak(roots[0])) is not None and all(v in (*peak.free, row) for v in loops):
+            # The peak does not depend on the row, but stays, to be found in the same pass.
+            running = rebind(peak, [row])
+            roots = list(replace(roots, {peak: running}))
+            kept = {roots[0], running, apply("shift", running)}
+
+        def visit(node: Expr) -> Expr | None:
+            if _is_plain(node):
+                return node
+            if node in kept or isinstance(node, Array | Call):
+                return None
+            is_invariant = any(var not in node.free for var in loops)
+            is_long = isinstance(node, Reduce) and not 0 < node.var.size <= min(INNER_LIMIT, row.size - 1)
+            if is_invariant or (is_long and not reduces):
+                return self._stored(Array(node.free, node), node.free, lane.size * row.size)
+            return None
+
+        return rewrite(roots, before=visit)
+
+
+def _named_by_place(output: Output) -> Any:
+    return rebind(output, [Var("output", place, var.size) for place, var in enumerate(output.binds)])
+
+
+def _is_plain(node: Expr) -> bool:
+    """Whether storing the node would gain nothing. Arithmetic on indices also has to stay visible, for masks."""
+    if isinstance(node, Read):
+        return all(isinstance(term, Var) for index in node.args for term in linear(index).terms)
+    return isinstance(node, Const | Var) or (node.index_only and isinstance(node, Apply) and not is_inexact(node.dtype))
+
+
+def _normalise(node: Expr) -> Expr:
+    if not node.binds:
+        return node
+    if not volume(node.binds):
+        # Nothing is computed over an empty range, so the other loops are dropped. Gradients stay connected.
+        values = {var: ZERO for arg in node.args for var in arg.free if var.size}
+        node = node.with_args([substitute(arg, values) for arg in node.args])
+    # A derivative may still have reductions over the variables of the nest that it came from.
+    return seal(node) if isinstance(node, Reduce) and node.var.role != "bound" else node

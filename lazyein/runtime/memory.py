@@ -1,0 +1,39 @@
+"""The memory budget."""
+
+from __future__ import annotations
+
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+
+from lazyein._options import Options, format_bytes
+from lazyein.errors import MemoryBudgetError
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def budget_for(options: Options, device: torch.device) -> int:
+    """By default a third of the total, not of what is free, so that plans are repeatable."""
+    return options.max_memory or _total_memory(device) // 3
+
+
+@cache
+def _total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limits = [psutil.virtual_memory().total]
+    for path in map(Path, _CONTAINER_LIMITS):
+        try:
+            limits.append(int(path.read_text()))
+        except (OSError, ValueError):  # no container, or no limit
+            continue
+    return min(limits)
+
+
+def over_budget(what: str, needed: int, budget: int) -> MemoryBudgetError:
+    return MemoryBudgetError(
+        f"{what} needs {format_bytes(needed)}, and max_memory is {format_bytes(budget)}. "
+        "Evaluate a slice, a reduction or a product instead, or raise the budget with le.options(max_memory=...)."
+    )

@@ -1,0 +1,75 @@
+"""What an evaluation will do."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass, field
+
+from lazyein._options import format_bytes
+from lazyein.backends.nest import Executable
+from lazyein.formula.checks import Fault
+from lazyein.formula.expr import Program, Source
+from lazyein.formula.printing import describe
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One pass over data.
+
+    Attributes:
+        reason: Why it has its strategy.
+    """
+
+    reason: str
+    _executable: Executable = field(repr=False)
+    _program: Program = field(repr=False)  # reads slot n for `_inputs[n]`
+    _inputs: tuple[int, ...] = field(repr=False)
+    _targets: tuple[tuple[int, int], ...] = field(repr=False)  # (slot, the output that goes there)
+
+    @property
+    def strategy(self) -> str:
+        """One of "fused", "tiled", "dense" and "structured"."""
+        return self._executable.strategy
+
+    @property
+    def flops(self) -> int:
+        return self._executable.flops
+
+    def code(self) -> str:
+        """What the step executes: LLVM IR if it is fused, and otherwise its formula."""
+        return self._executable.code()
+
+    def __str__(self) -> str:
+        def name(source: Source) -> str:
+            return f"t{self._inputs[source.slot]}"
+
+        lines = [f"{self.strategy}: {self._executable.summary}", f"  because {self.reason}"]
+        for slot, number in self._targets:
+            output = self._program[number]
+            lines.append(f"  t{slot} {output.shape} = {describe(output, name)}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """The steps of an evaluation. Printed, it shows the tree, each choice and its reason.
+
+    Attributes:
+        peak_bytes: A bound on what the evaluation allocates, its result included.
+    """
+
+    steps: tuple[Step, ...]
+    peak_bytes: int
+    _results: tuple[int, ...]  # their slots
+    _faults: tuple[Fault, ...]
+    _tree: str = ""
+
+    @property
+    def flops(self) -> int:
+        """The arithmetic operations of all steps, counting a function such as exp as one."""
+        return sum(step.flops for step in self.steps)
+
+    def __repr__(self) -> str:
+        steps = [f"{number}. {textwrap.indent(str(step), ' ').lstrip()}" for number, step in enumerate(self.steps, 1)]
+        totals = f"{self.flops:.3g} operations, at most {format_bytes(self.peak_bytes)} of memory"
+        return "\n".join([*([self._tree, ""] if self._tree else []), *steps, "", totals])

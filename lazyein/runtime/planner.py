@@ -1,0 +1,119 @@
+"""From a program to a plan: simplify, cut into nests, and give each the cheapest strategy that fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from lazyein._options import format_bytes
+from lazyein.backends.llvm.fused import Fused
+from lazyein.backends.nest import Executable, Nest, Refusal
+from lazyein.backends.tiled.dense import Dense
+from lazyein.backends.tiled.tiles import Tiled
+from lazyein.errors import BackendError
+from lazyein.formula.checks import make_safe
+from lazyein.formula.derivatives import varying
+from lazyein.formula.expr import Program, volume
+from lazyein.formula.simplify import simplify
+from lazyein.formula.walk import compact, postorder
+from lazyein.runtime.grouping import group_jobs
+from lazyein.runtime.jobs import Splitter, size_in_bytes
+from lazyein.runtime.memory import over_budget
+from lazyein.runtime.plan import Plan, Step
+
+# A compile is charged as if spread over this many runs. A fixed figure keeps plans repeatable: a Gaussian product is
+# then fused from about 150 × 150, and hoisted work, where a kernel gains less, only when it is large.
+CORE_RUNS, HOISTED_RUNS = 1000, 10
+
+
+class Context(NamedTuple):
+    """All that a plan depends on, besides the program."""
+
+    slots: int  # how many tensors are given
+    differentiable: frozenset[int]  # the slots of those that carry derivatives
+    device: torch.device
+    budget: int
+    backend: str
+    threads: int
+    is_addressable: bool  # whether the inputs are plain memory, as kernels need
+
+
+@lru_cache(maxsize=512)
+def make_plan(program: Program, context: Context) -> Plan:
+    result_bytes = sum(size_in_bytes(output) for output in program)
+    if result_bytes > context.budget:
+        shapes = " and ".join(str(output.shape) for output in program)
+        raise over_budget(f"a result of shape {shapes}", result_bytes, context.budget)
+    program, faults = make_safe(program)
+    splitter = Splitter(context.slots, allowance=(context.budget - result_bytes) // 2)
+    results = tuple(splitter.result(output) for output in simplify(program, bool(context.differentiable)))
+    groups = [(group, group.nest) for group in group_jobs(splitter.jobs)]
+    held = sum(size_in_bytes(output) for _, nest in groups for output in nest.outputs)
+    held += result_bytes - sum(size_in_bytes(source) for source in set(results))
+
+    steps, peak, differentiable = [], held, set(context.differentiable)
+    for group, nest in groups:
+        moving = varying(nest.outputs, differentiable)
+        differentiable.update(job.target.slot for job in group.jobs if job.nest.outputs[0] in moving)
+        outputs, inputs = compact(nest.outputs)
+        is_core = any(job.is_core for job in group.jobs)
+        executable, reason = _choose(replace(nest, outputs=outputs), context, held, is_core, bool(moving))
+        targets = tuple((job.target.slot, nest.outputs.index(job.nest.outputs[0])) for job in group.jobs)
+        steps.append(Step(reason, executable, outputs, inputs, targets))
+        peak = max(peak, held + executable.workspace)
+        if moving and isinstance(executable, Dense):
+            held += executable.workspace  # autograd keeps its intermediate values
+    return Plan(tuple(steps), peak, tuple(source.slot for source in results), tuple(faults.values()))
+
+
+def _choose(nest: Nest, context: Context, held: int, is_core: bool, differentiable: bool) -> tuple[Executable, str]:
+    room, device = context.budget - held, context.device
+    dense = Dense(nest, device, differentiable)
+    if any(not volume(node.binds) for node in postorder(nest.outputs)):
+        return dense, "its range is empty"
+    if dense.strategy == "structured" and dense.workspace <= room:
+        return dense, "both factors are stored"
+
+    def fused() -> Executable:
+        if not context.is_addressable:
+            raise Refusal("an input is a tensor subclass without memory of its own")
+        return Fused(nest, device, room, context.threads)
+
+    def triton() -> Executable:
+        raise Refusal("this version has no GPU kernels")
+
+    makers: dict[str, Callable[[], Executable]] = {"dense": lambda: dense, "tiled": lambda: Tiled(nest, device, room)}
+    makers |= {"llvm": fused, "triton": triton}
+    is_forced = is_core and context.backend != "auto" and dense.strategy != "structured"
+    names = (
+        [context.backend]
+        if is_forced
+        else ["dense", "tiled", *(["llvm"] if context.backend in ("auto", "llvm") else [])]
+    )
+    fitting, verdicts, least = {}, {}, None
+    for name in names:
+        try:
+            candidate = makers[name]()
+        except Refusal as refusal:
+            if is_forced:
+                raise BackendError(f'backend "{name}" cannot run this formula: {refusal}. Use "auto".') from None
+            verdicts[name] = f"{name} cannot run it ({refusal})"
+            continue
+        least = min(least or candidate.workspace, candidate.workspace)
+        if candidate.workspace <= room:
+            fitting[name] = candidate
+        else:
+            verdicts[name] = f"{name} needs {format_bytes(candidate.workspace)}"
+    if not fitting:
+        raise over_budget(f"evaluation by {' or '.join(names)}", held + (least or 0), context.budget)
+    runs = CORE_RUNS if is_core else HOISTED_RUNS
+    costs = {name: candidate.seconds + candidate.compile_seconds / runs for name, candidate in fitting.items()}
+    best = min(costs, key=costs.__getitem__)
+    if is_forced:
+        return fitting[best], f'the backend is set to "{best}"'
+    estimates = ", ".join(f"{name} {cost * 1e3:.3g} ms" for name, cost in costs.items())
+    return fitting[best], "; ".join([f"it is estimated fastest ({estimates})", *verdicts.values()])
