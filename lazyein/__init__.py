@@ -1,0 +1,30 @@
+"""Lazy tensor algebra for PyTorch: write one entry of an array in plain torch, and get a fused kernel."""
+
+from lazyein._options import options
+from lazyein.errors import BackendError, LazyEinError, MemoryBudgetError, ShapeError, StaleTensorError, TraceError
+from lazyein.frontend.ein import ein, ein_arr, infer_output_shape, sum
+from lazyein.lazy import LazyTensor
+from lazyein.lazy.base import evaluate
+from lazyein.lazy.diag import diag, eye
+from lazyein.lazy.non_lazy import lazify
+from lazyein.runtime.plan import Plan
+
+__all__ = [
+    "BackendError",
+    "LazyEinError",
+    "LazyTensor",
+    "MemoryBudgetError",
+    "Plan",
+    "ShapeError",
+    "StaleTensorError",
+    "TraceError",
+    "diag",
+    "ein",
+    "ein_arr",
+    "evaluate",
+    "eye",
+    "infer_output_shape",
+    "lazify",
+    "options",
+    "sum",
+]

@@ -1,0 +1,1 @@
+"""Index functions: their sizes, and the structure in them."""

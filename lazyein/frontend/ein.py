@@ -1,0 +1,182 @@
+"""Index functions."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from itertools import islice, product
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazyein._options import Options
+from lazyein.errors import LazyEinError, ShapeError
+from lazyein.formula.checks import Fault, make_safe
+from lazyein.formula.expr import TRUE, Array, Const, Var
+from lazyein.formula.walk import substitute
+from lazyein.frontend import messages
+from lazyein.frontend.recognition import to_node
+from lazyein.frontend.sizes import Conflict, Sizes, bare_sizes, infer_sizes
+from lazyein.runtime.execution import first_fault
+from lazyein.tracing.arrays import over
+from lazyein.tracing.entries import call_on_indices
+from lazyein.tracing.trace import Trace, current_trace
+from lazyein.tracing.value import Value
+
+Shape = Sequence[int | None] | int | None
+IndexFunction = Callable[..., Any]
+
+# How many corners of the index range are tried for a read out of range, before all of it is searched.
+MAX_CORNERS = 64
+
+
+def ein(f: IndexFunction | None = None, shape: Shape = None) -> Any:
+    """The lazy tensor whose entry at (i, j, ...) is `f(i, j, ...)`. Also a decorator.
+
+    Args:
+        f: Plain torch, with one index for each parameter that has no default. If it returns a vector or a matrix,
+            those axes come last.
+        shape: An int or None for each index. Sizes that are not given follow from what the indices read.
+    """
+    if f is None:
+        return partial(ein, shape=shape)
+    if (trace := current_trace()) is not None:
+        return Value(_nested(trace, f, shape), trace)
+    array, trace = _traced(f, shape)
+    node = to_node(array, trace.items, trace.device)
+    if trace.watched:
+        node._watch([tensor() for tensor in trace.watched])
+    return node
+
+
+def ein_arr(f: IndexFunction, shape: Shape = None) -> Tensor:
+    """`ein(f, shape).evaluate()`"""
+    return ein(f, shape).evaluate()
+
+
+def infer_output_shape(f: IndexFunction) -> tuple[int, ...]:
+    """The shape of `ein(f)`, with nothing computed."""
+    return tuple(_traced(f, None)[0].shape)
+
+
+def sum(f: IndexFunction, shape: Shape = None) -> Any:
+    """The sum of `f` over all its indices, for use inside an index function."""
+    summed = ein(f, shape)
+    count = len(_index_names(f, shape))
+    return summed.sum(tuple(range(count))) if count else summed
+
+
+class _Run(NamedTuple):
+    """One call of an index function."""
+
+    indices: tuple[Var, ...]
+    result: Array
+    sizes: Sizes
+
+    @property
+    def missing(self) -> list[Var]:
+        return [index for index in self.indices if index not in self.sizes]
+
+
+def _run(trace: Trace, f: IndexFunction, shape: Shape) -> _Run:
+    names = _index_names(f, shape)
+    indices = tuple(trace.new_index(name) for name in names)
+    trace.sizes |= {i: size for i, size in zip(indices, _given_sizes(shape, names), strict=True) if size is not None}
+    try:
+        result = call_on_indices(trace, f, indices)
+        known = bare_sizes(trace.reads, trace.sizes)
+    except Conflict as found:
+        error = messages.conflict(found.args, indices, trace.indices, trace.items, f)
+        messages.add_location(error, f)
+        raise error from None
+    except (LazyEinError, IndexError) as error:
+        messages.add_location(error, f)
+        raise
+    return _Run(indices, result, known if trace.is_provisional else infer_sizes(indices, result.body, known))
+
+
+def _traced(f: IndexFunction, shape: Shape) -> tuple[Array, Trace]:
+    with Trace() as trace:
+        run = _run(trace, f, shape)
+    if trace.is_provisional:
+        with Trace(run.sizes, is_final=True) as trace:
+            run = _run(trace, f, shape)
+    _require_sizes(run, trace, f)
+    array, fault = _checked(_with_sizes(run.indices, run.result, tuple(run.sizes[i] for i in run.indices)))
+    if fault is not None:
+        error = messages.out_of_range(fault.size, run.result.body, run.indices, run.sizes)
+        messages.add_location(error, f)
+        raise error
+    return array, trace
+
+
+def _nested(trace: Trace, f: IndexFunction, shape: Shape) -> Array:
+    run = _run(trace, f, shape)
+    if run.missing and not trace.is_final:
+        trace.is_provisional = True  # its size may follow from an outer index whose reads are still to come
+    else:
+        _require_sizes(run, trace, f)
+    return _with_sizes(run.indices, run.result, tuple(run.sizes.get(index, 1) for index in run.indices))
+
+
+def _require_sizes(run: _Run, trace: Trace, f: IndexFunction) -> None:
+    if run.missing:
+        error = messages.unsized(run.missing, run.indices, trace.indices)
+        messages.add_location(error, f)
+        raise error
+
+
+@lru_cache(maxsize=1024)
+def _with_sizes(indices: tuple[Var, ...], result: Array, sizes: tuple[int, ...]) -> Array:
+    sized = [Var(index.role, index.number, size) for index, size in zip(indices, sizes, strict=True)]
+    return over([*sized, *result.binds], substitute(result.body, dict(zip(indices, sized, strict=True))))
+
+
+@lru_cache(maxsize=1024)
+def _checked(array: Array) -> tuple[Array, Fault | None]:
+    """The array with the reads that depend only on its indices settled, and one that is out of range, if any is."""
+    (array,), faults = make_safe([array], only_static=True)
+    for fault in faults.values():
+        condition = fault.occurs & fault.is_used
+        corners = product(*([Const(0), Const(var.size - 1)] for var in condition.free))
+        if any(
+            substitute(condition, dict(zip(condition.free, c, strict=True))) is TRUE
+            for c in islice(corners, MAX_CORNERS)
+        ):
+            return array, fault
+    return array, first_fault(faults.values(), [], torch.device("cpu"), Options())
+
+
+def _index_names(f: IndexFunction, shape: Shape) -> Sequence[str]:
+    if type(f) is FunctionType and not f.__code__.co_flags & inspect.CO_VARARGS:  # spares inspect's 20 µs
+        return f.__code__.co_varnames[: f.__code__.co_argcount - len(f.__defaults__ or ())]
+    if not callable(f):
+        raise TypeError(f"expected a function of indices, not a {type(f).__name__}. For a tensor, use le.lazify.")
+    parameters = inspect.signature(f.forward if isinstance(f, torch.nn.Module) else f).parameters.values()
+    names = [p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    for rest in (p.name for p in parameters if p.kind is p.VAR_POSITIONAL):
+        if shape is None:
+            raise ShapeError(f"*{rest} does not say how many indices there are. Pass shape=, with None for any size.")
+        names += [f"{rest}[{n}]" for n in range((len(shape) if isinstance(shape, Sequence) else 1) - len(names))]
+    return names
+
+
+def _given_sizes(shape: Shape, names: Sequence[str]) -> list[int | None]:
+    if shape is None:
+        return [None] * len(names)
+    try:
+        sizes = [
+            None if size is None else operator.index(size)
+            for size in (shape if isinstance(shape, Sequence) else [shape])
+        ]
+    except TypeError:
+        sizes = [-1]
+    if len(sizes) != len(names) or any(size is not None and size < 0 for size in sizes):
+        raise ShapeError(
+            f"shape must hold a non-negative int or None for each of ({', '.join(names)}), but is {shape!r}."
+        )
+    return sizes

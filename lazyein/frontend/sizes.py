@@ -1,0 +1,144 @@
+"""The size of each index, from the way that it is used. Sizes are never guessed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from lazyein.formula.checks import conditions_of_use
+from lazyein.formula.expr import TRUE, Apply, Array, Const, Expr, Read, Var
+from lazyein.formula.opaque import thaw
+from lazyein.formula.ranges import bounds_given
+from lazyein.formula.walk import postorder
+from lazyein.tracing.keys import plain_key
+from lazyein.tracing.rules.indexing import items_by_axis
+
+# An index that can grow this far without leaving any axis is not limited by its reads.
+UNLIMITED = 2**50
+
+Sizes = dict[Var, int]
+
+
+class BareUse(NamedTuple):
+    """An axis that an index reads as it is."""
+
+    index: Var
+    size: int
+    slot: int | None  # of the tensor, if the read is of one
+    axis: int
+
+
+class Conflict(Exception):
+    """Two bare uses of an index disagree. The arguments are those uses."""
+
+
+class Limit(NamedTuple):
+    """A read that no `where` discards, whose index must therefore stay within `size`."""
+
+    index: Expr
+    size: int
+
+
+@lru_cache(maxsize=1024)
+def bare_uses(array: Array, key: Any) -> tuple[BareUse, ...]:
+    slot = array.body.source.slot if isinstance(array.body, Read) else None
+    return tuple(
+        BareUse(item.body, array.shape[axis], slot, axis)
+        for axis, item in items_by_axis(plain_key(array.shape, thaw(key)))
+        if isinstance(item, Array) and isinstance(item.body, Var) and item.body.size == Var.UNSIZED
+    )
+
+
+def bare_sizes(reads: Sequence[tuple[Array, Any]], given: Mapping[Var, int]) -> Sizes:
+    """The sizes that were given, and those of the other indices that are read bare."""
+    first: dict[Var, BareUse] = {}
+    for use in (use for read in reads for use in bare_uses(*read) if use.index not in given):
+        if first.setdefault(use.index, use).size != use.size:
+            raise Conflict(first[use.index], use)
+    return {**{index: use.size for index, use in first.items()}, **given}
+
+
+def infer_sizes(indices: Sequence[Var], body: Expr, known: Sizes) -> Sizes:
+    """`known`, and the sizes of those of `indices` that the body determines."""
+    sizes = dict(known)
+    while unsized := [index for index in indices if index not in sizes]:
+        found = _largest_sizes(unsized, limits_of(body), sizes) or _compared_sizes(unsized, body, sizes)
+        if not found:
+            break
+        sizes |= found
+    return sizes
+
+
+def limits_of(body: Expr) -> list[Limit]:
+    return [
+        Limit(node.args[0], node.args[1].value)
+        for node, condition in conditions_of_use([body]).items()
+        if isinstance(node, Apply) and node.op == "checked" and isinstance(node.args[1], Const)
+        if condition is TRUE and node.index_only
+    ]
+
+
+def _is_open(var: Var, sizes: Sizes) -> bool:
+    return var.size == Var.UNSIZED and var not in sizes
+
+
+def fits(limits: Sequence[Limit], sizes: Mapping[Var, int], may_wrap: bool = False) -> bool:
+    ranges = {var: (0, max(size - 1, 0)) for var, size in sizes.items()}
+    found = [(bounds_given(limit.index, ranges), limit.size) for limit in limits]
+    return all(ends is not None and ends[0] >= -size * may_wrap and ends[1] < size for ends, size in found)
+
+
+def largest(holds: Callable[[int], bool]) -> int:
+    """The largest size, up to UNLIMITED, for which a condition holds. It holds for all smaller ones too."""
+    low, high = 0, 1
+    while high <= UNLIMITED and holds(high):
+        low, high = high, high * 2
+    while high - low > 1 and low < UNLIMITED:
+        middle = (low + high) // 2
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low
+
+
+def _largest_sizes(unsized: Sequence[Var], limits: Sequence[Limit], sizes: Sizes) -> Sizes:
+    """The largest sizes that keep every read in range, for the indices that have just one such size."""
+    own = {index: [limit for limit in limits if index in limit.index.free] for index in unsized}
+    others = {
+        index: {var for limit in own[index] for var in limit.index.free if var is not index and _is_open(var, sizes)}
+        for index in unsized
+    }
+    alone: Sizes = {}
+    for index in unsized:
+        least = sizes | dict.fromkeys(others[index], 1)
+        size = largest(lambda size: fits(own[index], least | {index: size}))  # noqa: B023
+        if size < UNLIMITED and (size or _is_just_empty(index, own[index], least)):
+            alone[index] = size
+    # Indices that share a read have one answer only if all can be at their largest at once. A size of 1 is then an
+    # accident of the other's range, as in x[i - j].
+    return {
+        index: size
+        for index, size in alone.items()
+        if not others[index]
+        or (all(alone.get(v, 0) > 1 for v in (index, *others[index])) and fits(own[index], sizes | alone))
+    }
+
+
+def _is_just_empty(index: Var, limits: Sequence[Limit], sizes: Sizes) -> bool:
+    """Whether the reads run out exactly before the first entry, as x[i + k] does if x is one shorter than w."""
+    ranges = {var: (0, max(size - 1, 0)) for var, size in sizes.items()}
+    for limit in limits:
+        first, before = (bounds_given(limit.index, {**ranges, index: (place, place)}) for place in (0, -1))
+        if first is None or before is None or first[0] < 0 or before[1] >= limit.size:
+            return False
+    return True
+
+
+def _compared_sizes(unsized: Sequence[Var], body: Expr, sizes: Sizes) -> Sizes:
+    candidates: dict[Var, set[int]] = {}
+    for node in postorder([body]):
+        match node:
+            case Apply("eq", [Var() as a, Var() as b]):
+                for index, other in ((a, b), (b, a)):
+                    if index in unsized and not _is_open(other, sizes):
+                        candidates.setdefault(index, set()).add(sizes.get(other, other.size))
+    return {index: found.pop() for index, found in candidates.items() if len(found) == 1}

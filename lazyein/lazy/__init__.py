@@ -1,0 +1,11 @@
+"""Lazy tensors: the base class, and the nodes that are public."""
+
+from lazyein.lazy import methods as _methods  # noqa: F401  (gives LazyTensor its operations)
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.diag import DiagLazyTensor
+from lazyein.lazy.formula import FormulaLazyTensor
+from lazyein.lazy.index import IndexLazyTensor
+from lazyein.lazy.matmul import MatmulLazyTensor
+from lazyein.lazy.non_lazy import NonLazyTensor
+
+__all__ = ["DiagLazyTensor", "FormulaLazyTensor", "IndexLazyTensor", "LazyTensor", "MatmulLazyTensor", "NonLazyTensor"]

@@ -1,0 +1,214 @@
+"""The base class of lazy tensors: the hooks that a node defines, its facts, and its evaluation."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, reduce
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lazyein._options import current_options
+from lazyein.formula.derivatives import varying
+from lazyein.formula.expr import Array, is_inexact
+from lazyein.lazy.columns import entry_by_products
+from lazyein.lazy.linking import link
+from lazyein.lazy.node import Node, common_device
+from lazyein.runtime.execution import plan_for, run
+from lazyein.runtime.plan import Plan
+from lazyein.tracing.entries import trace_entry
+
+Key = slice | Tensor
+
+# What the base class needs from the nodes that are built on it. methods.py fills it in.
+DEFAULTS: dict[str, Callable[..., Any]] = {}
+
+
+class LazyTensor(Node):
+    """An immutable tensor that is computed only when asked for.
+
+    A subclass passes its tensors to `super().__init__`, and defines `_size` and either `_get_indices` or `_matmul`.
+    The other hooks have correct defaults, and are overridden for speed.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "_get_indices" in vars(cls):
+            _, *parameters = inspect.signature(cls._get_indices).parameters.values()
+            if len(parameters) == 3 and parameters[2].kind is inspect.Parameter.VAR_POSITIONAL:
+                raise TypeError(
+                    f"{cls.__name__}._get_indices takes (row, col, *batch), which is GPyTorch's order. Indices come in "
+                    "axis order: write `def _get_indices(self, *indices)` and `*batch, row, col = indices`."
+                )
+
+    # Hooks
+
+    def _size(self) -> Sequence[int]:
+        raise NotImplementedError(f"{type(self).__name__} must define _size().")
+
+    def _get_indices(self, *indices: Any) -> Any:
+        """One entry, written like an index function."""
+        if type(self)._matmul is LazyTensor._matmul:
+            raise NotImplementedError(f"{type(self).__name__} must define _get_indices(*indices) or _matmul(rhs).")
+        return entry_by_products(self, indices)
+
+    def _getitem(self, *keys: Key) -> LazyTensor:
+        """One checked, non-negative slice or 1-D index tensor per axis, each selecting along its own axis."""
+        return DEFAULTS["getitem"](self, keys)
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        """`self @ rhs`, where `rhs` has at least two axes."""
+        return DEFAULTS["product"](self, rhs)
+
+    def _t_matmul(self, rhs: Tensor) -> Tensor:
+        """`self.mT @ rhs`, where `rhs` has at least two axes."""
+        return DEFAULTS["product"](DEFAULTS["transpose"](self), rhs)
+
+    def _transpose_nonbatch(self) -> LazyTensor:
+        return DEFAULTS["transpose"](self)
+
+    def _expand_batch(self, batch_shape: Sequence[int]) -> LazyTensor:
+        return DEFAULTS["derive"](Tensor.expand, self, (*batch_shape, *self.matrix_shape))
+
+    def _permute_batch(self, *dims: int) -> LazyTensor:
+        return DEFAULTS["derive"](Tensor.permute, self, (*dims, len(dims), len(dims) + 1))
+
+    def _squeeze_batch(self, dim: int) -> LazyTensor:
+        """Without the batch axis `dim`, whose size is 1."""
+        return DEFAULTS["derive"](Tensor.squeeze, self, dim)
+
+    def _quad_form_derivative(self, left: Tensor, right: Tensor) -> tuple[Tensor | None, ...]:
+        """The gradient of `(left * (self @ right)).sum()` for each of the node's tensors. Integer ones get None."""
+        tensors = self._tensors()
+        leaves = {id(tensor): tensor.detach().requires_grad_() for tensor in tensors if is_inexact(tensor.dtype)}
+        with torch.enable_grad():
+            form = (left * (self._map_tensors(lambda tensor: leaves.get(id(tensor), tensor)) @ right)).sum()
+        found = torch.autograd.grad(form, list(leaves.values()), materialize_grads=True) if form.requires_grad else ()
+        gradients = dict(zip(leaves, found, strict=False))
+        return tuple(gradients.get(id(tensor)) for tensor in tensors)
+
+    def _formula(self) -> tuple[Array, Sequence[Any]]:
+        """All the entries as a formula, and the tensor or lazy tensor in each of its slots."""
+        return trace_entry(self._get_indices, self.shape, f"{type(self).__name__}._get_indices")
+
+    def _dtype(self) -> torch.dtype:
+        if type(self)._get_indices is not LazyTensor._get_indices:
+            return self._formula()[0].dtype
+        dtypes = [operand.dtype for operand in self._operands if is_inexact(operand.dtype)]
+        return reduce(torch.promote_types, dtypes) if dtypes else torch.get_default_dtype()
+
+    def _device(self) -> torch.device:
+        return common_device(self._operands) or torch.device("cpu")
+
+    # Facts
+
+    @cached_property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._size())
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self._dtype()
+
+    @cached_property
+    def device(self) -> torch.device:
+        return self._device()
+
+    @property
+    def requires_grad(self) -> bool:
+        (array,), tensors = link([self])
+        return array in varying([array], {slot for slot, tensor in enumerate(tensors) if tensor.requires_grad})
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self.shape[:-2]
+
+    @property
+    def matrix_shape(self) -> torch.Size:
+        return self.shape[-2:]
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a 0-d lazy tensor")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[LazyTensor]:
+        return (self[place] for place in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    # Evaluation
+
+    def evaluate(self, **options: Any) -> Tensor:
+        """The dense value, as a new tensor. `options` are those of `le.options`."""
+        return evaluate(self, **options)[0]
+
+    to_dense = evaluate
+
+    def explain(self, **options: Any) -> Plan:
+        """What `evaluate` would do. Nothing is computed or compiled."""
+        plan = plan_for(*link([self]), self.device, current_options(**options))
+        return replace(plan, _tree=self._tree())
+
+    def item(self) -> Any:
+        if self.numel() != 1:
+            raise RuntimeError(
+                f"a lazy tensor with {self.numel()} entries is not one number. Reduce or index it first."
+            )
+        return self.evaluate().item()
+
+    def numpy(self) -> np.ndarray:
+        with torch.no_grad():
+            return self.evaluate().numpy(force=True)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype=dtype)
+
+    # With this, NumPy's operators defer to the reflected ones here, and its ufuncs refuse, instead of evaluating.
+    __array_ufunc__ = None
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    __hash__ = object.__hash__
+
+    if TYPE_CHECKING:  # Operators and torch's methods come from methods.py.
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, key: Any) -> Any: ...
+        def __matmul__(self, other: Any) -> Any: ...
+
+
+def evaluate(*tensors: LazyTensor, **options: Any) -> tuple[Tensor, ...]:
+    """The dense values of several lazy tensors, computing once what they share."""
+    for tensor in tensors:
+        if not isinstance(tensor, LazyTensor):
+            raise TypeError(f"evaluate() takes lazy tensors, not a {type(tensor).__name__}. See le.lazify.")
+        tensor._check_fresh()
+    device = common_device(tensors) or torch.device("cpu")
+    return tuple(run(*link(tensors), device, current_options(**options)))

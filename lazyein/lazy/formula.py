@@ -1,0 +1,81 @@
+"""Nodes that are a formula of their operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lazyein.formula import storage
+from lazyein.formula.expr import Array
+from lazyein.formula.opaque import freeze
+from lazyein.formula.printing import describe
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.node import common_device
+from lazyein.tracing.lowering import lower, meaning_of
+from lazyein.tracing.operands import Operands
+
+
+class ExpressionLazyTensor(LazyTensor):
+    """A node whose entries are already a formula. Its slot n holds operand n."""
+
+    def __init__(self, array: Array, operands: Sequence[Any], device: torch.device | None = None) -> None:
+        super().__init__(*operands)
+        self._array = array
+        self._home = common_device(operands) or device or torch.device("cpu")
+
+    def _size(self) -> Sequence[int]:
+        return self._array.shape
+
+    def _dtype(self) -> torch.dtype:
+        return self._array.dtype
+
+    def _device(self) -> torch.device:
+        return self._home
+
+    def _formula(self) -> tuple[Array, Sequence[Any]]:
+        return self._array, self._operands
+
+    def _get_indices(self, *indices: Any) -> Any:
+        return self[indices]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_array": storage.dump(self._array)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_array": storage.load(state["_array"])})
+
+
+class FormulaLazyTensor(ExpressionLazyTensor):
+    """An index function in which `le.ein` recognised no structure. Only `le.ein` makes these."""
+
+    def _label(self) -> str:
+        return f"{type(self).__name__} {describe(self._array)} of shape"
+
+
+class DerivedLazyTensor(ExpressionLazyTensor):
+    """A torch operation on lazy tensors: elementwise, a reduction, or a change of shape."""
+
+    def __init__(self, name: str, array: Array, operands: Sequence[Any]) -> None:
+        super().__init__(array, operands)
+        self._name = name
+
+    def _label(self) -> str:
+        return self._name
+
+
+def lower_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, list[Any]]:
+    """A torch call on whole tensors and lazy tensors as a formula, by the rules that index functions use."""
+    operands = Operands()
+    arguments = freeze((args, list(kwargs.items())), operands.lift)
+    return lower(function, arguments, torch.get_default_dtype(), whole_ok=False), operands.items
+
+
+def derive(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The lazy result of a torch call, or a tuple of them."""
+    result, operands = lower_call(function, *args, **kwargs)
+    name = meaning_of(function).name
+    if isinstance(result, Array):
+        return DerivedLazyTensor(name, result, operands)
+    return tuple(DerivedLazyTensor(name, array, operands) for array in result)

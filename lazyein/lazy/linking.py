@@ -1,0 +1,58 @@
+"""A tree of lazy tensors as one program over plain tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor
+
+from lazyein.formula.expr import Array, Expr, Pick, Read, Source, Var, volume
+from lazyein.formula.walk import body_at, rewrite, seal
+from lazyein.lazy.node import Node, walk
+from lazyein.tracing.operands import Operands
+
+# Reading a lazy tensor along its own axes this many times over costs more than storing it and gathering.
+MAX_REPEATS = 2
+
+
+def link(roots: Sequence[Any]) -> tuple[tuple[Array, ...], list[Tensor]]:
+    """Each root's formula, with the formulas of the lazy tensors that it reads written in, and the tensors by slot.
+
+    Nothing is kept for next time: a node's `_get_indices` may compute with its tensors.
+    """
+    formulas: dict[int, tuple[Array, Sequence[Any]]] = {}
+
+    def read_by(node: Any) -> list[Any]:
+        formulas[id(node)] = node._formula()
+        return [operand for operand in formulas[id(node)][1] if isinstance(operand, Node)]
+
+    tensors, linked = Operands(), {}
+    for node in walk(roots, read_by):
+        array, operands = formulas[id(node)]
+        meanings = [linked[id(x)] if isinstance(x, Node) else tensors.source_of(x) for x in operands]
+        linked[id(node)] = _resolve(array, tuple(meanings))
+    return tuple(linked[id(root)] for root in roots), tensors.items
+
+
+@lru_cache(maxsize=4096)
+def _resolve(array: Array, meanings: tuple[Array | Source, ...]) -> Array:
+    def resolve(node: Expr) -> Expr:
+        if not isinstance(node, Read):
+            return node
+        meaning = meanings[node.source.slot]
+        if isinstance(meaning, Source):
+            return Read(meaning, node.args)
+        if not isinstance(meaning.body, Read) and _is_cheaper_whole(node, meaning):
+            return Pick(seal(meaning), Source(0, meaning.shape, meaning.dtype), node.args)
+        return body_at(meaning, *node.args)
+
+    return rewrite([array], resolve)[0]
+
+
+def _is_cheaper_whole(read: Read, array: Array) -> bool:
+    """Whether the read takes more entries than there are. Indices that are paired also prevent all hoisting."""
+    variables: list[Var] = [var for index in read.args for var in index.free]
+    are_paired = len(set(variables)) < len(variables)
+    return volume(read.free) > volume(array.binds) * (1 if are_paired else MAX_REPEATS) > 0

@@ -1,0 +1,152 @@
+"""A node of a tree of lazy tensors: what it refers to, and whether that has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, TypeVar
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from lazyein.errors import StaleTensorError
+from lazyein.tracing.operands import Readable, version_of
+
+N = TypeVar("N", bound="Node")
+
+# A printed tree is cut after this many lines.
+MAX_TREE_LINES = 40
+
+
+class Node(Readable):
+    """Refers to tensors and other nodes, its operands."""
+
+    # The node that this one was made from by a rule, and that must be as fresh as its own operands.
+    _origin: Node | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._operands: tuple[Any, ...] = tuple(_operands_among([*args, *kwargs.values()]))
+        self._versions: list[tuple[ref[Tensor], int | None]] = []
+        self._watch(self._operands)
+
+    def _watch(self, values: Iterable[Any]) -> None:
+        self._versions += [(ref(value), version_of(value)) for value in values if isinstance(value, Tensor)]
+
+    def _children(self) -> list[Any]:
+        return [operand for operand in self._operands if isinstance(operand, Node)]
+
+    def _tensors(self) -> list[Tensor]:
+        """All the tensors of the tree, once each, from left to right."""
+        found: dict[int, Tensor] = {}
+        pending, seen = [self], set()
+        while pending:
+            item = pending.pop()
+            if isinstance(item, Tensor):
+                found.setdefault(id(item), item)
+            elif id(item) not in seen:
+                seen.add(id(item))
+                pending += reversed(item._operands)
+        return list(found.values())
+
+    def _check_fresh(self) -> None:
+        for node in walk([self], lambda node: node._children() + ([] if node._origin is None else [node._origin])):
+            for reference, version in node._versions:
+                tensor = reference()
+                if tensor is not None and version is not None and tensor._version != version:
+                    raise StaleTensorError(
+                        f"a tensor of shape {tuple(tensor.shape)} was changed in place after a {type(node).__name__} "
+                        "was built on it. Build the lazy tensor again; in a model, build it in forward()."
+                    )
+
+    def _shallow_copy(self) -> Self:
+        copy = object.__new__(type(self))
+        copy.__dict__.update(self.__dict__)
+        return copy
+
+    def _passing_on(self, derived: N) -> N:
+        """A node that one of this node's rules returned, made to turn stale when this one does."""
+        if derived is self:
+            return derived
+        derived = derived._shallow_copy()
+        derived._origin = self
+        return derived
+
+    def _map_tensors(
+        self, function: Callable[[Any], Any], device: torch.device | None = None, leaf: type = Tensor
+    ) -> Self:
+        """The same tree over `function` of each tensor that a node holds, alone or in a list, tuple or dict."""
+        done: dict[int, Any] = {}
+
+        def convert(value: Any) -> Any:
+            if isinstance(value, leaf) and id(value) not in done:
+                done[id(value)] = function(value)
+            if type(value) in (list, tuple):
+                return type(value)(map(convert, value))
+            if type(value) is dict:
+                return {key: convert(item) for key, item in value.items()}
+            return device if device is not None and isinstance(value, torch.device) else done.get(id(value), value)
+
+        for node in walk([self]):
+            done[id(node)] = copy = object.__new__(type(node))
+            Node.__setstate__(copy, {name: convert(value) for name, value in node._own_state().items()})
+        return done[id(self)]
+
+    def _own_state(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name not in _TRANSIENT}
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_fresh()
+        return self._own_state()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._versions = []
+        self._watch(self._operands)
+
+    def _label(self) -> str:
+        return type(self).__name__
+
+    def _tree(self) -> str:
+        lines: list[str] = []
+        pending: list[tuple[Any, int]] = [(self, 0)]
+        while pending and len(lines) < MAX_TREE_LINES:
+            item, depth = pending.pop()
+            label = item._label() if isinstance(item, Node) else "tensor"
+            lines.append(f"{'  ' * depth}{label} {tuple(item.shape)} {str(item.dtype).removeprefix('torch.')}")
+            pending += [(operand, depth + 1) for operand in reversed(getattr(item, "_operands", ()))]
+        return "\n".join(lines + ["…"] * bool(pending))
+
+
+# What is recomputed, and so is neither stored nor carried over to a tree of other tensors.
+_TRANSIENT = ("_versions", "_origin", "shape", "dtype", "device")
+
+
+def _operands_among(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, Tensor | Node):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _operands_among(value)
+
+
+def walk(roots: Iterable[N], children: Callable[[N], list[Any]] = Node._children) -> Iterator[N]:
+    """Each node once, children first, without recursion."""
+    seen: set[int] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, finished = stack.pop()
+        if finished:
+            yield node
+        elif id(node) not in seen:
+            seen.add(id(node))
+            stack.append((node, True))
+            stack += [(child, False) for child in reversed(children(node))]
+
+
+def common_device(operands: Iterable[Any]) -> torch.device | None:
+    """The operands' device. As in torch, a scalar on the CPU goes with any."""
+    devices = {x.device: x for x in operands if len(x.shape) or x.device.type != "cpu"}
+    if len(devices) > 1:
+        listed = " and ".join(f"one of shape {tuple(x.shape)} is on {device}" for device, x in devices.items())
+        raise RuntimeError(f"the inputs are on different devices: {listed}. Move them to one with .to().")
+    return next(iter(devices), None)
