@@ -1,7 +1,17 @@
 """Lazy tensor algebra for PyTorch: write one entry of an array in plain torch, and get a fused kernel."""
 
+from lazyein import interop as _interop  # noqa: F401  (registers conversions)
+from lazyein import linalg
 from lazyein._options import options
-from lazyein.errors import BackendError, LazyEinError, MemoryBudgetError, ShapeError, StaleTensorError, TraceError
+from lazyein.errors import (
+    BackendError,
+    ConvergenceError,
+    LazyEinError,
+    MemoryBudgetError,
+    ShapeError,
+    StaleTensorError,
+    TraceError,
+)
 from lazyein.frontend.ein import ein, ein_arr, infer_output_shape, sum
 from lazyein.lazy import LazyTensor
 from lazyein.lazy.base import evaluate
@@ -11,6 +21,7 @@ from lazyein.runtime.plan import Plan
 
 __all__ = [
     "BackendError",
+    "ConvergenceError",
     "LazyEinError",
     "LazyTensor",
     "MemoryBudgetError",
@@ -25,6 +36,7 @@ __all__ = [
     "eye",
     "infer_output_shape",
     "lazify",
+    "linalg",
     "options",
     "sum",
 ]

@@ -1,6 +1,7 @@
 """The exceptions that lazyein raises."""
 
-__all__ = ["BackendError", "LazyEinError", "MemoryBudgetError", "ShapeError", "StaleTensorError", "TraceError"]
+import torch
+from torch import Tensor
 
 
 class LazyEinError(Exception):
@@ -17,6 +18,19 @@ class TraceError(LazyEinError, TypeError):
 
 class MemoryBudgetError(LazyEinError, MemoryError):
     """No plan fits the memory budget."""
+
+
+class ConvergenceError(LazyEinError, torch.linalg.LinAlgError):
+    """A solver missed its tolerance.
+
+    Attributes:
+        solution: The best that it found.
+        residual: That solution's relative residual.
+    """
+
+    def __init__(self, message: str, solution: Tensor | None = None, residual: float | None = None) -> None:
+        super().__init__(message)
+        self.solution, self.residual = solution, residual
 
 
 class StaleTensorError(LazyEinError, RuntimeError):

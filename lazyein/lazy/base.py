@@ -187,6 +187,10 @@ class LazyTensor(Node):
     __array_ufunc__ = None
 
     def __bool__(self) -> bool:
+        if self.numel() != 1:
+            raise RuntimeError(
+                f"the truth of a lazy tensor with {self.numel()} entries is ambiguous. Use any() or all()."
+            )
         return bool(self.item())
 
     def __float__(self) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,9 @@ from torch import Tensor
 
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.tracing.operands import from_numpy
+
+# How to lazify other libraries' objects. Each returns a lazy tensor, or None for an object that is not its kind.
+CONVERTERS: list[Callable[[Any], LazyTensor | None]] = []
 
 
 class NonLazyTensor(LazyTensor):
@@ -51,4 +54,8 @@ def lazify(a: Any) -> LazyTensor:
     """A tensor or NumPy array as a lazy tensor that shares its memory. A lazy tensor is returned as it is."""
     if isinstance(a, LazyTensor):
         return a
+    if not isinstance(a, Tensor | np.ndarray):
+        for convert in CONVERTERS:
+            if (converted := convert(a)) is not None:
+                return converted
     return NonLazyTensor(from_numpy(a) if isinstance(a, np.ndarray) else a)

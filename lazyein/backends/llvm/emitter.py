@@ -26,8 +26,9 @@ from lazyein.formula.walk import postorder
 # The value of each variable. The lane's is a vector; all others are scalars.
 Point = Mapping[Var, Vec]
 
-# An inner sum adds this many terms in float32 before it moves them to a float64 total.
-SUM_BLOCK = 128
+# A long sum is added up in nested blocks of these lengths, the outermost in float64. The inner length halves the
+# rounding error of a 64-term distance, for about 5% of its time.
+SUM_BLOCKS = (1024, 32)
 
 
 class Emitter:
@@ -209,17 +210,23 @@ class Emitter:
                 total = self._step(node, total, {**point, var: self._small_index(place)})
             assert total is not None
             return [total]
-        start, stop = self.range_of(var)
-        is_short = var is self.nest.row or 0 < var.size <= 2 * SUM_BLOCK
-        if is_short or node.kind != "sum" or not node.dtype.is_floating_point:
+        is_float_sum = node.kind == "sum" and node.dtype.is_floating_point
+        length = self.schedule.rows if var is self.nest.row else var.size
+        blocks = [size for size in SUM_BLOCKS if is_float_sum and not 0 < length <= size * 3 // 2]
+        return self._fold_in_blocks(node, points, *self.range_of(var), blocks)
+
+    def _fold_in_blocks(
+        self, node: Reduce, points: Sequence[Point], start: Vec, stop: Vec, blocks: Sequence[int]
+    ) -> list[Vec]:
+        if not blocks:
             return self._fold(node, points, start, stop)
-        totals = [Variable(self._start(node).cast(torch.float64)) for _ in points]
-        with loop_range(self.builder, start, stop, SUM_BLOCK) as block, self.scope():
-            for wide, part in zip(
-                totals, self._fold(node, points, block, smaller(block + SUM_BLOCK, stop)), strict=True
-            ):
-                wide.set(wide.get() + part.cast(torch.float64))
-        return [wide.get().cast(node.dtype) for wide in totals]
+        dtype = torch.float64 if len(blocks) > 1 else node.dtype
+        totals = [Variable(self._start(node).cast(dtype)) for _ in points]
+        with loop_range(self.builder, start, stop, blocks[0]) as first, self.scope():
+            parts = self._fold_in_blocks(node, points, first, smaller(first + blocks[0], stop), blocks[1:])
+            for total, part in zip(totals, parts, strict=True):
+                total.set(total.get() + part.cast(dtype))
+        return [total.get().cast(node.dtype) for total in totals]
 
     def _small_index(self, number: int) -> Vec:
         """Always the same Vec for a number, so that unrolled reductions share what they have in common."""

@@ -24,7 +24,7 @@ class Dense:
         self._outputs = nest.outputs
         self._program = program = TorchProgram(nest.outputs, device)
         is_blas = all(
-            isinstance(step.node, Read | Array) and not step.makes[1:] or step.is_product
+            (isinstance(step.node, Read | Array) and not step.makes[1:]) or step.is_product
             for step in program.instructions
         )
         is_blas &= all(isinstance(output.body, Reduce) for output in nest.outputs)
