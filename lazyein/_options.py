@@ -64,7 +64,7 @@ def parse_bytes(size: object) -> int:
         size = float(found[1]) * _UNITS[found[2].lower()]
     if isinstance(size, bool) or not isinstance(size, numbers.Real) or not 1 <= float(size) < math.inf:
         raise ValueError(f'max_memory must be a positive number of bytes, or text such as "512MB", not {size!r}.')
-    return math.floor(size)
+    return int(size) if isinstance(size, int) else int(float(size))
 
 
 def format_bytes(size: float) -> str:

@@ -9,10 +9,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from lazyein.formula.expr import TRUE, Apply, Const, Expr, Program, Reduce, Scatter, TopK, Var, volume
+from lazyein.formula.expr import TRUE, Const, Expr, Program, Reduce, Scatter, TopK, Var
 from lazyein.formula.masks import support
 from lazyein.formula.reductions import start_of
-from lazyein.formula.walk import postorder
+from lazyein.formula.walk import operations
 
 # The longest inner loop that a kernel specialises on. 64 lanes of this many float32 features fill a quarter of an L2.
 INNER_LIMIT = 1024
@@ -54,8 +54,7 @@ class Nest:
     @cached_property
     def operations(self) -> int:
         """The arithmetic operations that it takes with nothing skipped."""
-        nodes = [node for node in postorder(self.outputs) if isinstance(node, Apply | Reduce | TopK)]
-        return sum(volume((*node.free, *node.binds)) for node in nodes)
+        return operations(self.outputs)
 
 
 class Refusal(Exception):

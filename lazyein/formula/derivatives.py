@@ -101,8 +101,8 @@ def pullback(program: Program, cotangents: Sequence[Source | None], slots: Colle
 
     for output, cotangent in zip(program, cotangents, strict=True):
         if cotangent is not None:
-            place = output.targets if isinstance(output, Scatter) else output.binds
-            send(output.body, Read(cotangent, place), output.binds)
+            indices = output.targets if isinstance(output, Scatter) else output.binds
+            send(output.body, Read(cotangent, indices), output.binds)
     for node in reversed(moving):
         if node in picked:
             for array, g in _through_call(node, picked[node], moving):

@@ -10,7 +10,7 @@ import math
 import operator
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
@@ -23,7 +23,7 @@ Number = bool | int | float | complex
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
-_interned: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 _lock = threading.RLock()
 
 

@@ -22,7 +22,7 @@ Partial = Callable[..., Expr]
 @dataclass(frozen=True)
 class Op:
     name: str
-    torch: Callable[..., Tensor]
+    spelling: Callable[..., Tensor]
     partials: tuple[Partial | None, ...]  # one for each operand; None where no derivative flows
     cost: int  # vector instructions, counted in float32 AVX-512 code, with a division as 6 and a square root as 9
     expand: Callable[..., Expr] | None

@@ -15,7 +15,7 @@ from lazyein.formula.walk import body_at, operands_of, postorder, seal
 
 @dataclass(frozen=True)
 class Reduction:
-    torch: Callable[[Tensor, int], Tensor]
+    spelling: Callable[[Tensor, int], Tensor]
     start: Callable[[torch.dtype], Number]
     merge: Callable[[Expr, Expr], Expr] | None = None  # None for a position, which merges beside its value
     partial: Callable[[Expr, Reduce], Expr] | None = None  # g times the derivative by one value of the body
@@ -78,7 +78,7 @@ def reduce_over(kind: str, variables: Sequence[Var], body: Expr) -> Expr:
         # Nested maxima would share a gradient among ties unevenly, so `simplify` decides how to take these apart.
         return seal(Reduce(kind, variables, body))
     # The longest loop goes innermost, where kernels reduce.
-    for var in reversed(sorted(variables, key=lambda var: var.size)):
+    for var in sorted(variables, key=lambda var: var.size)[::-1]:
         node = seal(Reduce(kind, [var], body))
         if var.size == 0 and kind not in ("sum", "prod"):
             body = start_of(node)

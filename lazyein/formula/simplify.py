@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache, reduce
-from operator import mul
+from operator import add, mul
 from typing import Any
 
 import torch
@@ -25,7 +25,10 @@ from lazyein.formula.expr import (
 )
 from lazyein.formula.ranges import Linear, bounds, linear, within
 from lazyein.formula.reductions import reduce_over, total
-from lazyein.formula.walk import body_at, operands_of, rewrite, substitute
+from lazyein.formula.walk import body_at, operands_of, operations, rewrite, substitute
+
+# A longer sum is not searched for terms with structure.
+MAX_TERMS = 64
 
 
 def simplify(roots: Sequence[Expr], differentiable: bool) -> tuple[Any, ...]:
@@ -122,7 +125,7 @@ def _comparison(node: Apply, a: Expr, b: Expr) -> Expr:
 def _split_extremum(node: Reduce, differentiable: bool) -> Expr:
     if not (differentiable and node.dtype.is_floating_point):
         body = node.body
-        for var in reversed(sorted(node.binds, key=lambda var: var.size)):
+        for var in sorted(node.binds, key=lambda var: var.size)[::-1]:
             body = reduce_over(node.kind, [var], body)
         return body
     flat = Var("flat", 0, volume(node.binds))
@@ -154,7 +157,55 @@ def _sum(node: Reduce) -> Expr:
         if (delta := as_delta(factor, var)) is not None:
             position, value = delta
             return _sift(var, position, reduce(mul, others, value))
-    return reorder_chain(node)
+    distributed = _distribute(node)
+    return reorder_chain(node) if distributed is node else distributed
+
+
+@lru_cache(maxsize=1024)
+def _distribute(node: Reduce) -> Expr:
+    """Σ (a + b) v = Σ a v + Σ b v, if that frees a diagonal or a product among the terms, and saves work."""
+    var, factors = node.var, operands_of(node.body, "mul")
+    for place, factor in enumerate(factors):
+        terms = _signed_terms(factor)
+        special = [term for term in terms if _is_structured(term[1], var)]
+        if special and 1 < len(terms) <= MAX_TERMS:
+            others = factors[:place] + factors[place + 1 :]
+            parts = [[term] for term in special] + [[term for term in terms if term not in special]]
+            sums = [total([var], reduce(mul, others, _signed_sum(part))) for part in parts if part]
+            result = reduce(add, [_simplified_sum(each) for each in sums])
+            if operations([result]) < operations([node]):
+                return result
+    return node
+
+
+def _simplified_sum(node: Expr) -> Expr:
+    return _sum(node) if isinstance(node, Reduce) and node.kind == "sum" else node
+
+
+def _signed_terms(expr: Expr) -> list[tuple[int, Expr]]:
+    terms: list[tuple[int, Expr]] = []
+    pending = [(1, expr)]
+    while pending and len(terms) <= MAX_TERMS:
+        sign, term = pending.pop()
+        match term:
+            case Apply("add" | "sub" as op, [a, b]):
+                pending += [(sign if op == "add" else -sign, b), (sign, a)]
+            case _:
+                terms.append((sign, term))
+    return terms
+
+
+def _signed_sum(terms: Sequence[tuple[int, Expr]]) -> Expr:
+    (sign, first), *rest = terms
+    return reduce(lambda a, term: a + term[1] if term[0] > 0 else a - term[1], rest, first if sign > 0 else -first)
+
+
+def _is_structured(term: Expr, var: Var) -> bool:
+    """Whether summing the term over `var` on its own may need no loop over pairs."""
+    return any(
+        as_delta(factor, var) is not None or (factor.label == "sum" and var in factor.free)
+        for factor in operands_of(term, "mul")
+    )
 
 
 def unrounded(factor: Expr) -> Expr:

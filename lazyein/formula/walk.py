@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from lazyein.formula.expr import Apply, Array, Binder, Expr, Read, Source, Var, free_in
+from lazyein.formula.expr import Apply, Binder, Expr, Read, Reduce, Source, TopK, Var, free_in, volume
 
 E = TypeVar("E", bound=Expr)
 
@@ -125,6 +125,7 @@ def operands_of(expr: Expr, op: str) -> list[Expr]:
     return leaves
 
 
-def whole(source: Source, axes: Sequence[Var]) -> Array:
-    """A source as an array."""
-    return Array(axes, Read(source, axes))
+def operations(roots: Iterable[Expr]) -> int:
+    """The arithmetic that the formulas take, if each node is computed once for each value of its variables."""
+    nodes = (node for node in postorder(roots) if isinstance(node, Apply | Reduce | TopK))
+    return sum(volume((*node.free, *node.binds)) for node in nodes)

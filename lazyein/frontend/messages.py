@@ -53,7 +53,7 @@ def _shape_text(indices: Sequence[Var], sizes: Mapping[Var, Any]) -> str:
 def conflict(
     uses: Sequence[BareUse], indices: Sequence[Var], names: Mapping[Var, str], operands: Sequence[Any], function: Any
 ) -> ShapeError:
-    index, smaller = uses[0].index, min(use.size for use in uses)
+    index, smaller = uses[0].var, min(use.size for use in uses)
 
     def origin(use: BareUse) -> str:
         tensor = "a value " if use.slot is None else _name_of(operands[use.slot], function)

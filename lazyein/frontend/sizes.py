@@ -23,7 +23,7 @@ Sizes = dict[Var, int]
 class BareUse(NamedTuple):
     """An axis that an index reads as it is."""
 
-    index: Var
+    var: Var
     size: int
     slot: int | None  # of the tensor, if the read is of one
     axis: int
@@ -36,7 +36,7 @@ class Conflict(Exception):
 class Limit(NamedTuple):
     """A read that no `where` discards, whose index must therefore stay within `size`."""
 
-    index: Expr
+    position: Expr
     size: int
 
 
@@ -53,9 +53,9 @@ def bare_uses(array: Array, key: Any) -> tuple[BareUse, ...]:
 def bare_sizes(reads: Sequence[tuple[Array, Any]], given: Mapping[Var, int]) -> Sizes:
     """The sizes that were given, and those of the other indices that are read bare."""
     first: dict[Var, BareUse] = {}
-    for use in (use for read in reads for use in bare_uses(*read) if use.index not in given):
-        if first.setdefault(use.index, use).size != use.size:
-            raise Conflict(first[use.index], use)
+    for use in (use for read in reads for use in bare_uses(*read) if use.var not in given):
+        if first.setdefault(use.var, use).size != use.size:
+            raise Conflict(first[use.var], use)
     return {**{index: use.size for index, use in first.items()}, **given}
 
 
@@ -85,7 +85,7 @@ def _is_open(var: Var, sizes: Sizes) -> bool:
 
 def fits(limits: Sequence[Limit], sizes: Mapping[Var, int], may_wrap: bool = False) -> bool:
     ranges = {var: (0, max(size - 1, 0)) for var, size in sizes.items()}
-    found = [(bounds_given(limit.index, ranges), limit.size) for limit in limits]
+    found = [(bounds_given(limit.position, ranges), limit.size) for limit in limits]
     return all(ends is not None and ends[0] >= -size * may_wrap and ends[1] < size for ends, size in found)
 
 
@@ -102,9 +102,9 @@ def largest(holds: Callable[[int], bool]) -> int:
 
 def _largest_sizes(unsized: Sequence[Var], limits: Sequence[Limit], sizes: Sizes) -> Sizes:
     """The largest sizes that keep every read in range, for the indices that have just one such size."""
-    own = {index: [limit for limit in limits if index in limit.index.free] for index in unsized}
+    own = {index: [limit for limit in limits if index in limit.position.free] for index in unsized}
     others = {
-        index: {var for limit in own[index] for var in limit.index.free if var is not index and _is_open(var, sizes)}
+        index: {var for limit in own[index] for var in limit.position.free if var is not index and _is_open(var, sizes)}
         for index in unsized
     }
     alone: Sizes = {}
@@ -127,7 +127,7 @@ def _is_just_empty(index: Var, limits: Sequence[Limit], sizes: Sizes) -> bool:
     """Whether the reads run out exactly before the first entry, as x[i + k] does if x is one shorter than w."""
     ranges = {var: (0, max(size - 1, 0)) for var, size in sizes.items()}
     for limit in limits:
-        first, before = (bounds_given(limit.index, {**ranges, index: (place, place)}) for place in (0, -1))
+        first, before = (bounds_given(limit.position, {**ranges, index: (place, place)}) for place in (0, -1))
         if first is None or before is None or first[0] < 0 or before[1] >= limit.size:
             return False
     return True

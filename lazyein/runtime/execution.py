@@ -102,7 +102,7 @@ class _Looped(torch.autograd.Function):
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         wanted, operands = ctx.needs_input_grad[3:], [*ctx.saved_tensors, *cotangents]
         program, slots, owners = backward_program(ctx.program, wanted, tuple(g is not None for g in cotangents))
         gradients: dict[int, Tensor] = {}
@@ -114,7 +114,7 @@ class _Looped(torch.autograd.Function):
         return None, None, None, *map(cast.get, range(len(wanted)))
 
     @staticmethod
-    def jvp(ctx: Any, *directions: Tensor | None) -> tuple[Tensor | None, ...]:
+    def jvp(ctx: Any, *directions: Any) -> tuple[Tensor | None, ...]:
         tangents = directions[3:]
         program, slots = forward_program(ctx.program, tuple(tangent is not None for tangent in tangents))
         operands = [*ctx.saved_tensors, *tangents]

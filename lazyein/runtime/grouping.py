@@ -23,7 +23,7 @@ class Group:
 
     @property
     def nest(self) -> Nest:
-        """Its outputs are the jobs', then any running peak, which a backward pass would otherwise have to find again."""
+        """The jobs' outputs, then any running peak, which a backward pass would otherwise have to find again."""
         first = self.jobs[0].nest
         outputs = [job.nest.outputs[0] for job in self.jobs]
         if first.reduces and first.topk is None:

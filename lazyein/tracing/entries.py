@@ -20,7 +20,7 @@ from lazyein.tracing.value import Value
 
 def call_on_indices(trace: Trace, function: Callable[..., Any], indices: Sequence[Expr]) -> Array:
     """What the function returns, as an array whose body may depend on the indices."""
-    result = function(*[Value(scalar(index), trace, is_shared=True) for index in indices])
+    result = function(*[Value(scalar(index), trace, is_aliased=True) for index in indices])
     if isinstance(result, Value):
         if result.trace_of is not trace:
             raise TraceError("the function returns a value from another index function's run.")

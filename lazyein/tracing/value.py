@@ -48,15 +48,15 @@ class Value(Tensor):
 
     array: Array
     trace_of: Trace
-    is_shared: bool  # whether, in ordinary torch, another tensor might see a change made to this one in place
+    is_aliased: bool  # whether, in ordinary torch, another tensor might see a change made to this one in place
 
     @staticmethod
-    def __new__(cls: type[Value], array: Array, trace: Trace, is_shared: bool = False) -> Value:
+    def __new__(cls: type[Value], array: Array, trace: Trace, is_aliased: bool = False) -> Value:
         value = Tensor._make_wrapper_subclass(cls, array.shape, dtype=array.dtype, device=trace.device)
-        value.array, value.trace_of, value.is_shared = array, trace, is_shared
+        value.array, value.trace_of, value.is_aliased = array, trace, is_aliased
         return value
 
-    def __init__(self, array: Array, trace: Trace, is_shared: bool = False) -> None:
+    def __init__(self, array: Array, trace: Trace, is_aliased: bool = False) -> None:
         pass
 
     @classmethod
@@ -161,7 +161,7 @@ def _apply(trace: Trace, meaning: Meaning, function: Any, args: tuple[Any, ...],
             return trace.lift(argument)
         if argument.trace_of is not trace:
             raise _escaped()
-        argument.is_shared |= is_view
+        argument.is_aliased |= is_view
         return argument.array
 
     arguments = freeze((args, [pair for pair in kwargs.items() if pair[0] != "inplace"]), lift)
@@ -215,7 +215,7 @@ def _in_place(trace: Trace, meaning: Meaning, function: Any, args: tuple[Any, ..
     plain = (
         function if not meaning.in_place else getattr(Tensor, meaning.name, None) or getattr(torch, meaning.name, None)
     )
-    if plain is None or not isinstance(target, Value) or target.is_shared or meaning.is_view:
+    if plain is None or not isinstance(target, Value) or target.is_aliased or meaning.is_view:
         raise TraceError(
             f"{meaning.name} in place would change an input, or a value that another one is a view of. "
             "Write a = a + b in place of a += b."

@@ -36,6 +36,8 @@ MAX_NODES = 2000
 MIN_ITEMS = 32
 MIN_CHUNK_ROWS = 16 * MAX_ROWS
 MAX_COPIES = 16
+# A tight budget gets narrower vectors, which need smaller buffers.
+MIN_LANES = 8
 # Python regains control, and so notices Ctrl-C, after about this long.
 SECONDS_PER_LAUNCH = 0.2
 # Less work than this is not worth waking a thread for, or a trip to the shared counter.
@@ -83,8 +85,10 @@ class Fused:
     ) -> None:
         _check_fusable(nest, device)
         self._nest, self._target, self._threads = nest, target or host(), threads
-        lanes = lanes_for(nest, self._target)
         template, arguments = generalise(nest)
+        lanes = lanes_for(nest, self._target)
+        while lanes > MIN_LANES and _kernel(template, lanes).schedule.scratch_bytes > budget // 2:
+            lanes //= 2
         self._kernel, self._slots = _kernel(template, lanes), arguments.slots
         self._parameters = [_as_word(value) for value in arguments.parameters]
         fraction = live_fraction(nest, {nest.lane: lanes, nest.row: MAX_ROWS // 4})

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from lazyein.backends.nest import Nest
 from lazyein.backends.tiled import estimates
-from lazyein.backends.tiled.program import TorchProgram
-from lazyein.formula.expr import Array, Read, Reduce, Scatter
+from lazyein.backends.tiled.program import Instruction, TorchProgram
+from lazyein.formula.expr import Array, Call, Pick, Read, Scatter
 from lazyein.formula.printing import describe
 
 
@@ -23,23 +23,21 @@ class Dense:
     def __init__(self, nest: Nest, device: torch.device, differentiable: bool) -> None:
         self._outputs = nest.outputs
         self._program = program = TorchProgram(nest.outputs, device)
-        is_blas = all(
-            (isinstance(step.node, Read | Array) and not step.makes[1:]) or step.is_product
-            for step in program.instructions
-        )
-        is_blas &= all(isinstance(output.body, Reduce) for output in nest.outputs)
-        self.strategy = "structured" if is_blas else "dense"
-        self.summary = "a matrix product in BLAS" if is_blas else f"{len(program.instructions)} torch calls"
+        steps = program.instructions
+        is_blas = any(step.is_product for step in steps) and all(step.is_product or _is_view(step) for step in steps)
+        routes = [s.node.function.name for s in steps if isinstance(s.node, Call) and not s.node.function.is_formula]
+        self.strategy = "structured" if is_blas or routes else "dense"
+        self.summary = f"{len(steps)} torch calls"
+        if is_blas or routes:
+            self.summary = "a matrix product in BLAS" if is_blas else f"the own route of {' and '.join(routes)}"
         self.seconds = estimates.seconds(program, {})
         self.flops = nest.operations
-        # A result that the last instruction has just made, in the right order, is handed over as it is.
-        made = {step.node for step in program.instructions if step.makes and not isinstance(step.node, Read)}
+        # A result that an instruction has just made is handed over as it is. Anything else may be a view of an input.
+        made = {step.node for step in steps if step.makes and not isinstance(step.node, Read | Pick)}
         bodies = [output.body for output in nest.outputs]
         self._is_fresh = [body in made and body.label != "detach" and bodies.count(body) == 1 for body in bodies]
         self.workspace = estimates.peak_bytes(program, {}, keeps_all=differentiable and not is_blas)
-        if is_blas and all(
-            len(body.free) <= 2 and body.free == output.binds for body, output in zip(bodies, nest.outputs, strict=True)
-        ):
+        if is_blas and all(len(out.binds) <= 2 and out.body.free == out.binds for out in nest.outputs):
             self.workspace -= sum(math.prod(output.shape) * output.dtype.itemsize for output in nest.outputs)
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -56,3 +54,7 @@ class Dense:
 
     def code(self) -> str:
         return "\n".join(describe(output) for output in self._outputs)
+
+
+def _is_view(step: Instruction) -> bool:
+    return isinstance(step.node, Read | Array) and len(step.makes) <= 1

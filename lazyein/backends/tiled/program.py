@@ -163,7 +163,7 @@ class TorchProgram:
     @_translate.register
     def _apply(self, node: Apply) -> Instruction:
         dims, dtype = self._dims(node), node.dtype
-        function: Callable[..., Tensor] = OPS[node.op].torch
+        function: Callable[..., Tensor] = OPS[node.op].spelling
         if node.op == "cast":
             to_real = node.args[0].dtype.is_complex and dtype.is_floating_point
             function = (lambda x: x.real.to(dtype)) if to_real else (lambda x: x.to(dtype))
@@ -194,7 +194,7 @@ class TorchProgram:
             makes = [_size_of(node), *copies]
             return Instruction(node, lambda frame, a, b: torch.einsum(equation, a, b), factors, makes, is_product=True)
         own, full = self._dims(node.body), self._order({*node.free, node.var})
-        reduce, dim = REDUCTIONS[node.kind].torch, full.index(node.var)
+        reduce, dim = REDUCTIONS[node.kind].spelling, full.index(node.var)
         return Instruction(node, lambda f, x: reduce(spread(x, own, full, f.window), dim), node.args, [_size_of(node)])
 
     def as_product(self, node: Reduce) -> tuple[Expr, ...] | None:
