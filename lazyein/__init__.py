@@ -15,8 +15,10 @@ from lazyein.errors import (
 from lazyein.frontend.ein import ein, ein_arr, infer_output_shape, sum
 from lazyein.lazy import LazyTensor
 from lazyein.lazy.base import evaluate
-from lazyein.lazy.diag import diag, eye
+from lazyein.lazy.diag import diag
+from lazyein.lazy.identity import eye
 from lazyein.lazy.non_lazy import lazify
+from lazyein.lazy.toeplitz import toeplitz
 from lazyein.runtime.plan import Plan
 
 __all__ = [
@@ -39,4 +41,5 @@ __all__ = [
     "linalg",
     "options",
     "sum",
+    "toeplitz",
 ]

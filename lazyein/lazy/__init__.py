@@ -5,7 +5,18 @@ from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.formula import FormulaLazyTensor
 from lazyein.lazy.index import IndexLazyTensor
+from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.matmul import MatmulLazyTensor
 from lazyein.lazy.non_lazy import NonLazyTensor
+from lazyein.lazy.toeplitz import ToeplitzLazyTensor
 
-__all__ = ["DiagLazyTensor", "FormulaLazyTensor", "IndexLazyTensor", "LazyTensor", "MatmulLazyTensor", "NonLazyTensor"]
+__all__ = [
+    "DiagLazyTensor",
+    "FormulaLazyTensor",
+    "IndexLazyTensor",
+    "KroneckerLazyTensor",
+    "LazyTensor",
+    "MatmulLazyTensor",
+    "NonLazyTensor",
+    "ToeplitzLazyTensor",
+]

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from lazyein.formula.expr import Array, is_inexact
 from lazyein.lazy.columns import entry_by_products
 from lazyein.lazy.linking import link
 from lazyein.lazy.node import Node, common_device
+from lazyein.lazy.routes import Route
 from lazyein.runtime.execution import plan_for, run
 from lazyein.runtime.plan import Plan
 from lazyein.tracing.entries import trace_entry
@@ -35,6 +36,11 @@ class LazyTensor(Node):
     A subclass passes its tensors to `super().__init__`, and defines `_size` and either `_get_indices` or `_matmul`.
     The other hooks have correct defaults, and are overridden for speed.
     """
+
+    # Whether it is a tensor that exists already.
+    _is_stored: ClassVar[bool] = False
+    # Whether it defines `_assembled`.
+    _assembles: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -81,6 +87,32 @@ class LazyTensor(Node):
     def _squeeze_batch(self, dim: int) -> LazyTensor:
         """Without the batch axis `dim`, whose size is 1."""
         return DEFAULTS["derive"](Tensor.squeeze, self, dim)
+
+    def _diagonal(self) -> LazyTensor:
+        """The main diagonal of each matrix."""
+        return DEFAULTS["derive"](Tensor.diagonal, self, 0, -2, -1)
+
+    def _cast(self, dtype: torch.dtype) -> LazyTensor | None:
+        """The same structure with its entries converted, if there is one."""
+        return None
+
+    def _assembled(self) -> Tensor:
+        """All the entries as a new tensor, faster than by the entry formula."""
+        raise NotImplementedError
+
+    def _over_dense_tensors(self) -> LazyTensor:
+        """The same matrix as a node that holds no sparse tensor."""
+        return self
+
+    @cached_property
+    def _route(self) -> Route | None:
+        """What `_matmul` takes, if it is not the entry formula. A user's own is taken to be about linear."""
+        if type(self)._matmul is LazyTensor._matmul or self.ndim < 2:
+            return None
+        return Route(sum(self.matrix_shape), 0, is_hidden=True)
+
+    def _has_own_product(self) -> bool:
+        return self._route is not None
 
     def _quad_form_derivative(self, left: Tensor, right: Tensor) -> tuple[Tensor | None, ...]:
         """The gradient of `(left * (self @ right)).sum()` for each of the node's tensors. Integer ones get None."""
@@ -206,6 +238,14 @@ class LazyTensor(Node):
         def __getattr__(self, name: str) -> Any: ...
         def __getitem__(self, key: Any) -> Any: ...
         def __matmul__(self, other: Any) -> Any: ...
+        def __add__(self, other: Any) -> Any: ...
+        def __radd__(self, other: Any) -> Any: ...
+        def __sub__(self, other: Any) -> Any: ...
+        def __rsub__(self, other: Any) -> Any: ...
+        def __mul__(self, other: Any) -> Any: ...
+        def __rmul__(self, other: Any) -> Any: ...
+        def __truediv__(self, other: Any) -> Any: ...
+        def __neg__(self) -> Any: ...
 
 
 def evaluate(*tensors: LazyTensor, **options: Any) -> tuple[Tensor, ...]:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.composite import Composite
 from lazyein.lazy.formula import derive
+from lazyein.lazy.widened import WidenedLazyTensor, is_widening
 
 
 def to(input: LazyTensor, *args: Any, **kwargs: Any) -> LazyTensor:
@@ -19,7 +21,17 @@ def to(input: LazyTensor, *args: Any, **kwargs: Any) -> LazyTensor:
     target = blanks[0].to(*blanks[1:], **kwargs)
     if target.device != input.device:
         input = input._passing_on(input._map_tensors(lambda tensor: tensor.to(target.device), target.device))
-    return input if target.dtype == input.dtype else derive(Tensor.to, input, target.dtype)
+    return cast(input, target.dtype)
+
+
+def cast(input: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    if dtype == input.dtype:
+        return input
+    if (converted := input._cast(dtype)) is not None:
+        return input._passing_on(converted)
+    if isinstance(input, Composite) and input._route and not input._is_tangled and is_widening(input.dtype, dtype):
+        return WidenedLazyTensor(input, dtype)
+    return derive(Tensor.to, input, dtype)
 
 
 def detach(input: LazyTensor) -> LazyTensor:

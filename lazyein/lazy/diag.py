@@ -10,17 +10,24 @@ from torch import Tensor
 
 from lazyein.errors import ShapeError
 from lazyein.lazy.base import Key, LazyTensor
-from lazyein.lazy.non_lazy import lazify
+from lazyein.lazy.composite import Change, Composite
+from lazyein.lazy.keys import whole
+from lazyein.lazy.non_lazy import lazify, value_of
+from lazyein.lazy.routes import Route
 
 
-class DiagLazyTensor(LazyTensor):
+class DiagLazyTensor(Composite):
     """A matrix that is zero off its diagonal. The last axis of `entries` is the diagonal; the others are a batch."""
+
+    _copies_entries = True
 
     def __init__(self, entries: LazyTensor | Tensor) -> None:
         self.entries = lazify(entries)
         if not self.entries.ndim:
             raise ShapeError("a diagonal needs at least one axis. For a multiple of the identity, use s * le.eye(n).")
         super().__init__(self.entries)
+        size = self.entries.shape[-1]
+        self._route = Route(size, 0 if self.entries._is_stored else size, is_hidden=False)
 
     def _size(self) -> Sequence[int]:
         return (*self.entries.shape, self.entries.shape[-1])
@@ -33,31 +40,24 @@ class DiagLazyTensor(LazyTensor):
         entry = self.entries[*batch, row]
         return torch.where(row == col, entry, torch.zeros_like(entry))
 
-    def _getitem(self, *keys: Key) -> LazyTensor:
-        *batch, rows, cols = keys
-        if isinstance(rows, slice) and isinstance(cols, slice) and rows == cols:
-            return DiagLazyTensor(self.entries._getitem(*batch, rows))
-        return super()._getitem(*keys)
+    def _rebuilt(self, change: Change) -> LazyTensor:
+        return DiagLazyTensor(change(self.entries, 1))
 
-    def _matmul(self, rhs: Tensor) -> Tensor:
-        return self.entries.evaluate().unsqueeze(-1) * rhs
+    def _product(self, rhs: Tensor) -> Tensor:
+        return value_of(self.entries).unsqueeze(-1) * rhs
 
-    _t_matmul = _matmul
-
-    def _transpose_nonbatch(self) -> LazyTensor:
+    def _transposed(self) -> LazyTensor:
         return self
 
-    def _squeeze_batch(self, dim: int) -> LazyTensor:
-        return DiagLazyTensor(self.entries.squeeze(dim))
+    def _submatrix(self, rows: Key, cols: Key) -> LazyTensor | None:
+        if isinstance(rows, slice) and isinstance(cols, slice) and rows == cols:
+            return DiagLazyTensor(self.entries._getitem(*map(whole, self.batch_shape), rows))
+        return None
+
+    def _main_diagonal(self) -> LazyTensor:
+        return self.entries
 
 
 def diag(d: Any) -> DiagLazyTensor:
     """The matrix with `d` on its diagonal, or a batch of them if `d` has several axes."""
     return DiagLazyTensor(d)
-
-
-def eye(n: int, *, dtype: torch.dtype | None = None, device: Any = None) -> DiagLazyTensor:
-    """The n × n identity, in constant memory."""
-    if n < 0:
-        raise ShapeError(f"the size of an identity cannot be negative, but is {n}.")
-    return DiagLazyTensor(torch.ones((), dtype=dtype, device=device).expand(n))

@@ -3,74 +3,112 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lazyein.errors import ShapeError
+from lazyein.formula.chains import MAX_FACTORS
+from lazyein.formula.expr import Array
 from lazyein.lazy.base import Key, LazyTensor
+from lazyein.lazy.composite import Change, Composite
+from lazyein.lazy.formula import lower_call
+from lazyein.lazy.keys import count_of, submatrix, whole
 from lazyein.lazy.non_lazy import lazify
-from lazyein.tracing.keys import length_of
+from lazyein.lazy.routes import Route, route_of
 from lazyein.tracing.rules.products import product_shape
 
 
-class MatmulLazyTensor(LazyTensor):
+class MatmulLazyTensor(Composite):
     """`left @ right`. Their batch axes broadcast."""
+
+    _is_associative = True
 
     def __init__(self, left: LazyTensor | Tensor, right: LazyTensor | Tensor) -> None:
         self.left, self.right = lazify(left), lazify(right)
         if min(self.left.ndim, self.right.ndim) < 2:
             raise ShapeError(f"both factors must be matrices, not of shapes {self.left.shape} and {self.right.shape}.")
-        check_product(self.left, self.right)
+        self._shape, self._type = check_product(self.left, self.right), self.left.dtype
         super().__init__(self.left, self.right)
+        first, second = route_of(self.left), route_of(self.right)
+        inner = self.left.shape[-1]
+        held = [
+            route.workspace if isinstance(factor, MatmulLazyTensor) else route.workspace + max(factor.matrix_shape)
+            for route, factor in ((first, self.left), (second, self.right))
+        ]
+        self._route = Route(
+            first.operations + second.operations, max(*held, inner), first.is_hidden or second.is_hidden
+        )
 
     def _size(self) -> Sequence[int]:
-        return product_shape(self.left.shape, self.right.shape)
+        return self._shape
 
     def _dtype(self) -> torch.dtype:
-        return self.left.dtype
+        return self._type
 
-    def _get_indices(self, *indices: Any) -> Tensor:
-        *batch, row, col = indices
-        left = self.left[*_own_batch(self.left, batch, 0), row, :]
-        right = self.right[*_own_batch(self.right, batch, 0), :, col]
-        return torch.dot(left, right)
+    def _formula(self) -> tuple[Array, Sequence[Any]]:
+        return lower_call(torch.matmul, self.left, self.right)
 
-    def _getitem(self, *keys: Key) -> LazyTensor:
-        *batch, rows, cols = keys
-        shape = [length_of(key) if isinstance(key, slice) else len(key) for key in keys]
-        if torch.Size(shape).numel() > self.numel():  # the whole product is less work than its repeated parts
-            return super()._getitem(*keys)
-        inner, first = slice(0, self.left.shape[-1], 1), slice(0, 1, 1)
-        left = self.left._getitem(*_own_batch(self.left, batch, first), rows, inner)
-        right = self.right._getitem(*_own_batch(self.right, batch, first), inner, cols)
-        return MatmulLazyTensor(left, right).expand(shape)
+    def _get_indices(self, *indices: Any) -> Any:
+        return self[indices]
 
-    def _matmul(self, rhs: Tensor) -> Tensor:
-        if self._is_wider_inside():
-            return super()._matmul(rhs)
-        return self.left._matmul(self.right._matmul(rhs))
+    def _chain(self) -> list[LazyTensor]:
+        """The factors of this product and of the products within it, from left to right."""
+        factors: list[LazyTensor] = []
+        pending: list[LazyTensor] = [self]
+        while pending:
+            node = pending.pop()
+            if isinstance(node, MatmulLazyTensor):
+                pending += [node.right, node.left]
+            else:
+                factors.append(node)
+        return factors
 
-    def _t_matmul(self, rhs: Tensor) -> Tensor:
-        return self._transpose_nonbatch()._matmul(rhs)
+    def _regrouped(self, factors: Sequence[LazyTensor], reverse: bool = False) -> LazyTensor:
+        """A product that is grouped as this one is, or as its mirror image, with these factors in place of its own."""
+        supply, done = iter(factors), []
+        pending: list[LazyTensor | None] = [self]
+        while pending:
+            node = pending.pop()
+            if node is None:
+                done[-2:] = [MatmulLazyTensor(*(done[:-3:-1] if reverse else done[-2:]))]
+            elif isinstance(node, MatmulLazyTensor):
+                pending += [None, node.right, node.left]
+            else:
+                done.append(next(supply))
+        return done[0]
 
-    def _is_wider_inside(self) -> bool:
-        """If so, applying one factor after the other may not be the cheapest order, and the planner picks."""
-        return self.left.shape[-1] > max(self.matrix_shape)
+    def _product(self, rhs: Tensor) -> Tensor:
+        chain = self._chain()
+        if _has_better_order(chain, rhs.shape[-1]):
+            return LazyTensor._matmul(self, rhs)
+        return reduce(lambda result, factor: factor._matmul(result), reversed(chain), rhs)
 
-    def _transpose_nonbatch(self) -> LazyTensor:
-        return MatmulLazyTensor(self.right.mT, self.left.mT)
+    def _rebuilt(self, change: Change) -> LazyTensor:
+        return self._regrouped([change(factor, 2) for factor in self._chain()])
 
-    def _squeeze_batch(self, dim: int) -> LazyTensor:
-        place = dim - self.ndim
-        return MatmulLazyTensor(*(f.squeeze(place) if f.ndim >= -place else f for f in (self.left, self.right)))
+    def _transposed(self) -> LazyTensor:
+        return self._regrouped([factor._transpose_nonbatch() for factor in self._chain()], reverse=True)
+
+    def _submatrix(self, rows: Key, cols: Key) -> LazyTensor | None:
+        if count_of(rows) * count_of(cols) > self.matrix_shape.numel():
+            return None  # the whole product is less work than its repeated parts
+        first, *middle, last = self._chain()
+        first, last = submatrix(first, rows, whole(first.shape[-1])), submatrix(last, whole(last.shape[-2]), cols)
+        return self._regrouped([first, *middle, last])
 
 
-def _own_batch(factor: LazyTensor, batch: Sequence[Any], broadcast: Any) -> list[Any]:
-    """The factor's share of the batch keys, with `broadcast` on its axes of size 1."""
-    keys = batch[len(batch) - len(factor.batch_shape) :]
-    return [broadcast if size == 1 else key for key, size in zip(keys, factor.batch_shape, strict=True)]
+def _has_better_order(chain: Sequence[LazyTensor], columns: int) -> bool:
+    """Whether to leave the order to the planner, because going from right to left may not be the cheapest.
+
+    Any other order multiplies two factors out first. That can pay only if the result has fewer columns than the
+    right-hand side, and only for factors whose formula is their fastest product.
+    """
+    is_visible = not any(route_of(factor).is_hidden for factor in chain)
+    outer = min(chain[0].shape[-2], *(factor.shape[-1] for factor in chain[1:]))
+    return is_visible and columns > outer and len(chain) <= MAX_FACTORS
 
 
 def check_product(left: Any, right: Any) -> tuple[int, ...]:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyein.lazy import conversion, extremes, structural
+from lazyein.lazy import algebra, conversion, extremes, structural
 from lazyein.lazy.base import DEFAULTS, LazyTensor
+from lazyein.lazy.cat import concatenate
 from lazyein.lazy.formula import derive
 from lazyein.lazy.index import select_along_axes
 from lazyein.lazy.transposed import TransposedLazyTensor
@@ -32,6 +33,13 @@ REARRANGEMENTS = ("T", "mT", "transpose", "permute", "reshape", "flatten", "sque
 REDUCTIONS = ("sum", "mean", "prod", "amax", "amin", "argmax", "argmin", "logsumexp", "any", "all", "trace")
 # Besides the pointwise functions, these become a node that is a formula of its operands.
 DERIVED = (*REDUCTIONS, "softmax", "log_softmax", "mH", "conj", "diagonal", "tril", "triu", *CASTS)
+# Functions of several tensors, which are not methods.
+JOINS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("cat", "concat", "concatenate"), concatenate),
+    "kron": algebra.kron,
+    "block_diag": algebra.block_diag,
+    "einsum": algebra.einsum,
+}
 
 
 def _diag(input: LazyTensor, diagonal: int = 0) -> Tensor:
@@ -66,10 +74,14 @@ def dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     try:
         if is_torch and name in SPECIAL:
             return SPECIAL[name](*(args[::-1] if swapped else args), **kwargs)
+        if is_torch and name in JOINS:
+            return JOINS[name](*args, **kwargs)
         if is_torch and name in REARRANGEMENTS and args:
             return structural.rearrange(function, *args, **kwargs)
         if is_torch and (name in DERIVED or name in REARRANGEMENTS or is_pointwise(name)):
-            return derive(function, *args, **kwargs)
+            plain = derive(function, *args, **kwargs)
+            structured = algebra.structured(name, plain, args[::-1] if swapped else args, kwargs)
+            return plain if structured is None else structured
     except Unsupported:
         pass
     raise TypeError(

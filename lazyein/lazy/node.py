@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self, TypeVar
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeVar
 from weakref import ref
 
 import torch
@@ -16,6 +17,10 @@ N = TypeVar("N", bound="Node")
 
 # A printed tree is cut after this many lines.
 MAX_TREE_LINES = 40
+# Rules recurse at most this deep, at up to ten Python frames a level.
+MAX_DEPTH = 48
+# Rules visit a shared node once for each path to it. Past this many visits, they may average only so many a node.
+FREE_VISITS, MAX_VISITS_PER_NODE = 1024, 16
 
 
 class Node(Readable):
@@ -23,11 +28,32 @@ class Node(Readable):
 
     # The node that this one was made from by a rule, and that must be as fresh as its own operands.
     _origin: Node | None = None
+    # Whether the rules treat a nest of such nodes as one list, without recursion.
+    _is_associative: ClassVar[bool] = False
+    # How deep a recursion over the tree goes, and how many calls it makes.
+    _depth = _visits = 1
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._operands: tuple[Any, ...] = tuple(_operands_among([*args, *kwargs.values()]))
+        self._operands: tuple[Any, ...] = ()
         self._versions: list[tuple[ref[Tensor], int | None]] = []
-        self._watch(self._operands)
+        self._adopt(*_operands_among([*args, *kwargs.values()]))
+
+    def _adopt(self, *operands: Any) -> None:
+        """Take further operands, while being constructed."""
+        self._operands += operands
+        self._watch(operands)
+        for child in operands:
+            if isinstance(child, Node):
+                is_merged = self._is_associative and type(child) is type(self)
+                self._depth = max(self._depth, child._depth + (not is_merged))
+                self._visits = min(self._visits + child._visits, 2**62)
+
+    @cached_property
+    def _is_tangled(self) -> bool:
+        """Whether a recursion would go too deep, or reach shared nodes too often. Formulas do neither."""
+        if self._depth > MAX_DEPTH:
+            return True
+        return self._visits > FREE_VISITS and self._visits > MAX_VISITS_PER_NODE * sum(1 for _ in walk([self]))
 
     def _watch(self, values: Iterable[Any]) -> None:
         self._versions += [(ref(value), version_of(value)) for value in values if isinstance(value, Tensor)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lazyein.formula.expr import Array
 from lazyein.lazy.base import Key, LazyTensor
-from lazyein.tracing.operands import from_numpy
+from lazyein.lazy.routes import Route
+from lazyein.lazy.sparse import SparseLazyTensor
+from lazyein.tracing.operands import Operands, from_numpy
 
 # How to lazify other libraries' objects. Each returns a lazy tensor, or None for an object that is not its kind.
 CONVERTERS: list[Callable[[Any], LazyTensor | None]] = []
@@ -19,12 +23,15 @@ CONVERTERS: list[Callable[[Any], LazyTensor | None]] = []
 class NonLazyTensor(LazyTensor):
     """A dense tensor, not copied."""
 
+    _is_stored = True
+
     def __init__(self, tensor: Tensor) -> None:
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             kind = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
             raise TypeError(f"expected a dense tensor, a NumPy array or a lazy tensor, not {kind}.")
         super().__init__(tensor)
         self.tensor = tensor
+        self._route = Route(math.prod(tensor.shape[-2:]), 0, is_hidden=False) if tensor.ndim > 1 else None
 
     def _size(self) -> Sequence[int]:
         return self.tensor.shape
@@ -35,9 +42,18 @@ class NonLazyTensor(LazyTensor):
     def _get_indices(self, *indices: Any) -> Tensor:
         return self.tensor[indices]
 
+    def _formula(self) -> tuple[Array, Sequence[Any]]:
+        return Operands().read(self.tensor), [self.tensor]
+
+    def _viewed(self, view: Callable[[Tensor], Tensor]) -> LazyTensor:
+        if self.tensor.requires_grad and not torch.is_grad_enabled():  # it may yet be evaluated with gradients
+            with torch.enable_grad():
+                return NonLazyTensor(view(self.tensor))
+        return NonLazyTensor(view(self.tensor))
+
     def _getitem(self, *keys: Key) -> LazyTensor:
         if all(isinstance(key, slice) for key in keys):
-            return NonLazyTensor(self.tensor[keys])
+            return self._viewed(lambda tensor: tensor[keys])
         return super()._getitem(*keys)
 
     def _matmul(self, rhs: Tensor) -> Tensor:
@@ -47,13 +63,29 @@ class NonLazyTensor(LazyTensor):
         return self.tensor.mT @ rhs
 
     def _transpose_nonbatch(self) -> LazyTensor:
-        return NonLazyTensor(self.tensor.mT)
+        return self._viewed(lambda tensor: tensor.mT)
+
+    def _squeeze_batch(self, dim: int) -> LazyTensor:
+        return self._viewed(lambda tensor: tensor.squeeze(dim))
+
+    def _permute_batch(self, *dims: int) -> LazyTensor:
+        return self._viewed(lambda tensor: tensor.permute(*dims, -2, -1))
+
+    def _diagonal(self) -> LazyTensor:
+        return self._viewed(lambda tensor: tensor.diagonal(0, -2, -1))
+
+
+def value_of(node: LazyTensor) -> Tensor:
+    """The dense value, for reading only: a stored tensor is not copied."""
+    return node.tensor if isinstance(node, NonLazyTensor) else node.evaluate()
 
 
 def lazify(a: Any) -> LazyTensor:
-    """A tensor or NumPy array as a lazy tensor that shares its memory. A lazy tensor is returned as it is."""
+    """A dense or sparse tensor or a NumPy array as a lazy tensor on the same memory. A lazy one is returned as is."""
     if isinstance(a, LazyTensor):
         return a
+    if isinstance(a, Tensor) and a.layout != torch.strided:
+        return SparseLazyTensor(a)
     if not isinstance(a, Tensor | np.ndarray):
         for convert in CONVERTERS:
             if (converted := convert(a)) is not None:

@@ -15,6 +15,7 @@ class TransposedLazyTensor(LazyTensor):
     def __init__(self, base: LazyTensor) -> None:
         super().__init__(base)
         self.base = base
+        self._route = base._route if base._has_own_product() else None
 
     def _size(self) -> Sequence[int]:
         return (*self.base.batch_shape, *reversed(self.base.matrix_shape))
@@ -34,3 +35,6 @@ class TransposedLazyTensor(LazyTensor):
 
     def _transpose_nonbatch(self) -> LazyTensor:
         return self.base
+
+    def _diagonal(self) -> LazyTensor:
+        return self.base._diagonal()

@@ -1,0 +1,92 @@
+"""Block-diagonal matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein.lazy.base import Key, LazyTensor
+from lazyein.lazy.cat import concatenate, share_of
+from lazyein.lazy.composite import Change, Composite, as_matrices
+from lazyein.lazy.keys import count_of, own_batch, submatrix
+from lazyein.lazy.non_lazy import value_of
+from lazyein.lazy.routes import Route, route_of
+from lazyein.tracing.arrays import broadcast_shapes
+
+
+class BlockDiagLazyTensor(Composite):
+    """Matrices of any shapes, corner to corner, with zeros elsewhere. Their batch axes broadcast."""
+
+    _copies_entries = _assembles = True
+
+    def __init__(self, *blocks: LazyTensor | Tensor) -> None:
+        self.blocks = as_matrices(blocks, "the blocks")
+        super().__init__(*self.blocks)
+        routes = [route_of(block) for block in self.blocks]
+        workspace = max(route.workspace for route in routes) + max(self.matrix_shape)
+        self._route = Route(sum(route.operations for route in routes), workspace, is_hidden=True)
+
+    def _size(self) -> Sequence[int]:
+        batch = broadcast_shapes(*{block.batch_shape for block in self.blocks})
+        return (*batch, *(sum(block.shape[axis] for block in self.blocks) for axis in (-2, -1)))
+
+    def _dtype(self) -> torch.dtype:
+        return self.blocks[0].dtype
+
+    def _placed(self) -> list[tuple[LazyTensor, int, int]]:
+        """Each block, with its first row and first column."""
+        tops, lefts = (accumulate((block.shape[axis] for block in self.blocks), initial=0) for axis in (-2, -1))
+        return list(zip(self.blocks, tops, lefts, strict=False))
+
+    def _get_indices(self, *indices: Any) -> Tensor:
+        *batch, row, col = indices
+        entry = torch.zeros_like(row, dtype=self.dtype)
+        for block, top, left in self._placed():
+            height, width = block.matrix_shape
+            if height and width:
+                is_inside = (row >= top) & (row < top + height) & (col >= left) & (col < left + width)
+                place = (row - top).clamp(0, height - 1), (col - left).clamp(0, width - 1)
+                entry = torch.where(is_inside, block[*own_batch(block.batch_shape, batch), *place], entry)
+        return entry
+
+    def _product(self, rhs: Tensor) -> Tensor:
+        batch = broadcast_shapes(self.batch_shape, rhs.shape[:-2])
+        pieces = rhs.expand(*batch, -1, -1).split([block.shape[-1] for block in self.blocks], -2)
+        return torch.cat([block._matmul(piece) for block, piece in zip(self.blocks, pieces, strict=True)], -2)
+
+    def _assembled(self) -> Tensor:
+        values = [value_of(block) for block in self.blocks]
+        # Under vmap the result must be batched if any block is, and a sum of no entries of each is that.
+        result = torch.stack([value[..., :0].sum(dtype=self.dtype) for value in values]).new_zeros(self.shape)
+        for value, (_, top, left) in zip(values, self._placed(), strict=True):
+            result[..., top : top + value.shape[-2], left : left + value.shape[-1]] = value
+        return result
+
+    def _rebuilt(self, change: Change) -> LazyTensor:
+        return BlockDiagLazyTensor(*(change(block, 2) for block in self.blocks))
+
+    def _transposed(self) -> LazyTensor:
+        return self._rebuilt(lambda block, _: block._transpose_nonbatch())
+
+    def _submatrix(self, rows: Key, cols: Key) -> LazyTensor | None:
+        if not (isinstance(rows, slice) and isinstance(cols, slice)):
+            return None
+        blocks = []
+        for block, top, left in self._placed():
+            own = share_of(rows, top, block.shape[-2]), share_of(cols, left, block.shape[-1])
+            if count_of(own[0]) or count_of(own[1]):
+                blocks.append(submatrix(block, *own))
+        result = blocks[0] if len(blocks) == 1 else BlockDiagLazyTensor(*blocks)
+        return result.expand(*self.batch_shape, *result.matrix_shape)
+
+    def _main_diagonal(self) -> LazyTensor | None:
+        if any(block.shape[-2] != block.shape[-1] for block in self.blocks):
+            return None
+        diagonals = [block._diagonal() for block in self.blocks]
+        if self.batch_shape:
+            diagonals = [diagonal.expand(*self.batch_shape, -1) for diagonal in diagonals]
+        return concatenate(diagonals, -1)

@@ -1,0 +1,98 @@
+"""The product of any nest of sums and scalings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import add
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein.formula.expr import HALF_TYPES, Array, Number, is_inexact
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.composite import Composite
+from lazyein.lazy.formula import ExpressionLazyTensor
+from lazyein.lazy.node import walk
+
+# Terms with no product of their own share a kernel, this many at most: compile time grows faster than its length.
+MAX_FUSED_TERMS = 64
+
+
+class LinearCombination(Composite, ExpressionLazyTensor):
+    """A weighted sum of matrices. Its entries follow the order in which it was written, and its product need not."""
+
+    def __init__(self, array: Array, operands: Sequence[Any]) -> None:
+        super().__init__(array, operands)
+        counts = (term._term_count if isinstance(term, LinearCombination) else 1 for term in self._summands())
+        self._term_count: int = min(sum(counts), MAX_FUSED_TERMS + 1)
+
+    def _summands(self) -> Sequence[LazyTensor]:
+        raise NotImplementedError
+
+    def _applied_to(self, value: Any) -> Any:
+        """A number or a tensor times the weight that this node gives its summands."""
+        return value
+
+    def _is_expanded(self) -> bool:
+        """Whether the summands multiply separately, and not as one formula."""
+        return self._route is not None or self._term_count > MAX_FUSED_TERMS
+
+    def _has_own_product(self) -> bool:
+        return self._is_expanded()  # however tangled, since the expansion does not recurse
+
+    def _weighted_terms(self) -> list[tuple[Any, LazyTensor]]:
+        """Each term once, with its total weight, in time linear in the number of nodes."""
+
+        def inside(node: LazyTensor) -> list[LazyTensor]:
+            return list(node._summands()) if isinstance(node, LinearCombination) and node._is_expanded() else []
+
+        weights: dict[int, Any] = {id(self): 1}
+        terms = []
+        for node in reversed(list(walk([self], inside))):
+            weight = weights[id(node)]
+            if summands := inside(node):
+                weight = node._applied_to(self._as_weight(weight))
+                for key in map(id, summands):
+                    weights[key] = self._as_weight(weights[key]) + weight if key in weights else weight
+            else:
+                terms.append((weight, node))
+        return terms[::-1]
+
+    def _as_weight(self, weight: Any) -> Any:
+        """Python's integers do not wrap around as torch's do, so a large one becomes a tensor first."""
+        if isinstance(weight, int) and weight not in (1, -1):
+            return float(weight) if is_inexact(self.dtype) else torch.tensor(weight, device=self.device).to(self.dtype)
+        return weight
+
+    def _product(self, rhs: Tensor) -> Tensor:
+        """Σ wₖ (Aₖ v) over the terms with a product of their own, and (Σ wₖ Aₖ) v over the others."""
+        own, plain = [], []
+        for weight, term in self._weighted_terms():
+            term = term.float() if self.dtype in HALF_TYPES else term
+            if term._route is None:
+                plain.append(term if _is_one(weight) else term * weight)
+            else:
+                own.append((weight, term))
+        own += [(1, reduce(add, plain[k : k + MAX_FUSED_TERMS])) for k in range(0, len(plain), MAX_FUSED_TERMS)]
+        rhs = rhs.float() if self.dtype in HALF_TYPES else rhs
+        total = None
+        for weight, term in own:
+            by_formula = term._route is None
+            total = _plus(total, weight, LazyTensor._matmul(term, rhs) if by_formula else term._matmul(rhs))
+        assert total is not None
+        return total.to(self.dtype)
+
+
+def _is_one(weight: Any) -> bool:
+    return isinstance(weight, Number) and weight == 1
+
+
+def _plus(total: Tensor | None, weight: Any, term: Tensor) -> Tensor:
+    """total + weight × term, in one pass."""
+    if total is None:
+        return term if _is_one(weight) else term * weight
+    if isinstance(weight, Tensor):
+        return torch.addcmul(total, term, weight)
+    return total + term if _is_one(weight) else total + term * weight

@@ -1,0 +1,51 @@
+"""The product of a Toeplitz matrix, from its first column and row as tensors."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from lazyein.formula.expr import working_type
+
+
+@lru_cache(maxsize=256)
+def fast_length(least: int) -> int:
+    """The first even length from `least` on with no prime factor above 5."""
+    odd = (3**a * 5**b for a in range(least.bit_length()) for b in range(least.bit_length() // 2 + 1))
+    return min(part << max(((least - 1) // part).bit_length(), 1) for part in odd)
+
+
+def by_fft(column: Tensor, row: Tensor, rhs: Tensor, height: int) -> Tensor:
+    """The matrix is the corner of a circulant one. `column` and `row` may stop where only zeros follow."""
+    dtype, width = rhs.dtype, rhs.shape[-2]
+    column, row, rhs = (tensor.to(working_type(dtype)) for tensor in (column, row, rhs))
+    length = fast_length(max(height + row.shape[-1] - 1, width + column.shape[-1] - 1))
+    gap = column.new_zeros(()).expand(*column.shape[:-1], length - column.shape[-1] - row.shape[-1] + 1)
+    circulant = torch.cat([column, gap, row[..., 1:].flip(-1)], -1).unsqueeze(-2)
+    forward, inverse = (torch.fft.fft, torch.fft.ifft) if dtype.is_complex else (torch.fft.rfft, torch.fft.irfft)
+    product = inverse(forward(circulant) * forward(rhs.mT, length), length)
+    return product[..., :height].mT.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def by_shifts(column: Tensor, row: Tensor, rhs: Tensor, height: int) -> Tensor:
+    """One pass for each diagonal, which is exact. `column` and `row` stop where only zeros follow."""
+    dtype, width = rhs.dtype, rhs.shape[-2]
+    column, row, rhs = (tensor.to(working_type(dtype)) for tensor in (column, row, rhs))
+    result = column[..., :1, None] * rhs[..., :height, :]
+    if height > width:
+        result = torch.nn.functional.pad(result, (0, 0, 0, height - width))
+    for shift in range(1 - row.shape[-1], column.shape[-1]):
+        if shift:
+            entry = (column if shift > 0 else row)[..., abs(shift), None, None]
+            start, stop = max(shift, 0), min(height, width + shift)
+            _add_product(result[..., start:stop, :], entry, rhs[..., start - shift : stop - shift, :])
+    return result.to(dtype)
+
+
+def _add_product(target: Tensor, a: Tensor, b: Tensor) -> None:
+    if torch._C._are_functorch_transforms_active():  # vmap has no rule for addcmul_
+        target.add_(a * b)
+    else:
+        target.addcmul_(a, b)

@@ -1,0 +1,33 @@
+"""The elementwise product. It is always the exact product of the entries, and keeps what structure survives."""
+
+from __future__ import annotations
+
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.diag import DiagLazyTensor
+from lazyein.lazy.kronecker import KroneckerLazyTensor
+from lazyein.lazy.rescaled import RescaledLazyTensor
+from lazyein.lazy.toeplitz import ToeplitzLazyTensor
+
+
+def hadamard(plain: LazyTensor, a: LazyTensor, b: LazyTensor) -> LazyTensor | None:
+    """A node for `a * b`, whose formula is `plain`, if one with more structure exists."""
+    if not plain.numel() or plain._is_tangled:
+        return None
+    for first, second in ((a, b), (b, a)):
+        if first.shape[-2:] != plain.matrix_shape or not second.ndim:
+            continue
+        if isinstance(first, DiagLazyTensor):  # diag(d) ∘ B = diag(d ∘ diag B)
+            return DiagLazyTensor(first.entries * second.expand(*second.shape[:-2], *plain.matrix_shape)._diagonal())
+        is_vector = second.ndim == 1 or 1 in second.matrix_shape
+        if is_vector and first._route and first._route.is_hidden and plain.dtype.itemsize >= 4:
+            return RescaledLazyTensor(first.to(plain.dtype), second.to(plain.dtype))
+    if a.shape[-2:] != b.shape[-2:]:
+        return None
+    if isinstance(a, ToeplitzLazyTensor) and isinstance(b, ToeplitzLazyTensor):
+        row = None if a.row is None and b.row is None else a._first_row() * b._first_row()
+        reach = min(a._reach[0], b._reach[0]), min(a._reach[1], b._reach[1])
+        return ToeplitzLazyTensor(a.column * b.column, row)._knowing(reach, plain)
+    if isinstance(a, KroneckerLazyTensor) and isinstance(b, KroneckerLazyTensor) and a.dtype == b.dtype:
+        if [f.matrix_shape for f in a.factors] == [f.matrix_shape for f in b.factors] and a.dtype.itemsize >= 4:
+            return KroneckerLazyTensor(*(f * g for f, g in zip(a.factors, b.factors, strict=True)))  # A∘C ⊗ B∘D
+    return None

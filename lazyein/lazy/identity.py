@@ -1,0 +1,48 @@
+"""The identity matrix."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein.errors import ShapeError
+from lazyein.lazy.base import Key, LazyTensor
+from lazyein.lazy.composite import Change
+from lazyein.lazy.diag import DiagLazyTensor
+from lazyein.lazy.keys import count_of, is_whole
+from lazyein.lazy.permutation import PermutationLazyTensor, is_permutation
+
+
+class IdentityLazyTensor(DiagLazyTensor):
+    """The n × n identity, in constant memory."""
+
+    def __init__(self, n: int, dtype: torch.dtype | None = None, device: Any = None) -> None:
+        if n < 0:
+            raise ShapeError(f"the size of an identity cannot be negative, but is {n}.")
+        super().__init__(torch.ones((), dtype=dtype, device=device).expand(n))
+
+    def _rebuilt(self, change: Change) -> LazyTensor:
+        entries = change(self.entries, 1)
+        if entries.ndim > 1:
+            return DiagLazyTensor(entries)
+        return IdentityLazyTensor(len(entries), entries.dtype, entries.device)
+
+    def _product(self, rhs: Tensor) -> Tensor:
+        return rhs.clone()
+
+    def _submatrix(self, rows: Key, cols: Key) -> LazyTensor | None:
+        size = len(self)
+        if isinstance(rows, slice) and isinstance(cols, slice):
+            return IdentityLazyTensor(count_of(rows), self.dtype, self.device) if rows == cols else None
+        if isinstance(rows, Tensor) and is_whole(cols, size) and is_permutation(rows, size):
+            return PermutationLazyTensor(rows, self.dtype)
+        if isinstance(cols, Tensor) and is_whole(rows, size) and is_permutation(cols, size):
+            return PermutationLazyTensor(cols, self.dtype).mT
+        return None
+
+
+def eye(n: int, *, dtype: torch.dtype | None = None, device: Any = None) -> DiagLazyTensor:
+    """The n × n identity, in constant memory."""
+    return IdentityLazyTensor(n, dtype, device)

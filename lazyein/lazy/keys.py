@@ -1,0 +1,31 @@
+"""The keys that `_getitem` takes: a checked slice or a 1-D index tensor for each axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from lazyein.lazy.base import Key, LazyTensor
+from lazyein.tracing.keys import length_of
+
+
+def own_batch(shape: Sequence[int], batch: Sequence[Any], broadcast: Any = 0) -> list[Any]:
+    """A part's share of the batch keys, with `broadcast` on its axes of size 1."""
+    keys = batch[len(batch) - len(shape) :]
+    return [broadcast if size == 1 else key for key, size in zip(keys, shape, strict=True)]
+
+
+def whole(size: int) -> slice:
+    return slice(0, size, 1)
+
+
+def is_whole(key: Key, size: int) -> bool:
+    return isinstance(key, slice) and length_of(key) == size
+
+
+def count_of(key: Key) -> int:
+    return length_of(key) if isinstance(key, slice) else len(key)
+
+
+def submatrix(node: LazyTensor, rows: Key, cols: Key) -> LazyTensor:
+    return node._getitem(*map(whole, node.batch_shape), rows, cols)

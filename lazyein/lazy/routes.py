@@ -1,0 +1,73 @@
+"""What a node's own product takes, and running it within the memory budget."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazyein._options import current_options, options
+from lazyein.formula.expr import working_type
+from lazyein.runtime.memory import budget_for
+
+if TYPE_CHECKING:
+    from lazyein.lazy.base import LazyTensor
+
+
+class Route(NamedTuple):
+    """A way to multiply other than by the entry formula. The figures are for one matrix and one column.
+
+    Attributes:
+        operations: About how many it takes, where the formula takes one for each entry.
+        workspace: How many numbers it holds at once, besides its result.
+        is_hidden: Whether the planner cannot find it in the formula, as it can for a diagonal or a product.
+    """
+
+    operations: int
+    workspace: int
+    is_hidden: bool
+
+
+def route_of(node: LazyTensor) -> Route:
+    """The node's own route, or the figures of its formula."""
+    return node._route or Route(math.prod(node.matrix_shape), 0, is_hidden=False)
+
+
+def workspace_bytes(node: LazyTensor, matrices: int) -> int:
+    """What a product with one column in each of so many matrices holds, its own result included."""
+    return (route_of(node).workspace + max(node.matrix_shape)) * matrices * working_type(node.dtype).itemsize
+
+
+def within_budget(
+    node: LazyTensor, multiply: Callable[[Tensor], Tensor], rhs: Tensor, shape: tuple[int, ...]
+) -> Tensor | None:
+    """`multiply(rhs)`, of this shape, taking as many columns at a time as fit. None if not even one does."""
+    settings = current_options()
+    budget, columns = budget_for(settings, rhs.device), shape[-1]
+    result_bytes, each = math.prod(shape) * node.dtype.itemsize, workspace_bytes(node, math.prod(shape[:-2]))
+    if not route_of(node).workspace:
+        return multiply(rhs)
+    if each * columns < budget:
+        if settings.max_memory is None:
+            return multiply(rhs)
+        with options(max_memory=budget - route_of(node).workspace * math.prod(shape[:-2]) * columns * rhs.itemsize):
+            return multiply(rhs)
+    step = (budget - result_bytes) // 2 // max(each, 1)  # the other half is for the formulas among the parts
+    if step < 1:
+        return None
+    result = None
+    with options(max_memory=budget - result_bytes - step * each):
+        for start in range(0, columns, step):
+            piece = multiply(rhs[..., start : start + step])
+            result = piece.new_empty(shape) if result is None else result
+            result[..., start : start + step] = piece
+    return result
+
+
+def carries_derivatives(tensor: Tensor) -> bool:
+    """Whether a route must treat the tensor's values as variables, whatever they are now."""
+    is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return is_transformed or (tensor.requires_grad and torch.is_grad_enabled())

@@ -1,0 +1,150 @@
+"""Toeplitz matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein.errors import ShapeError
+from lazyein.formula.expr import is_inexact
+from lazyein.lazy.base import Key, LazyTensor
+from lazyein.lazy.composite import Change, Composite, promoted
+from lazyein.lazy.convolution import by_fft, by_shifts, fast_length
+from lazyein.lazy.index import is_inspectable
+from lazyein.lazy.keys import count_of, submatrix, whole
+from lazyein.lazy.non_lazy import lazify, value_of
+from lazyein.lazy.routes import Route, carries_derivatives
+from lazyein.tracing.arrays import broadcast_shapes
+
+# An FFT product of length L does three transforms of about L log₂ L multiply-adds. A pass along one diagonal does L,
+# so the two routes break even at about this many diagonals for each bit of L. An operation count, not a timing.
+DIAGONALS_PER_BIT = 3
+
+
+class ToeplitzLazyTensor(Composite):
+    """A matrix that is constant along each diagonal, from its first column and first row.
+
+    As in SciPy, the corner is `column[0]`, and `row[0]` is ignored. Without `row` the matrix is symmetric, also when
+    it is complex. The last axis of each is the vector; the others are a batch.
+    """
+
+    _copies_entries = True
+
+    def __init__(self, column: LazyTensor | Tensor, row: LazyTensor | Tensor | None = None) -> None:
+        vectors = [lazify(vector) for vector in ([column] if row is None else [column, row])]
+        if not all(vector.ndim for vector in vectors):
+            raise ShapeError("the column and the row of a Toeplitz matrix each need at least one axis.")
+        batch = broadcast_shapes(*(vector.shape[:-1] for vector in vectors))
+        vectors = [v if v.shape[:-1] == batch else v.expand(*batch, v.shape[-1]) for v in promoted(vectors)]
+        self.column: LazyTensor = vectors[0]
+        self.row: LazyTensor | None = None if row is None else vectors[1]
+        super().__init__(*vectors)
+        self._entries: LazyTensor | None = None
+        self._set_reach(*self.matrix_shape)
+
+    def _set_reach(self, below: int, above: int) -> None:
+        """Only the first `below` entries of the column, and the first `above` of the row, can be other than zero."""
+        height, width = self.matrix_shape
+        self._reach = max(min(below, height), 1), max(min(above, width), 1)
+        length, diagonals = height + width, sum(self._reach) - 1
+        if not self.numel() or not (is_inexact(self.dtype) or self._is_narrow(diagonals)):
+            self._route = None  # an FFT would round integers
+        elif self._is_narrow(diagonals):
+            self._route = Route(diagonals * height, length + diagonals, is_hidden=True)
+        else:
+            # Both vectors, the circulant, the padded input, three spectra, the result and the transform's own buffer.
+            length = fast_length(length)
+            self._route = Route(DIAGONALS_PER_BIT * length * length.bit_length(), 8 * length, is_hidden=True)
+
+    def _is_narrow(self, diagonals: int) -> bool:
+        return diagonals <= DIAGONALS_PER_BIT * max(self.matrix_shape).bit_length()
+
+    def _knowing(self, reach: tuple[int, int], entries: LazyTensor | None) -> ToeplitzLazyTensor:
+        """This new node, told its band and a formula of its entries in which the planner can see the masks."""
+        self._set_reach(*reach)
+        if entries is not None:
+            self._entries = entries
+            self._adopt(entries)
+        return self
+
+    def _first_row(self) -> LazyTensor:
+        return self.column if self.row is None else self.row
+
+    def _size(self) -> Sequence[int]:
+        return (*self.column.shape, self._first_row().shape[-1])
+
+    def _dtype(self) -> torch.dtype:
+        return self.column.dtype
+
+    def _get_indices(self, *indices: Any) -> Tensor:
+        *batch, row, col = indices
+        if self._entries is not None:
+            return self._entries[indices]
+        if self.row is None:
+            return self.column[*batch, (row - col).abs()]
+        return torch.where(row >= col, self.column[*batch, row - col], self.row[*batch, col - row])
+
+    def _product(self, rhs: Tensor) -> Tensor:
+        if not rhs.numel():
+            return LazyTensor._matmul(self, rhs)
+        column = _leading(self.column, self._reach[0])
+        row = column if self.row is None else _leading(self.row, self._reach[1])
+        is_narrow = self._is_narrow(column.shape[-1] + row.shape[-1] - 1)
+        return (by_shifts if is_narrow else by_fft)(column, row, rhs, self.shape[-2])
+
+    def _rebuilt(self, change: Change) -> LazyTensor:
+        row = None if self.row is None else change(self.row, 1)
+        entries = None if self._entries is None else change(self._entries, 2)
+        return ToeplitzLazyTensor(change(self.column, 1), row)._knowing(self._reach, entries)
+
+    def _transposed(self) -> LazyTensor:
+        if self.row is None:
+            return self
+        if not self.numel():
+            return super()._transposed()
+        column = torch.cat([self.column[..., :1], self.row[..., 1:]], -1)  # type: ignore[list-item]
+        entries = None if self._entries is None else self._entries.mT
+        return ToeplitzLazyTensor(column, self.column)._knowing(self._reach[::-1], entries)
+
+    def _submatrix(self, rows: Key, cols: Key) -> LazyTensor | None:
+        if not (isinstance(rows, slice) and isinstance(cols, slice) and rows.step == cols.step):
+            return None
+        batch, step, shift = list(map(whole, self.batch_shape)), rows.step, rows.start - cols.start
+        if shift == 0:
+            column = self.column._getitem(*batch, slice(0, (count_of(rows) - 1) * step + 1, step))
+            row = self._first_row()._getitem(*batch, slice(0, (count_of(cols) - 1) * step + 1, step))
+        else:
+            column = LazyTensor._getitem(self, *batch, rows, slice(cols.start, cols.start + 1, 1)).squeeze(-1)
+            row = LazyTensor._getitem(self, *batch, slice(rows.start, rows.start + 1, 1), cols).squeeze(-2)
+        reach = (self._reach[0] - 1 - shift) // step + 1, (self._reach[1] - 1 + shift) // step + 1
+        entries = None if self._entries is None else submatrix(self._entries, rows, cols)
+        return ToeplitzLazyTensor(column, None if self.row is None and rows == cols else row)._knowing(reach, entries)
+
+    def _main_diagonal(self) -> LazyTensor:
+        return self.column[..., :1]
+
+    def _triangle(self, upper: bool) -> LazyTensor:
+        """The upper or lower triangle, which is Toeplitz too."""
+        column, row = self.column, self._first_row()
+        if upper:
+            column, reach = column.unsqueeze(-1).triu().squeeze(-1), (1, self._reach[1])
+        else:
+            row, reach = row.unsqueeze(-2).tril().squeeze(-2), (self._reach[0], 1)
+        return ToeplitzLazyTensor(column, row)._knowing(reach, None)
+
+
+def _leading(vector: LazyTensor, reach: int) -> Tensor:
+    """The first `reach` entries, without trailing zeros if those are constants."""
+    values = value_of(vector if reach == vector.shape[-1] else vector[..., :reach])
+    if is_inspectable(values) and values.is_cpu and not carries_derivatives(values) and not values[..., -1].any():
+        used = values.ne(0).reshape(-1, reach).any(0).nonzero()
+        return values[..., : int(used[-1]) + 1 if len(used) else 1]
+    return values
+
+
+def toeplitz(column: Any, row: Any = None) -> ToeplitzLazyTensor:
+    """The matrix with this first column and first row, constant along each diagonal. Symmetric without `row`."""
+    return ToeplitzLazyTensor(column, row)
