@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
+
 BACKENDS = ("auto", "llvm", "triton", "tiled", "dense")
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -21,6 +23,8 @@ class Options(NamedTuple):
 
     max_memory: int | None = None
     backend: str = "auto"
+    progress: bool | None = None
+    group: Any = None
 
 
 class _State(threading.local):
@@ -40,7 +44,15 @@ def current_options(**changes: Any) -> Options:
         changes["max_memory"] = parse_bytes(changes["max_memory"])
     if changes.get("backend", "auto") not in BACKENDS:
         raise ValueError(f"unknown backend {changes['backend']!r}. Choose one of {', '.join(BACKENDS)}.")
+    if not isinstance(changes.get("progress"), bool | None):
+        raise ValueError(f"progress must be True, False or None, not {changes['progress']!r}.")
+    if changes.get("group") is not None and not _is_process_group(changes["group"]):
+        raise TypeError(f"group must be a torch.distributed process group of this rank, not {changes['group']!r}.")
     return _state.options._replace(**changes)
+
+
+def _is_process_group(value: object) -> bool:
+    return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
 
 
 @contextmanager
@@ -50,6 +62,8 @@ def options(**changes: Any) -> Iterator[None]:
     Args:
         max_memory: Bytes, or text such as "512MB" or "2 GiB". Bounds what an evaluation allocates.
         backend: "auto", "llvm", "triton", "tiled" or "dense".
+        progress: Whether to show a bar. With None, one appears on a terminal or in a notebook after 2 s.
+        group: A `torch.distributed` process group whose ranks share the work. Each must do the same evaluations.
     """
     previous, _state.options = _state.options, current_options(**changes)
     try:

@@ -37,5 +37,13 @@ class StaleTensorError(LazyEinError, RuntimeError):
     """An input changed in place after the lazy tensor was built."""
 
 
+class LimitError(LazyEinError, ValueError):
+    """A formula is larger or deeper than lazyein plans."""
+
+
+class GroupError(LazyEinError, RuntimeError):
+    """The ranks of a group disagree, or one of them has failed."""
+
+
 class BackendError(LazyEinError, RuntimeError):
     """The named backend is missing or cannot run the formula."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ class Opaque:
 
     name: str
     results: tuple[Source, ...]
+    temporaries: int = field(default=0, kw_only=True)  # the bytes that one call was seen to allocate
     is_formula: ClassVar[bool] = True  # whether the `backend` option governs the work that calls it
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -91,6 +92,10 @@ class Derivative(Opaque):
     function: Opaque
     places: tuple[int, ...]
     forward: bool
+
+    def __post_init__(self) -> None:
+        # It runs the function, keeps what that allocates, and allocates about twice as much again.
+        object.__setattr__(self, "temporaries", 3 * self.function.temporaries)
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         count = len(self.places) if self.forward else len(inexact_results(self.function))

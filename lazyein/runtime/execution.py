@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,14 +12,20 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from lazyein._options import Options
+from lazyein._options import options as set_options
+from lazyein._progress import showing, tracked
 from lazyein.backends.tiled.dense import Dense
 from lazyein.formula.checks import Fault
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import FALSE, TRUE, Array, Expr, Program, is_inexact, where
 from lazyein.formula.reductions import reduce_over
+from lazyein.runtime.jobs import size_in_bytes
+from lazyein.runtime.limits import check_limits, too_deep
 from lazyein.runtime.memory import budget_for
 from lazyein.runtime.plan import Plan, Step
 from lazyein.runtime.planner import Context, make_plan
+from lazyein.runtime.ranks import Ranks
+from lazyein.runtime.sharing import exchange_bytes, run_shared, split_of
 from lazyein.runtime.transforms import backward_program, batched_program, forward_program, peaks_of
 
 
@@ -36,21 +42,36 @@ def plan_for(program: Program, tensors: Sequence[Tensor], device: torch.device, 
         moving = frozenset(slot for slot, tensor in enumerate(tensors) if recording and tensor.requires_grad)
     is_addressable = all(type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ for tensor in tensors)
     budget, threads = budget_for(options, device), torch.get_num_threads()
-    return make_plan(program, Context(len(tensors), moving, device, budget, options.backend, threads, is_addressable))
+    context = Context(len(tensors), moving, device, budget, options.backend, threads, is_addressable)
+    check_limits(program)
+    try:
+        return make_plan(program, context)
+    except RecursionError:
+        raise too_deep("index arithmetic or conditions are nested too deeply") from None
 
 
 def run(program: Program, tensors: Sequence[Tensor], device: torch.device, options: Options) -> list[Tensor]:
     """The program's outputs, as new tensors."""
     plan = plan_for(program, tensors, device, options)
+    values, slots = run_steps(plan, plan.steps, tensors, device, options), plan._results
+    return [values[slot].clone() if slot in slots[:place] else values[slot] for place, slot in enumerate(slots)]
+
+
+def run_steps(
+    plan: Plan, steps: Sequence[Step], tensors: Sequence[Tensor], device: torch.device, options: Options
+) -> dict[int, Tensor]:
+    """The inputs, and the results of the plan's first steps, by slot."""
     values = {slot: tensor if tensor.device == device else tensor.to(device) for slot, tensor in enumerate(tensors)}
-    with torch._C._DisableAutocast():  # the formula has already fixed every dtype
+    if options.group is not None:
+        Ranks(options.group).require_agreement(tuple(step._program for step in plan.steps), tensors)
+    # The formula has already fixed every dtype, so autocast has no say.
+    with showing("evaluating", options.progress), torch._C._DisableAutocast():
         if plan._faults and (fault := first_fault(plan._faults, list(values.values()), device, options)):
             raise fault.error()
-        for step in plan.steps:
-            results = _run_step(step, [values[slot] for slot in step._inputs], device, options)
+        for step in tracked(steps, weights=[step._executable.seconds for step in steps]):
+            results = _Running(plan, step, device, options)([values[slot] for slot in step._inputs])
             values.update((slot, results[number]) for slot, number in step._targets)
-    slots = plan._results
-    return [values[slot].clone() if slot in slots[:place] else values[slot] for place, slot in enumerate(slots)]
+    return values
 
 
 def first_fault(
@@ -76,23 +97,50 @@ def _search(condition: Expr) -> Program:
     return (Array((), reduce_over("amax", condition.free, where(condition, TRUE, FALSE))),)
 
 
-def _run_step(step: Step, inputs: list[Tensor], device: torch.device, options: Options) -> Sequence[Tensor]:
-    is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    if isinstance(step._executable, Dense) or not (is_recorded or _is_transformed()):
-        return step._executable.run(inputs)
-    return _Looped.apply(step, device, options, *inputs)
+class _Running:
+    """One step of one evaluation."""
+
+    def __init__(self, plan: Plan, step: Step, device: torch.device, options: Options) -> None:
+        self.plan, self.step, self.device, self.options = plan, step, device, options
+        self.split = None if options.group is None else split_of(step._program, options.group.size())
+
+    def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
+        if isinstance(self.step._executable, Dense) and self.split is None:
+            return self.step._executable.run(inputs)
+        is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+        return _Looped.apply(self, *inputs) if is_recorded or _is_transformed() else self.compute(inputs)
+
+    def compute(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self.split is None:
+            return self.step._executable.run(inputs)
+        program, ranks = self.step._program, Ranks(self.options.group)
+        options = self.within_the_rest(exchange_bytes(program, self.split, ranks.count))._replace(group=None)
+        options = options._replace(backend=options.backend if self.step._follows(options.backend) else "auto")
+        with set_options(group=None):  # a node's own route may evaluate too, and only this rank runs this part
+            return run_shared(program, inputs, self.split, ranks, partial(run, device=self.device, options=options))
+
+    def within_the_rest(self, reserved: int = 0) -> Options:
+        """The options for work that runs while this evaluation's stored values are still held."""
+        steps = self.plan.steps
+        stored = sum(
+            size_in_bytes(s._program[n]) for s in steps for slot, n in s._targets if slot not in self.plan._results
+        )
+        kept = [s._executable.workspace for s in steps if s.strategy == "dense" and s is not self.step]
+        stored = min(stored + sum(kept), self.plan.peak_bytes - self.step._executable.workspace)
+        return self.options._replace(max_memory=max(budget_for(self.options, self.device) - stored - reserved, 1))
 
 
 class _Looped(torch.autograd.Function):
-    """A fused or tiled step. Its derivatives are programs too, so every order of them is planned the same way."""
+    """A fused, tiled or shared step. Its derivatives are programs too, so every order is planned the same way."""
 
     @staticmethod
-    def forward(step: Step, device: torch.device, options: Options, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(step._executable.run(inputs))
+    def forward(running: _Running, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(running.compute(inputs))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        step, ctx.device, ctx.options, *tensors = inputs
+        running, *tensors = inputs
+        step, ctx.device, ctx.options = running.step, running.device, running.within_the_rest()
         ctx.program = step._program
         ctx.constant = _constant_outputs(step._program, len(tensors))
         saved = [*tensors, *(output[number] for number in peaks_of(step._program))]
@@ -103,19 +151,18 @@ class _Looped(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
-        wanted, operands = ctx.needs_input_grad[3:], [*ctx.saved_tensors, *cotangents]
+        wanted, operands = ctx.needs_input_grad[1:], [*ctx.saved_tensors, *cotangents]
         program, slots, owners = backward_program(ctx.program, wanted, tuple(g is not None for g in cotangents))
         gradients: dict[int, Tensor] = {}
-        for owner, term in zip(
-            owners, run(program, [operands[slot] for slot in slots], ctx.device, ctx.options), strict=True
-        ):
+        terms = run(program, [operands[slot] for slot in slots], ctx.device, ctx.options)
+        for owner, term in zip(owners, terms, strict=True):
             gradients[owner] = gradients[owner] + term if owner in gradients else term
         cast = {slot: gradient.to(operands[slot].dtype) for slot, gradient in gradients.items()}
-        return None, None, None, *map(cast.get, range(len(wanted)))
+        return None, *map(cast.get, range(len(wanted)))
 
     @staticmethod
     def jvp(ctx: Any, *directions: Any) -> tuple[Tensor | None, ...]:
-        tangents = directions[3:]
+        tangents = directions[1:]
         program, slots = forward_program(ctx.program, tuple(tangent is not None for tangent in tangents))
         operands = [*ctx.saved_tensors, *tangents]
         results = run(program, [operands[slot] for slot in slots], ctx.device, ctx.options)
@@ -123,10 +170,10 @@ class _Looped(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[tuple[Tensor, ...], int]:
-        step, device, options, *inputs = arguments
-        program = batched_program(step._program, tuple(dim is not None for dim in in_dims[3:]), info.batch_size)
-        moved = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(inputs, in_dims[3:], strict=True)]
-        return tuple(run(program, moved, device, options)), 0
+        running, *inputs = arguments
+        program = batched_program(running.step._program, tuple(dim is not None for dim in in_dims[1:]), info.batch_size)
+        moved = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(inputs, in_dims[1:], strict=True)]
+        return tuple(run(program, moved, running.device, running.options)), 0
 
 
 @lru_cache(maxsize=512)

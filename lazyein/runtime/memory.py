@@ -35,5 +35,6 @@ def _total_memory(device: torch.device) -> int:
 def over_budget(what: str, needed: int, budget: int) -> MemoryBudgetError:
     return MemoryBudgetError(
         f"{what} needs {format_bytes(needed)}, and max_memory is {format_bytes(budget)}. "
-        "Evaluate a slice, a reduction or a product instead, or raise the budget with le.options(max_memory=...)."
+        "Write a large result with .save(path), .blocks() or .evaluate(out=...), evaluate a slice or a reduction of it, "
+        "or set a larger budget with le.options(max_memory=...)."
     )

@@ -39,6 +39,10 @@ class Step:
         """What the step executes: LLVM IR if it is fused, and otherwise its formula."""
         return self._executable.code()
 
+    def _follows(self, backend: str) -> bool:
+        """Whether it runs as that backend would run it. Hoisted work need not."""
+        return self.strategy == ("fused" if backend in ("llvm", "triton") else backend)
+
     def __str__(self) -> str:
         def name(source: Source) -> str:
             return f"t{self._inputs[source.slot]}"

@@ -15,6 +15,7 @@ from lazyein.formula.opaque import Hole, TorchCall, freeze
 from lazyein.formula.walk import seal
 from lazyein.tracing.arrays import build, scalar
 from lazyein.tracing.rules.registry import Invocation, ones
+from lazyein.tracing.trace import Observer
 
 
 def call_whole(name: str, call: Invocation, entrywise: Sequence[Var] | None = None) -> Any:
@@ -30,15 +31,30 @@ def call_whole(name: str, call: Invocation, entrywise: Sequence[Var] | None = No
         return Hole(len(operands) - 1)
 
     function = TorchCall(name, (), call.function, freeze((call.args, list(call.kwargs.items())), hole))
-    example = _example(function, operands)
+    with _Tally() as tally:
+        example = _example(function, operands)
     parts = [example] if isinstance(example, Tensor) else list(example)
     results = tuple(Source(slot, tuple(part.shape[1:]), part.dtype) for slot, part in enumerate(parts))
-    node = Call(replace(function, results=results), [_sealed(array, entrywise is None) for array in operands])
+    function = replace(function, results=results, temporaries=tally.allocated)
+    node = Call(function, [_sealed(array, entrywise is None) for array in operands])
     if entrywise is None:
         arrays = [build(r.shape, lambda indices, r=r: Pick(node, r, indices)) for r in results]  # type: ignore[misc]
     else:
         arrays = [Array(entrywise, Pick(node, result, [ZERO] * len(result.shape))) for result in results]
     return arrays[0] if isinstance(example, Tensor) else type(example)(arrays)
+
+
+class _Tally(Observer):
+    """Adds up the tensors that a function makes on its way to its result."""
+
+    allocated = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view and func is not torch.ops.aten._unsafe_view.default:
+            parts = result if isinstance(result, tuple | list) else [result]
+            self.allocated += sum(part.numel() * part.element_size() for part in parts if isinstance(part, Tensor))
+        return result
 
 
 def _sealed(array: Array, binds_its_axes: bool) -> Array:

@@ -86,16 +86,20 @@ def _set_modes(backward: bool, forward: bool) -> None:
     torch._C._set_fwd_grad_enabled(forward)
 
 
-class _Watcher(TorchDispatchMode):
+class Observer(TorchDispatchMode):
+    """A dispatch mode that starts quickly."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping would import the compiler, which takes seconds
+
+
+class _Watcher(Observer):
     """Sees the ordinary torch calls of an index function, which involve no index and so run only once."""
 
     def __init__(self, watched: list[ref[Tensor]]) -> None:
         super().__init__()
         self.watched = watched
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping would import the compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein._progress import tracked
 from lazyein.backends.llvm.jit import Compiled, compile_module
 from lazyein.backends.llvm.kernel import Header, Kernel
 from lazyein.backends.llvm.primitives import PRIMITIVES
@@ -25,7 +26,7 @@ from lazyein.backends.template import Template, generalise
 from lazyein.backends.tiled.grid import live_fraction
 from lazyein.backends.tiled.merging import Merger, best_of, merge_all
 from lazyein.formula.accumulator import Accumulator
-from lazyein.formula.expr import Apply, Array, Call, Number, volume
+from lazyein.formula.expr import Apply, Array, Call, Number, Read, volume
 from lazyein.formula.ops import OPS
 from lazyein.formula.walk import postorder
 
@@ -36,6 +37,8 @@ MAX_NODES = 2000
 MIN_ITEMS = 32
 MIN_CHUNK_ROWS = 16 * MAX_ROWS
 MAX_COPIES = 16
+# All the lanes finish with this much of a stored matrix before any moves on, so that a mapped file is read once.
+SWEEP_BYTES = 256 * 2**20
 # A tight budget gets narrower vectors, which need smaller buffers.
 MIN_LANES = 8
 # Python regains control, and so notices Ctrl-C, after about this long.
@@ -113,7 +116,8 @@ class Fused:
         )
         affordable = max(1, budget // 2 // max(4 * part_bytes, 1))
         if nest.reduces:
-            wanted = max(MIN_ITEMS // vectors, int(self._work / vectors / SECONDS_PER_LAUNCH), 1)
+            swept = _bytes_swept(nest) // SWEEP_BYTES
+            wanted = max(MIN_ITEMS // vectors, int(self._work / vectors / SECONDS_PER_LAUNCH), swept, 1)
             least = max(MIN_CHUNK_ROWS, nest.topk.rank.size if nest.topk is not None else 0)
             self._chunk_rows = max(-(-nest.row.size // min(wanted, affordable)), least)
         else:
@@ -151,7 +155,7 @@ class Fused:
             words.extend((tensor.data_ptr(), *tensor.stride()))
         for part in parts:
             words.extend((part.data_ptr(), *(() if leading else (0,)), *part.stride()))
-        for first in range(0, self._items, self._launch_items):
+        for first in tracked(range(0, self._items, self._launch_items)):
             words[Header.NEXT_ITEM], words[Header.END_ITEM] = first, min(first + self._launch_items, self._items)
             words[Header.NEXT_SCRATCH] = scratch.data_ptr()
             run_on_threads(worker, words.buffer_info()[0], self._threads)
@@ -178,6 +182,13 @@ class Fused:
         ranks = [len(source.shape) for source in self._kernel.template.inputs]
         kernel = Kernel(self._kernel.template, self._kernel.schedule.lanes)
         return str(kernel.module(self._target, [rank - 1 if rank else None for rank in ranks]))
+
+
+def _bytes_swept(nest: Nest) -> int:
+    """The size of the matrices of which each vector of lanes reads a little from every row."""
+    reads = (node for node in postorder(nest.outputs) if isinstance(node, Read) and nest.row in node.free)
+    swept = {read.source for read in reads if nest.lane in read.args[-1].free}
+    return sum(math.prod(source.shape) * source.dtype.itemsize for source in swept)
 
 
 @lru_cache(maxsize=64)

@@ -36,8 +36,8 @@ from lazyein.formula.walk import postorder
 SHORT_AXIS = 16
 # BLAS sums a matrix-vector product in one pass, which is only accurate enough up to about this length.
 LONGEST_DOT = 2**15
-# What a function that is called whole is assumed to allocate, in multiples of its operands and results.
-CALL_TEMPORARIES = 3
+# What a function that is called whole may allocate unseen, in multiples of its operands and results.
+CALL_TEMPORARIES = 2
 
 
 class Frame(NamedTuple):
@@ -258,7 +258,7 @@ class TorchProgram:
             (batch if arg.free else (), math.prod(v.size for v in arg.binds) * arg.dtype.itemsize) for arg in node.args
         ]
         temporaries = [(variables, size * CALL_TEMPORARIES) for variables, size in [(batch, results), *operands]]
-        return Instruction(node, run, node.args, [(batch, results), *temporaries])
+        return Instruction(node, run, node.args, [(batch, results), (batch, function.temporaries), *temporaries])
 
 
 def _size_of(node: Expr) -> tuple[Sequence[Var], int]:

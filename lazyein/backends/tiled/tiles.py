@@ -10,6 +10,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from lazyein._progress import tracked
 from lazyein.backends.nest import Nest
 from lazyein.backends.tiled import estimates
 from lazyein.backends.tiled.grid import Grid, live_fraction
@@ -94,14 +95,15 @@ class Tiled:
             if nest.reduces:
                 _store(results, nest.outputs, self._reduce(tensors, windows), windows[0])
             else:
-                for window in windows:
+                for window in tracked(windows):
                     _store(results, nest.outputs, self._program(tensors, window), window)
         return results
 
     def _strips(self) -> Iterator[list[Window]]:
         """For each tile of the kept variables, its windows along the rows. There is always at least one."""
         grid, row = self._grid, self._nest.row
-        for numbers in product(*(range(grid.count(var)) for var in self._kept)):
+        counts = [grid.count(var) for var in self._kept]
+        for numbers in tracked(product(*map(range, counts)), math.prod(counts)):
             tiles = dict(zip(self._kept, numbers, strict=True))
             kept = {var: grid.part(var, tile) for var, tile in tiles.items()}
             yield [{**kept, row: grid.part(row, tile)} for tile in grid.live_rows(tiles) or [0]]
@@ -109,7 +111,8 @@ class Tiled:
     def _reduce(self, tensors: Sequence[Tensor], windows: Sequence[Window]) -> State:
         topk = self._nest.topk
         if topk is None:
-            state = merge_all((self._program(tensors, w) for w in windows), partial(self._merger, window=windows[0]))
+            parts = (self._program(tensors, window) for window in tracked(windows))
+            state = merge_all(parts, partial(self._merger, window=windows[0]))
             return [state[field] for field in self._accumulator.results]
 
         def candidates(window: Window) -> State:
@@ -121,14 +124,18 @@ class Tiled:
             values, places = (torch.cat(pair, -1) for pair in zip(first, second, strict=True))
             return best_of(values, places, topk.rank.size, topk.largest)
 
-        return [merge_all(map(candidates, windows), merge)[1].movedim(-1, self._nest.outputs[0].binds.index(topk.rank))]
+        return [
+            merge_all(map(candidates, tracked(windows)), merge)[1].movedim(
+                -1, self._nest.outputs[0].binds.index(topk.rank)
+            )
+        ]
 
     def _scatter(self, tensors: Sequence[Tensor]) -> Tensor:
         (output,) = self._nest.outputs
         wide = torch.float64 if output.dtype == torch.float32 and self._device.type != "mps" else output.dtype
         total = torch.zeros(math.prod(output.shape), dtype=wide, device=self._device)
         for windows in self._strips():
-            for window in windows:
+            for window in tracked(windows):
                 ((values, places),) = self._program(tensors, window)
                 total.index_add_(0, places, values.to(wide))
         return total.to(output.dtype).view(output.shape)

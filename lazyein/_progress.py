@@ -1,0 +1,99 @@
+"""One progress bar for a piece of work, however many loops it has inside one another."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# Unless a bar was asked for, work that ends sooner shows none.
+DELAY_SECONDS = 2.0
+
+
+class _Work:
+    """A bar, and the share of it that the innermost running loop stands for."""
+
+    def __init__(self, label: str, delay: float) -> None:
+        self.label, self.began, self.delay = label, time.monotonic(), delay
+        self.start, self.width = 0.0, 1.0
+        self.bar: Any = None
+
+    def reach(self, fraction: float) -> None:
+        if self.bar is None and time.monotonic() - self.began >= self.delay:
+            from tqdm.auto import tqdm  # 50 ms that most programs never need
+
+            layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+            self.bar = tqdm(desc=self.label, total=1.0, initial=fraction, bar_format=layout, leave=False)
+        if self.bar is not None:
+            self.bar.update(max(min(fraction, 1.0) - self.bar.n, 0.0))
+
+
+class _State(threading.local):
+    work: _Work | None = None
+
+
+_state = _State()
+
+
+def _is_interactive() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+@contextmanager
+def showing(label: str, wanted: bool | None) -> Iterator[None]:
+    """Let the loops inside move a bar. Within other work, they move that work's bar."""
+    if _state.work is not None:
+        yield
+        return
+    delay = 0.0 if wanted else DELAY_SECONDS if wanted is None and _is_interactive() else float("inf")
+    _state.work = work = _Work(label, delay)
+    try:
+        yield
+    finally:
+        _state.work = None
+        if work.bar is not None:
+            work.bar.close()
+
+
+def tracked(items: Iterable[T], count: int | None = None, weights: Sequence[float] | None = None) -> Iterable[T]:
+    """The items, with the bar moving on as each is finished. `weights` says how long each takes."""
+    work = _state.work
+    if work is None:
+        return items
+    if weights is not None:
+        whole = sum(weights)
+        return _advancing(work, items, (weight / whole for weight in weights))
+    total = max(len(items) if count is None and isinstance(items, Sized) else count or 1, 1)
+    return _advancing(work, items, (1 / total for _ in range(total)))
+
+
+def _advancing(work: _Work, items: Iterable[T], shares: Iterator[float]) -> Iterator[T]:
+    start, width = work.start, work.width
+    try:
+        done = start
+        for item in items:
+            work.start, work.width = done, width * next(shares, 0.0)
+            done += work.width
+            yield item
+            work.reach(done)
+    finally:
+        work.start, work.width = start, width
+
+
+@contextmanager
+def converging(label: str, wanted: bool | None) -> Iterator[Any]:
+    """For work of unknown length. It yields a function that takes the fraction done; inner loops do not move the bar."""
+    with showing(label, wanted):
+        work = _state.work
+        assert work is not None
+        start, width = work.start, work.width
+        work.width = 0.0
+        try:
+            yield lambda fraction: work.reach(start + width * fraction)
+        finally:
+            work.width = width

@@ -1,0 +1,116 @@
+"""Talking to the other ranks of a process group, so that trouble on one ends in an error on all."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _functorch
+
+from lazyein.errors import GroupError
+from lazyein.formula.expr import Call, Program
+from lazyein.formula.walk import postorder
+
+# Inputs are compared by this many entries each, spread evenly...
+SAMPLED_ENTRIES = 256
+# ...and to this relative tolerance, since machines of different kinds round differently.
+SAMPLE_TOLERANCE = 1e-3
+LONGEST_PAUSE_SECONDS = 0.01
+
+
+class Ranks:
+    def __init__(self, group: Any) -> None:
+        self._group, self.rank, self.count = group, dist.get_rank(group), dist.get_world_size(group)
+        on_gpu = dist.get_backend(group) == "nccl"
+        self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+    def share(self, size: int, rank: int | None = None) -> range:
+        """A rank's part of a range, by default this one's."""
+        rank = self.rank if rank is None else rank
+        return range(size * rank // self.count, size * (rank + 1) // self.count)
+
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's tensor of this shape. They travel as bytes, so any dtype will do."""
+        flat = tensor.contiguous().view(-1).view(torch.uint8).to(self._device)
+        received = [torch.empty_like(flat) for _ in range(self.count)]
+        self._wait(lambda: dist.all_gather(received, flat, self._group, async_op=True))
+        return [part.to(tensor.device).view(tensor.dtype).view(tensor.shape) for part in received]
+
+    def _wait(self, start: Callable[[], Any]) -> None:
+        try:
+            work, began = start(), time.monotonic()
+            while not work.is_completed():  # a plain wait would not notice Ctrl-C
+                time.sleep(min((time.monotonic() - began) / 10, LONGEST_PAUSE_SECONDS))
+            work.wait()
+        except RuntimeError as error:
+            raise GroupError(f"another rank has died or stopped answering: {error}") from error
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Work that each rank does alone. If it raises on one, it raises on all."""
+        try:
+            yield
+        except Exception:
+            self.gather(torch.tensor([True]))
+            raise
+        failed = [rank for rank, flag in enumerate(self.gather(torch.tensor([False]))) if flag.item()]
+        if failed:
+            raise GroupError(f"rank {failed[0]} failed in its share of the work. Its own error says why.")
+
+    def require_agreement(self, programs: tuple[Program, ...], tensors: Sequence[Tensor]) -> None:
+        """Raise on every rank unless all are about to run these programs on the same inputs."""
+        with torch._C._DisableFuncTorch(), torch.no_grad():
+            samples = sum(
+                ((slot + 1) * _sample(tensor) for slot, tensor in enumerate(tensors)), torch.zeros(2).double()
+            )
+            first, *others = self.gather(torch.cat([torch.tensor([_digest(programs)], dtype=torch.float64), samples]))
+            for rank, other in enumerate(others, 1):
+                if other[0] != first[0]:
+                    raise GroupError(
+                        f"ranks 0 and {rank} are evaluating different expressions, or have planned them differently. "
+                        "Every rank must do the same evaluations, in the same order, with the same max_memory."
+                    )
+                if (other[1:] - first[1:]).abs().max() > SAMPLE_TOLERANCE * first[1].abs():
+                    raise GroupError(
+                        f"ranks 0 and {rank} have different inputs. Seed them alike, or broadcast the inputs."
+                    )
+
+
+@lru_cache(maxsize=256)
+def _digest(programs: tuple[Program, ...]) -> int:
+    """48 bits, which a float64 holds, that are the same in every process."""
+    nodes = list(postorder(output for program in programs for output in program))
+    place = {node: number for number, node in enumerate(nodes)}
+    rows = [
+        (
+            node.function.name if isinstance(node, Call) else node.label,
+            node.dtype,
+            [place[arg] for arg in node.args],
+            [var.label for var in node.binds],
+        )
+        for node in nodes
+    ]
+    return int.from_bytes(hashlib.blake2b(repr(rows).encode(), digest_size=6).digest())
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """The size of some of its entries, and a signed mix of them."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    count = min(tensor.numel(), SAMPLED_ENTRIES)
+    places = torch.arange(count) * (tensor.numel() // max(count, 1))
+    picked = (
+        tensor.detach()[torch.unravel_index(places, tensor.shape)]
+        if tensor.ndim and count
+        else tensor.detach().flatten()
+    )
+    values = (picked.real if picked.is_complex() else picked).cpu().double().nan_to_num(0, 0, 0)
+    values = values / values.abs().sum().clamp_min(1e-300) * (1 + values.abs().sum().log1p())  # all tensors count alike
+    return torch.stack([values.abs().sum(), values @ torch.arange(count).double().sin()])

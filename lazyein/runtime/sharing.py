@@ -1,0 +1,82 @@
+"""One step, shared among the ranks of a group. Every rank ends with the whole result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, reduce
+
+import torch
+from torch import Tensor
+
+from lazyein.backends.tiled.merging import Merger, merge_all
+from lazyein.formula.accumulator import Accumulator
+from lazyein.formula.expr import Array, Call, Program, Reduce, Scatter, Var
+from lazyein.formula.walk import operations, postorder
+from lazyein.runtime.jobs import size_in_bytes
+from lazyein.runtime.ranks import Ranks
+from lazyein.runtime.slicing import restrict
+
+# With less arithmetic than this, each rank does a step itself sooner than it could hear from the others.
+MIN_OPERATIONS, OPERATIONS_PER_ENTRY = 10_000, 100
+# An axis is shared out if it gives each rank this many entries. Otherwise a reduced one is, and the parts are merged.
+MIN_SHARE = 64
+
+Runner = Callable[[Program, Sequence[Tensor]], Sequence[Tensor]]
+
+
+@lru_cache(maxsize=256)
+def split_of(program: Program, ranks: int) -> Var | None:
+    """The variable whose range the ranks divide, if sharing the step is worth it."""
+    entries = sum(math.prod(output.shape) for output in program)
+    has_own_route = any(isinstance(node, Call) and not node.function.is_formula for node in postorder(program))
+    if ranks == 1 or has_own_route or operations(program) < max(MIN_OPERATIONS, OPERATIONS_PER_ENTRY * entries):
+        return None
+    axes = [var for var in program[0].binds if var.role in ("lane", "row", "outer")]
+    axis = max((var for var in axes if all(var in output.binds for output in program)), key=_size, default=None)
+    body = program[0].body
+    rows = [var for var in body.binds if var.role == "row" and isinstance(body, Reduce)]
+    if rows and (axis is None or axis.size < min(MIN_SHARE * ranks, rows[0].size)):
+        axis = rows[0]
+    return axis if axis is not None and axis.size >= ranks else None
+
+
+def _size(var: Var) -> int:
+    return var.size
+
+
+def run_shared(program: Program, tensors: Sequence[Tensor], var: Var, ranks: Ranks, run: Runner) -> Sequence[Tensor]:
+    """`run` evaluates a program on this rank alone."""
+    part = ranks.share(var.size)
+    accumulator = None
+    if var not in program[0].binds:
+        accumulator = Accumulator([output for output in program if isinstance(output, Array)])
+        program = accumulator.fields
+    with ranks.together():
+        values = run(*restrict(program, {var: part}, tensors))
+    if accumulator is not None:
+        values = [
+            v + part.start if f.body.label in ("argmax", "argmin") else v for v, f in zip(values, program, strict=True)
+        ]
+        states = zip(*map(ranks.gather, values), strict=True)
+        state = merge_all(states, Merger(accumulator, values[0].device))
+        return [state[field] for field in accumulator.results]
+    if isinstance(program[0], Scatter):
+        return [reduce(torch.add, ranks.gather(values[0]))]
+    return [
+        _joined(value, output.binds.index(var), var.size, ranks) for value, output in zip(values, program, strict=True)
+    ]
+
+
+def _joined(value: Tensor, axis: int, size: int, ranks: Ranks) -> Tensor:
+    padded = value.new_zeros((*value.shape[:axis], -(-size // ranks.count), *value.shape[axis + 1 :]))
+    padded.narrow(axis, 0, value.shape[axis]).copy_(value)
+    parts = ranks.gather(padded)
+    return torch.cat([part.narrow(axis, 0, len(ranks.share(size, rank))) for rank, part in enumerate(parts)], axis)
+
+
+def exchange_bytes(program: Program, var: Var, ranks: int) -> int:
+    """What a rank allocates in order to join the parts."""
+    size = sum(map(size_in_bytes, program))
+    is_cut = isinstance(program[0], Array) and var in program[0].binds
+    return size + 2 * size // ranks if is_cut else 3 * size * (ranks + 2)
