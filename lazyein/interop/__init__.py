@@ -1,1 +1,37 @@
-"""Conversions."""
+"""Conversions to and from SciPy and linear_operator. Neither is imported until it is needed."""
+
+import importlib
+import sys
+from typing import Any
+
+from lazyein.lazy import LazyTensor
+from lazyein.lazy.non_lazy import CONVERTERS
+
+__all__: list[str] = []
+
+# For each library that may be loaded, the module here that converts its objects.
+_ADAPTERS = {"scipy.sparse": "lazyein.interop.scipy", "linear_operator": "lazyein.interop.linear_operator"}
+
+
+def _adapter(library: str) -> Any:
+    return importlib.import_module(_ADAPTERS[library])
+
+
+def _from_library(value: Any) -> LazyTensor | None:
+    converted = (_adapter(library).to_lazy(value) for library in _ADAPTERS if library in sys.modules)
+    return next((lazy for lazy in converted if lazy is not None), None)
+
+
+def to_scipy(self: LazyTensor) -> Any:
+    """This matrix as a `scipy.sparse.linalg.LinearOperator`."""
+    return _adapter("scipy.sparse").from_lazy(self)
+
+
+def to_linear_operator(self: LazyTensor) -> Any:
+    """This matrix, or batch of them, as a differentiable `linear_operator.LinearOperator`."""
+    return _adapter("linear_operator").from_lazy(self)
+
+
+CONVERTERS.append(_from_library)
+for _method in (to_scipy, to_linear_operator):
+    setattr(LazyTensor, _method.__name__, _method)
