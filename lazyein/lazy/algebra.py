@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from lazyein.errors import ShapeError
-from lazyein.formula.expr import Number
+from lazyein.formula.expr import HALF_TYPES, Number
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.composite import Composite, promoted
@@ -54,7 +54,7 @@ def _add(plain: LazyTensor, a: Any, b: Any, alpha: Any = 1, sign: int = 1) -> La
     """A number, a row or a column is a term too, if that spares a structure beside it."""
     matrices = [term for term in (a, b) if _is_matrix_of(plain, term)]
     if len(matrices) < 2:
-        if not matrices or not matrices[0]._route or matrices[0]._is_stored or plain.dtype.itemsize < 4:
+        if not matrices or not matrices[0]._route or matrices[0]._is_stored or plain.dtype in HALF_TYPES:
             return None
         a, b = (term if term is matrices[0] else _spread(term, plain) for term in (a, b))
     b = cast(b, plain.dtype)
@@ -77,7 +77,7 @@ def _mul(plain: LazyTensor, a: Any, b: Any) -> LazyTensor | None:
         if _is_matrix_of(plain, base) and is_scale(factor):
             return ScaledLazyTensor(base, factor)
     if isinstance(a, LazyTensor) and isinstance(b, LazyTensor):
-        return hadamard(plain, a, b)
+        return None if (found := hadamard(plain, a, b)) is None else plain._passing_on(found)
     return None
 
 
@@ -112,7 +112,7 @@ def _conj(plain: LazyTensor, input: LazyTensor) -> LazyTensor | None:
         return None
     if isinstance(input, ScaledLazyTensor):
         factor = input.factor.conj() if isinstance(input.factor, LazyTensor) else input.factor.conjugate()
-        return ScaledLazyTensor(input.base.conj(), factor, input.divides)
+        return input._passing_on(ScaledLazyTensor(input.base.conj(), factor, input.divides))
     return input._passing_on(input._rebuilt(lambda part, _: part.conj()))
 
 

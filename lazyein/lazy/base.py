@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -13,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyein._options import current_options
+from lazyein._options import current_options, options
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Array, is_inexact
 from lazyein.lazy.columns import entry_by_products
 from lazyein.lazy.linking import link
-from lazyein.lazy.node import Node, common_device
+from lazyein.lazy.node import MAX_DEPTH, Node, common_device, walk
 from lazyein.lazy.routes import Route
 from lazyein.runtime.execution import plan_for, run
 from lazyein.runtime.plan import Plan
@@ -73,7 +74,7 @@ class LazyTensor(Node):
 
     def _t_matmul(self, rhs: Tensor) -> Tensor:
         """`self.mT @ rhs`, where `rhs` has at least two axes."""
-        return DEFAULTS["product"](DEFAULTS["transpose"](self), rhs)
+        return DEFAULTS["product"](DEFAULTS["derive"](Tensor.transpose, self, -2, -1), rhs)
 
     def _transpose_nonbatch(self) -> LazyTensor:
         return DEFAULTS["transpose"](self)
@@ -114,6 +115,18 @@ class LazyTensor(Node):
     def _has_own_product(self) -> bool:
         return self._route is not None
 
+    def _has_own_t_matmul(self) -> bool:
+        return type(self)._t_matmul is not LazyTensor._t_matmul
+
+    def _only_multiplies(self) -> bool:
+        return type(self)._get_indices is LazyTensor._get_indices
+
+    def _has_shortcuts(self) -> bool:
+        return self._has_shortcut_below or self._assembles or (self._route is not None and self._route.is_hidden)
+
+    def _prepare(self) -> None:
+        """Whatever must be computed before the tree is linked, in a node that `_needs_preparing`."""
+
     def _quad_form_derivative(self, left: Tensor, right: Tensor) -> tuple[Tensor | None, ...]:
         """The gradient of `(left * (self @ right)).sum()` for each of the node's tensors. Integer ones get None."""
         tensors = self._tensors()
@@ -129,7 +142,7 @@ class LazyTensor(Node):
         return trace_entry(self._get_indices, self.shape, f"{type(self).__name__}._get_indices")
 
     def _dtype(self) -> torch.dtype:
-        if type(self)._get_indices is not LazyTensor._get_indices:
+        if not self._only_multiplies():
             return self._formula()[0].dtype
         dtypes = [operand.dtype for operand in self._operands if is_inexact(operand.dtype)]
         return reduce(torch.promote_types, dtypes) if dtypes else torch.get_default_dtype()
@@ -141,15 +154,23 @@ class LazyTensor(Node):
 
     @cached_property
     def shape(self) -> torch.Size:
-        return torch.Size(self._size())
+        return torch.Size(self._fact("shape", self._size))
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        return self._dtype()
+        return self._fact("dtype", self._dtype)
 
     @cached_property
     def device(self) -> torch.device:
-        return self._device()
+        return self._fact("device", self._device)
+
+    def _fact(self, name: str, find: Callable[[], Any]) -> Any:
+        """In a large tree the children's facts are settled first, from the leaves up, so that nothing recurses."""
+        if self._visits > MAX_DEPTH:
+            for node in walk([self], lambda node: [child for child in node._children() if name not in vars(child)]):
+                if node is not self:
+                    getattr(node, name)
+        return find()
 
     @property
     def requires_grad(self) -> bool:
@@ -198,7 +219,8 @@ class LazyTensor(Node):
 
     def explain(self, **options: Any) -> Plan:
         """What `evaluate` would do. Nothing is computed or compiled."""
-        plan = plan_for(*link([self]), self.device, current_options(**options))
+        with _setting(options):
+            plan = plan_for(*link([self], shortcuts=True), self.device, current_options())
         return replace(plan, _tree=self._tree())
 
     def item(self) -> Any:
@@ -255,4 +277,12 @@ def evaluate(*tensors: LazyTensor, **options: Any) -> tuple[Tensor, ...]:
             raise TypeError(f"evaluate() takes lazy tensors, not a {type(tensor).__name__}. See le.lazify.")
         tensor._check_fresh()
     device = common_device(tensors) or torch.device("cpu")
-    return tuple(run(*link(tensors), device, current_options(**options)))
+    with _setting(options):
+        for node in walk([tensor for tensor in tensors if tensor._needs_preparing]):
+            node._prepare()
+        return tuple(run(*link(tensors, shortcuts=True), device, current_options()))
+
+
+def _setting(changes: dict[str, Any]) -> AbstractContextManager[None]:
+    """The options also hold for the evaluations that the nodes' own routes start."""
+    return options(**changes) if changes else nullcontext()

@@ -13,8 +13,8 @@ from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.cat import concatenate, share_of
 from lazyein.lazy.composite import Change, Composite, as_matrices
 from lazyein.lazy.keys import count_of, own_batch, submatrix
-from lazyein.lazy.non_lazy import value_of
-from lazyein.lazy.routes import Route, route_of
+from lazyein.lazy.non_lazy import NonLazyTensor, value_of
+from lazyein.lazy.routes import Route, is_transformed, route_of
 from lazyein.tracing.arrays import broadcast_shapes
 
 
@@ -42,8 +42,30 @@ class BlockDiagLazyTensor(Composite):
         tops, lefts = (accumulate((block.shape[axis] for block in self.blocks), initial=0) for axis in (-2, -1))
         return list(zip(self.blocks, tops, lefts, strict=False))
 
+    def _stacked(self) -> Tensor | None:
+        """The blocks as one tensor, without a copy, if they are evenly spaced constants in one, as from `unbind`."""
+        tensors = [block.tensor for block in self.blocks if isinstance(block, NonLazyTensor)]
+        if len(tensors) < max(len(self.blocks), 2) or is_transformed() or self.batch_shape or not self.numel():
+            return None
+        first, step = tensors[0], tensors[1].storage_offset() - tensors[0].storage_offset()
+        if step < 0 or type(first) is not Tensor or first._base is None:
+            return None
+
+        def layout(tensor: Tensor, place: int) -> tuple[Any, ...]:
+            start = tensor.storage_offset() - place * step
+            return id(tensor._base), tensor.shape, tensor.stride(), start, tensor.is_conj(), tensor.is_neg()
+
+        expected = layout(first, 0)
+        if any(tensor.requires_grad or layout(tensor, place) != expected for place, tensor in enumerate(tensors)):
+            return None
+        return first.as_strided((len(tensors), *first.shape), (step, *first.stride()))
+
     def _get_indices(self, *indices: Any) -> Tensor:
         *batch, row, col = indices
+        if (stack := self._stacked()) is not None:
+            _, height, width = stack.shape
+            entry = stack[row // height, row % height, col % width]
+            return torch.where(row // height == col // width, entry, torch.zeros_like(entry))
         entry = torch.zeros_like(row, dtype=self.dtype)
         for block, top, left in self._placed():
             height, width = block.matrix_shape
@@ -54,6 +76,8 @@ class BlockDiagLazyTensor(Composite):
         return entry
 
     def _product(self, rhs: Tensor) -> Tensor:
+        if (stack := self._stacked()) is not None:
+            return (stack @ rhs.unflatten(-2, (len(stack), stack.shape[-1]))).flatten(-3, -2)
         batch = broadcast_shapes(self.batch_shape, rhs.shape[:-2])
         pieces = rhs.expand(*batch, -1, -1).split([block.shape[-1] for block in self.blocks], -2)
         return torch.cat([block._matmul(piece) for block, piece in zip(self.blocks, pieces, strict=True)], -2)
@@ -86,6 +110,8 @@ class BlockDiagLazyTensor(Composite):
     def _main_diagonal(self) -> LazyTensor | None:
         if any(block.shape[-2] != block.shape[-1] for block in self.blocks):
             return None
+        if (stack := self._stacked()) is not None:
+            return NonLazyTensor(stack.diagonal(0, -2, -1)).flatten()
         diagonals = [block._diagonal() for block in self.blocks]
         if self.batch_shape:
             diagonals = [diagonal.expand(*self.batch_shape, -1) for diagonal in diagonals]

@@ -12,26 +12,19 @@ from torch import Tensor
 from lazyein.formula.expr import Call, Pick, Source
 from lazyein.formula.opaque import Opaque
 from lazyein.formula.walk import seal
+from lazyein.lazy.blueprint import Blueprint, take_apart
 from lazyein.tracing.arrays import scalar
 from lazyein.tracing.trace import current_trace
 from lazyein.tracing.value import Value
 
 
-class _Slot:
-    """Stands where a node had a tensor, so that cached plans keep no tensor alive."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _Columns(Opaque):
     """From a column number and the node's tensors to that column."""
 
     is_formula: ClassVar[bool] = False
-    hollow: Any
+    blueprint: Blueprint
     width: int
-    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return (self._columns(tensors[0][None], tensors[1:])[0],)
@@ -42,22 +35,16 @@ class _Columns(Opaque):
         return (self._columns(tensors[0], tensors[1:]),)  # one product, which need not work under vmap
 
     def _columns(self, numbers: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-        node = self.hollow._map_tensors(lambda slot: tensors[slot.number], leaf=_Slot)
         units = torch.arange(self.width, device=numbers.device)[:, None] == numbers
-        return node._matmul(units.to(self.results[0].dtype)).movedim(-1, 0)
+        return self.blueprint.build(tensors)._matmul(units.to(self.results[0].dtype)).movedim(-1, 0)
 
 
 def entry_by_products(node: Any, indices: Sequence[Any]) -> Value:
     trace = current_trace()
     assert trace is not None
-    tensors: list[Tensor] = []
-
-    def take_out(tensor: Tensor) -> _Slot:
-        tensors.append(tensor)
-        return _Slot(len(tensors) - 1)
-
+    blueprint, tensors = take_apart(node)
     *others, column = (index.array.body for index in indices)
     result = Source(0, tuple(node.shape[:-1]), node.dtype)
-    function = _Columns(type(node).__name__, (result,), node._map_tensors(take_out), node.shape[-1])
+    function = _Columns(type(node).__name__, (result,), blueprint, node.shape[-1])
     call = Call(function, [scalar(column), *(seal(trace.read(tensor)) for tensor in tensors)])
     return Value(scalar(Pick(call, result, others)), trace)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from operator import mul
+
+from lazyein.formula.expr import HALF_TYPES
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.kronecker import KroneckerLazyTensor
@@ -19,7 +22,7 @@ def hadamard(plain: LazyTensor, a: LazyTensor, b: LazyTensor) -> LazyTensor | No
         if isinstance(first, DiagLazyTensor):  # diag(d) ∘ B = diag(d ∘ diag B)
             return DiagLazyTensor(first.entries * second.expand(*second.shape[:-2], *plain.matrix_shape)._diagonal())
         is_vector = second.ndim == 1 or 1 in second.matrix_shape
-        if is_vector and first._route and first._route.is_hidden and plain.dtype.itemsize >= 4:
+        if is_vector and first._route and first._route.is_hidden and plain.dtype not in HALF_TYPES:
             return RescaledLazyTensor(first.to(plain.dtype), second.to(plain.dtype))
     if a.shape[-2:] != b.shape[-2:]:
         return None
@@ -27,7 +30,12 @@ def hadamard(plain: LazyTensor, a: LazyTensor, b: LazyTensor) -> LazyTensor | No
         row = None if a.row is None and b.row is None else a._first_row() * b._first_row()
         reach = min(a._reach[0], b._reach[0]), min(a._reach[1], b._reach[1])
         return ToeplitzLazyTensor(a.column * b.column, row)._knowing(reach, plain)
-    if isinstance(a, KroneckerLazyTensor) and isinstance(b, KroneckerLazyTensor) and a.dtype == b.dtype:
-        if [f.matrix_shape for f in a.factors] == [f.matrix_shape for f in b.factors] and a.dtype.itemsize >= 4:
-            return KroneckerLazyTensor(*(f * g for f, g in zip(a.factors, b.factors, strict=True)))  # A∘C ⊗ B∘D
+    if isinstance(a, KroneckerLazyTensor) and isinstance(b, KroneckerLazyTensor) and _factors_align(a, b):
+        return KroneckerLazyTensor(*map(mul, a.factors, b.factors))  # (A ⊗ B) ∘ (C ⊗ D) = (A ∘ C) ⊗ (B ∘ D)
     return None
+
+
+def _factors_align(a: KroneckerLazyTensor, b: KroneckerLazyTensor) -> bool:
+    """Half types are left out, since regrouping their products would show in the result."""
+    shapes = [[factor.matrix_shape for factor in node.factors] for node in (a, b)]
+    return shapes[0] == shapes[1] and a.dtype == b.dtype and a.dtype not in HALF_TYPES

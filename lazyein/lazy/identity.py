@@ -13,6 +13,7 @@ from lazyein.lazy.composite import Change
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.keys import count_of, is_whole
 from lazyein.lazy.permutation import PermutationLazyTensor, is_permutation
+from lazyein.lazy.zero import ZeroLazyTensor
 
 
 class IdentityLazyTensor(DiagLazyTensor):
@@ -35,6 +36,8 @@ class IdentityLazyTensor(DiagLazyTensor):
     def _submatrix(self, rows: Key, cols: Key) -> LazyTensor | None:
         size = len(self)
         if isinstance(rows, slice) and isinstance(cols, slice):
+            if rows.stop <= cols.start or cols.stop <= rows.start:
+                return ZeroLazyTensor((count_of(rows), count_of(cols)), self.dtype, self.device)
             return IdentityLazyTensor(count_of(rows), self.dtype, self.device) if rows == cols else None
         if isinstance(rows, Tensor) and is_whole(cols, size) and is_permutation(rows, size):
             return PermutationLazyTensor(rows, self.dtype)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lazyein.formula.expr import HALF_TYPES
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.formula import ExpressionLazyTensor, lower_call
-from lazyein.lazy.non_lazy import lazify
+from lazyein.lazy.non_lazy import lazify, value_of
+from lazyein.lazy.routes import Route
 from lazyein.tracing.keys import check_range, plain_key
 from lazyein.tracing.rules.indexing import items_by_axis
 
@@ -23,6 +25,50 @@ class IndexLazyTensor(ExpressionLazyTensor):
         self.base = lazify(base)
         self.indices = tuple(checked_key(self.base.shape, indices))
         super().__init__(*lower_call(operator.getitem, self.base, self.indices))
+        self._route = None
+        if (route := self.base._route) and self._is_submatrix() and self.dtype not in HALF_TYPES:
+            operations = route.operations + sum(self.matrix_shape) + sum(self.base.matrix_shape)
+            if operations < min(self.matrix_shape.numel(), self.base.matrix_shape.numel()):
+                workspace = route.workspace + sum(self.base.matrix_shape) + 4 * max(self.matrix_shape)
+                self._route = Route(operations, workspace, is_hidden=True)
+
+    def _is_submatrix(self) -> bool:
+        """Whether it takes some rows and, independently, some columns of each matrix."""
+        if not self.ndim == self.base.ndim == len(self.indices) or self.batch_shape != self.base.batch_shape:
+            return False
+        *batch, rows, cols = (None if isinstance(i, slice) else getattr(i, "shape", ()) for i in self.indices)
+        height, width = self.matrix_shape
+        layouts = [
+            (None, None),
+            ((height,), None),
+            (None, (width,)),
+            ((height, 1), (width,)),
+            ((height, 1), (1, width)),
+        ]
+        return all(item is None for item in batch) and (rows, cols) in layouts
+
+    def _has_own_product(self) -> bool:
+        return self._route is not None and not self._is_tangled
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self._through(self.base._matmul, rhs, -1, -2) if self._has_own_product() else super()._matmul(rhs)
+
+    def _t_matmul(self, rhs: Tensor) -> Tensor:
+        return self._through(self.base._t_matmul, rhs, -2, -1) if self._has_own_product() else super()._t_matmul(rhs)
+
+    def _through(self, multiply: Callable[[Tensor], Tensor], rhs: Tensor, inner: int, outer: int) -> Tensor:
+        """A[p][:, q] v = (A w)[p], where each row of v is added to w at its place in q."""
+        spread = rhs.new_zeros(*rhs.shape[:-2], self.base.shape[inner], rhs.shape[-1])
+        return multiply(spread.index_add(-2, self._places(inner), rhs)).index_select(-2, self._places(outer))
+
+    def _places(self, axis: int) -> Tensor:
+        item, size = self.indices[axis], self.base.shape[axis]
+        if isinstance(item, slice):
+            return torch.arange(item.start, item.stop, item.step, device=self.device)
+        places = value_of(lazify(item)).flatten().to(self.device, torch.int64)
+        if is_inspectable(places):
+            check_range(int(places.min()), int(places.max()), self.ndim + axis, size)
+        return places % size
 
 
 def checked_key(shape: Sequence[int], key: Any) -> list[Any]:
@@ -30,7 +76,8 @@ def checked_key(shape: Sequence[int], key: Any) -> list[Any]:
     items = plain_key(shape, key)
     for axis, item in items_by_axis(items):
         if is_inspectable(item) and item.numel():
-            check_range(*map(int, torch.aminmax(item)), axis, shape[axis])
+            low, high = torch.aminmax(item)
+            check_range(int(low), int(high), axis, shape[axis])
     return items
 
 

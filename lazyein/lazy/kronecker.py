@@ -31,9 +31,9 @@ class KroneckerLazyTensor(Composite):
     def __init__(self, *factors: LazyTensor | Tensor) -> None:
         self.factors = as_matrices(factors, "the factors of a Kronecker product")
         merged = [f for part in self.factors for f in (part.factors if type(part) is KroneckerLazyTensor else [part])]
+        super().__init__(*self.factors)
         if len(merged) <= MAX_MERGED_FACTORS:
             self.factors = tuple(merged)
-        super().__init__(*self.factors)
         operations, workspace, length = 0, 0, self.shape[-1]
         for factor in (self.factors[place] for place in self._order()) if self.numel() else ():
             route, columns = route_of(factor), length // factor.shape[-1]

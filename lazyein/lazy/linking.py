@@ -11,21 +11,24 @@ from torch import Tensor
 from lazyein.formula.expr import Array, Expr, Pick, Read, Source, Var, volume
 from lazyein.formula.walk import body_at, rewrite, seal
 from lazyein.lazy.node import Node, walk
+from lazyein.lazy.shortcuts import Shortcuts
 from lazyein.tracing.operands import Operands
 
 # Reading a lazy tensor along its own axes this many times over costs more than storing it and gathering.
 MAX_REPEATS = 2
 
 
-def link(roots: Sequence[Any]) -> tuple[tuple[Array, ...], list[Tensor]]:
+def link(roots: Sequence[Any], shortcuts: bool = False) -> tuple[tuple[Array, ...], list[Tensor]]:
     """Each root's formula, with the formulas of the lazy tensors that it reads written in, and the tensors by slot.
 
+    With `shortcuts`, the formulas call the nodes' own routes where those pay for evaluating these roots.
     Nothing is kept for next time: a node's `_get_indices` may compute with its tensors.
     """
     formulas: dict[int, tuple[Array, Sequence[Any]]] = {}
+    planner = Shortcuts(roots) if shortcuts and any(root._has_shortcuts() for root in roots) else None
 
     def read_by(node: Any) -> list[Any]:
-        formulas[id(node)] = node._formula()
+        formulas[id(node)] = node._formula() if planner is None else planner.formula_of(node)
         return [operand for operand in formulas[id(node)][1] if isinstance(operand, Node)]
 
     tensors, linked = Operands(), {}

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from lazyein.lazy import algebra, conversion, extremes, structural
 from lazyein.lazy.base import DEFAULTS, LazyTensor
+from lazyein.lazy.cached import cache
 from lazyein.lazy.cat import concatenate
 from lazyein.lazy.formula import derive
 from lazyein.lazy.index import select_along_axes
+from lazyein.lazy.rearrangement import rearrange
 from lazyein.lazy.transposed import TransposedLazyTensor
 from lazyein.tracing.lowering import (
     BINARY_OPERATORS,
@@ -77,7 +79,7 @@ def dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
         if is_torch and name in JOINS:
             return JOINS[name](*args, **kwargs)
         if is_torch and name in REARRANGEMENTS and args:
-            return structural.rearrange(function, *args, **kwargs)
+            return rearrange(function, *args, **kwargs)
         if is_torch and (name in DERIVED or name in REARRANGEMENTS or is_pointwise(name)):
             plain = derive(function, *args, **kwargs)
             structured = algebra.structured(name, plain, args[::-1] if swapped else args, kwargs)
@@ -127,6 +129,7 @@ def _install() -> None:
         ),
         "__getattr__": _pointwise_method,
         "__getitem__": _method(operator.getitem),
+        "cache": cache,
     }
     for name in (*REARRANGEMENTS, *DERIVED, *SPECIAL.keys() - {"getitem"}):
         member = getattr(Tensor, name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 from weakref import ref
@@ -32,6 +33,9 @@ class Node(Readable):
     _is_associative: ClassVar[bool] = False
     # How deep a recursion over the tree goes, and how many calls it makes.
     _depth = _visits = 1
+    _has_shortcut_below = False
+    # Whether it, or a node below it, has something to do before it is evaluated.
+    _needs_preparing = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._operands: tuple[Any, ...] = ()
@@ -47,6 +51,12 @@ class Node(Readable):
                 is_merged = self._is_associative and type(child) is type(self)
                 self._depth = max(self._depth, child._depth + (not is_merged))
                 self._visits = min(self._visits + child._visits, 2**62)
+                self._has_shortcut_below |= child._has_shortcuts()
+                self._needs_preparing |= child._needs_preparing
+
+    def _has_shortcuts(self) -> bool:
+        """Whether this node, or one below it, has a route that a formula may call."""
+        return self._has_shortcut_below
 
     @cached_property
     def _is_tangled(self) -> bool:
@@ -106,23 +116,25 @@ class Node(Readable):
         def convert(value: Any) -> Any:
             if isinstance(value, leaf) and id(value) not in done:
                 done[id(value)] = function(value)
-            if type(value) in (list, tuple):
-                return type(value)(map(convert, value))
-            if type(value) is dict:
-                return {key: convert(item) for key, item in value.items()}
             return device if device is not None and isinstance(value, torch.device) else done.get(id(value), value)
 
         for node in walk([self]):
             done[id(node)] = copy = object.__new__(type(node))
-            Node.__setstate__(copy, {name: convert(value) for name, value in node._own_state().items()})
+            Node.__setstate__(copy, mapped(node._own_state(), convert))
         return done[id(self)]
 
     def _own_state(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name not in _TRANSIENT}
 
     def __getstate__(self) -> dict[str, Any]:
-        self._check_fresh()
         return self._own_state()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A flat list of nodes, children first, since pickle and deepcopy would recurse on a tree."""
+        self._check_fresh()
+        nodes = list(walk([self]))
+        places = {id(node): Place(number) for number, node in enumerate(nodes)}
+        return _restore, ([(type(n), mapped(n.__getstate__(), lambda x: places.get(id(x), x))) for n in nodes],)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -144,7 +156,32 @@ class Node(Readable):
 
 
 # What is recomputed, and so is neither stored nor carried over to a tree of other tensors.
-_TRANSIENT = ("_versions", "_origin", "shape", "dtype", "device")
+_TRANSIENT = ("_versions", "_origin", "shape", "dtype", "device", "_is_tangled")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Stands for a node, in a flat list of them."""
+
+    number: int
+
+
+def _restore(records: list[tuple[type[Node], dict[str, Any]]]) -> Node:
+    nodes: list[Node] = []
+    for kind, state in records:
+        node = object.__new__(kind)
+        node.__setstate__(mapped(state, lambda value: nodes[value.number] if isinstance(value, Place) else value))
+        nodes.append(node)
+    return nodes[-1]
+
+
+def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    """The function applied to a value, or throughout its lists, tuples and dicts."""
+    if type(value) in (list, tuple):
+        return type(value)([mapped(item, function) for item in value])
+    if type(value) is dict:
+        return {key: mapped(item, function) for key, item in value.items()}
+    return function(value)
 
 
 def _operands_among(values: Iterable[Any]) -> Iterator[Any]:

@@ -42,11 +42,14 @@ def workspace_bytes(node: LazyTensor, matrices: int) -> int:
 
 
 def within_budget(
-    node: LazyTensor, multiply: Callable[[Tensor], Tensor], rhs: Tensor, shape: tuple[int, ...]
+    node: LazyTensor, multiply: Callable[[Tensor], Tensor], rhs: Tensor, shape: tuple[int, ...], share: int = 1
 ) -> Tensor | None:
-    """`multiply(rhs)`, of this shape, taking as many columns at a time as fit. None if not even one does."""
+    """`multiply(rhs)`, of this shape, taking as many columns at a time as fit in `1 / share` of the budget.
+
+    None if not even one column fits.
+    """
     settings = current_options()
-    budget, columns = budget_for(settings, rhs.device), shape[-1]
+    budget, columns = budget_for(settings, rhs.device) // share, shape[-1]
     result_bytes, each = math.prod(shape) * node.dtype.itemsize, workspace_bytes(node, math.prod(shape[:-2]))
     if not route_of(node).workspace:
         return multiply(rhs)
@@ -67,7 +70,11 @@ def within_budget(
     return result
 
 
+def is_transformed() -> bool:
+    """Whether this runs under torch.func or forward-mode autograd, where `requires_grad` does not tell all."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def carries_derivatives(tensor: Tensor) -> bool:
     """Whether a route must treat the tensor's values as variables, whatever they are now."""
-    is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    return is_transformed or (tensor.requires_grad and torch.is_grad_enabled())
+    return (tensor.requires_grad and torch.is_grad_enabled()) or is_transformed()

@@ -1,4 +1,4 @@
-"""Operations that go through a node's hooks, and so keep its structure: indexing, products and changes of shape."""
+"""Operations that go through a node's hooks, and so keep its structure: indexing and products."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
-from lazyein.formula.expr import Read, Var
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.formula import derive
 from lazyein.lazy.index import IndexLazyTensor, checked_key, is_inspectable
 from lazyein.lazy.matmul import MatmulLazyTensor, check_product
 from lazyein.lazy.node import common_device
 from lazyein.lazy.non_lazy import lazify
+from lazyein.lazy.routes import within_budget
 from lazyein.runtime.memory import budget_for, over_budget
+from lazyein.tracing.arrays import broadcast_shapes
 from lazyein.tracing.operands import from_numpy
 
 
@@ -60,53 +61,23 @@ def matmul(left: Any, right: Any) -> Any:
     if lazy.ndim == 1:
         return product_by_formula(left, right)
     if lazy is left:
-        return left._matmul(right) if right.ndim > 1 else left._matmul(right[:, None]).squeeze(-1)
-    return right._t_matmul(left.mT).mT if left.ndim > 1 else right._t_matmul(left[:, None]).squeeze(-1)
+        multiply, other = lazy._matmul, right if right.ndim > 1 else right[:, None]
+    else:
+        multiply, other = lazy._t_matmul, left.mT if left.ndim > 1 else left[:, None]
+    result = multiply(other) if lazy._route is None else _by_route(lazy, multiply, other, lazy is right)
+    if result is None:
+        return product_by_formula(left, right)
+    return result.squeeze(-1) if min(left.ndim, right.ndim) == 1 else result if lazy is left else result.mT
+
+
+def _by_route(node: LazyTensor, multiply: Callable[[Tensor], Tensor], rhs: Tensor, transposed: bool) -> Tensor | None:
+    """None if the node's own route does not fit the budget, and its formula may."""
+    shape = (*broadcast_shapes(node.batch_shape, rhs.shape[:-2]), node.shape[-1 if transposed else -2], rhs.shape[-1])
+    with torch._C._DisableAutocast():  # as for a formula, every dtype is fixed already
+        return within_budget(node, multiply, rhs, shape)
 
 
 def product_by_formula(left: Any, right: Any) -> Tensor:
-    return derive(torch.matmul, left, right).evaluate()
-
-
-def rearrange(function: Callable[..., Any], base: LazyTensor, *args: Any, **kwargs: Any) -> LazyTensor:
-    """A change of shape, made by the node's own hooks if it leaves the matrix whole."""
-    plain = derive(function, base, *args, **kwargs)
-    read, axes = plain._array.body, list(plain._array.binds)
-    if not isinstance(read, Read) or not all(
-        isinstance(i, Var) or n == 1 for i, n in zip(read.args, base.shape, strict=True)
-    ):
-        return plain
-    # Where each of the node's axes went. One of size 1 is in no formula, and is None here.
-    places = [axes.index(index) if isinstance(index, Var) else None for index in read.args]
-    count = len(axes)
-
-    def is_at(targets: list[int | None]) -> bool:
-        return all(place in (None, target) for place, target in zip(places, targets, strict=True))
-
-    own = list(range(base.ndim))
-    if plain.shape == base.shape and is_at([*own]):
-        return base
-    if min(base.ndim, count) < 2:
-        return plain
-    if plain.shape == (*base.batch_shape, *base.matrix_shape[::-1]) and is_at([*own[:-2], *own[:-3:-1]]):
-        return base._passing_on(base._transpose_nonbatch())
-    if (
-        plain.matrix_shape != base.matrix_shape
-        or places[-2] not in (None, count - 2)
-        or places[-1] not in (None, count - 1)
-    ):
-        return plain
-    if count >= base.ndim and is_at([axis + count - base.ndim for axis in own]):
-        return base._passing_on(base._expand_batch(plain.batch_shape))
-    if plain.numel() != base.numel() or not base.numel():
-        return plain
-    for dim in own[:-2]:
-        if count == base.ndim - 1 and plain.shape == base.shape[:dim] + base.shape[dim + 1 :]:
-            if is_at([axis - (axis > dim) for axis in own]):
-                return base._passing_on(base._squeeze_batch(dim))
-    if count == base.ndim:
-        units = iter(axis for axis in own[:-2] if places[axis] is None)
-        return base._passing_on(
-            base._permute_batch(*(places.index(p) if p in places else next(units) for p in own[:-2]))
-        )
-    return plain
+    """Never by a side's own route, which may be what asks for this."""
+    sides = (derive(Tensor.clone, x) if isinstance(x, LazyTensor) and x._route else x for x in (left, right))
+    return derive(torch.matmul, *sides).evaluate()

@@ -1,0 +1,113 @@
+"""A lazy tensor that keeps its value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein._options import current_options
+from lazyein.formula.expr import Array, Program
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.linking import link
+from lazyein.lazy.non_lazy import NonLazyTensor
+from lazyein.lazy.routes import Route, is_transformed
+from lazyein.runtime.execution import run
+from lazyein.tracing.operands import Operands
+
+
+class _Memory:
+    """The value, without its history, and whether it had one. Copies of a node share this."""
+
+    value: Tensor | None = None
+    has_history = False
+
+
+class CachedLazyTensor(LazyTensor):
+    """`base`, computed whole when it is first needed, and read from memory after that."""
+
+    _needs_preparing = True
+
+    def __init__(self, base: LazyTensor) -> None:
+        super().__init__(base)
+        self.base, self._memory = base, _Memory()
+        self._route = Route(base.matrix_shape.numel(), 0, is_hidden=False) if base.ndim > 1 else None
+
+    @cached_property
+    def _memory(self) -> _Memory:
+        """A tree of other tensors starts without a value."""
+        return _Memory()
+
+    def _own_state(self) -> dict[str, Any]:
+        return {name: value for name, value in super()._own_state().items() if name != "_memory"}
+
+    def _size(self) -> Sequence[int]:
+        return self.base.shape
+
+    def _dtype(self) -> torch.dtype:
+        return self.base.dtype
+
+    def _prepare(self) -> None:
+        if self._memory.value is None and not is_transformed():
+            with torch.inference_mode(False), torch.no_grad():  # so that it can take part in autograd later
+                self._memory.has_history = self.base.requires_grad
+                self._memory.value = self.base.evaluate()
+
+    def _recalled(self) -> Tensor | None:
+        """The value, attached to the inputs anew, so that each use can have a backward pass of its own."""
+        value = self._memory.value
+        if value is None or is_transformed():
+            return None
+        if not (self._memory.has_history or any(tensor.requires_grad for tensor in self._tensors())):
+            return value
+        with torch.enable_grad():
+            program, tensors = link([self.base])
+            return _Recall.apply(value, program, current_options(), *tensors) if self.base.requires_grad else value
+
+    def _over_dense_tensors(self) -> LazyTensor:
+        return self if (value := self._recalled()) is None else NonLazyTensor(value)
+
+    def _formula(self) -> tuple[Array, Sequence[Any]]:
+        value = self._recalled()
+        operand = self.base if value is None else value
+        return Operands().read(operand), [operand]
+
+    def _get_indices(self, *indices: Any) -> Any:
+        return self[indices]
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        self._prepare()
+        return self.base._matmul(rhs) if (value := self._recalled()) is None else value @ rhs
+
+    def _t_matmul(self, rhs: Tensor) -> Tensor:
+        self._prepare()
+        return self.base._t_matmul(rhs) if (value := self._recalled()) is None else value.mT @ rhs
+
+
+class _Recall(torch.autograd.Function):
+    """A value that is known already, with the derivatives of the program that gave it."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, program: Program, options: Any, *tensors: Tensor) -> Tensor:
+        ctx.program, ctx.options = program, options
+        ctx.save_for_backward(*tensors)
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        is_recorded, wanted = torch.is_grad_enabled(), ctx.needs_input_grad[3:]
+        with torch.enable_grad():
+            # Aliases keep one input's gradient apart from that of another which was computed from it.
+            aliases = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
+            (value,) = run(ctx.program, aliases, cotangent.device, ctx.options)
+        moving = [alias for alias, is_wanted in zip(aliases, wanted, strict=True) if is_wanted]
+        found = iter(torch.autograd.grad(value, moving, cotangent, create_graph=is_recorded, allow_unused=True))
+        return None, None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+
+
+def cache(input: LazyTensor) -> LazyTensor:
+    """The same tensor, which keeps its value once that is computed. Gradients are as without it."""
+    return input if isinstance(input, CachedLazyTensor | NonLazyTensor) else CachedLazyTensor(input)

@@ -1,0 +1,224 @@
+"""Writing the nodes' own routes into a formula, where enough of their entries are wanted for that to pay.
+
+A sum Σₖ A[i, k] f(k) becomes a call of `A._matmul`, whether it came from `@`, `sum`, `einsum` or `le.sum`. A node
+that is wanted whole may become a call of its `_assembled`. A few entries of either come from the entry formula.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from operator import mul
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from lazyein._options import current_options
+from lazyein.formula.expr import HALF_TYPES, Array, Call, Const, Expr, Pick, Read, Reduce, Source, Var, free_in, volume
+from lazyein.formula.opaque import Opaque
+from lazyein.formula.walk import body_at, compact, operands_of, postorder, rewrite, seal
+from lazyein.lazy.blueprint import Blueprint, take_apart
+from lazyein.lazy.node import Node
+from lazyein.lazy.routes import within_budget, workspace_bytes
+from lazyein.runtime.memory import budget_for
+from lazyein.tracing.arrays import build, indices_of
+from lazyein.tracing.operands import Operands
+
+# A call must fit the budget in one piece. The planner counts its operands and its result three times each, and
+# they are stored up to three times more.
+COPIES = 6
+# A route within a formula may take the budget divided by this.
+SHARE = 2
+
+
+@dataclass(frozen=True)
+class _Product(Opaque):
+    """From a right-hand side and a node's tensors to the node's product, or that of its transpose."""
+
+    is_formula: ClassVar[bool] = False
+    blueprint: Blueprint
+    transposed: bool
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        node, rhs = self.blueprint.build(tensors[1:]), tensors[0]
+        multiply = node._t_matmul if self.transposed else node._matmul
+        result = within_budget(node, multiply, rhs, self.results[0].shape, SHARE)
+        return (multiply(rhs) if result is None else result,)
+
+
+@dataclass(frozen=True)
+class _Assembly(Opaque):
+    """From a node's tensors to all its entries."""
+
+    is_formula: ClassVar[bool] = False
+    blueprint: Blueprint
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return (self.blueprint.build(tensors)._assembled(),)
+
+
+class Shortcuts:
+    """Gives nodes their formulas, each after one that reads it, and so knows about how many entries are wanted."""
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self._wanted = {id(root): root.numel() for root in roots}
+        self._largest = max(self._wanted.values())
+        self._budget = budget_for(current_options(), roots[0].device)
+
+    def formula_of(self, node: Any) -> tuple[Array, Sequence[Any]]:
+        wanted = min(self._wanted.get(id(node), 0), node.numel())
+        if self._is_worth_assembling(node, wanted):
+            return _assembly_of(node)
+        array, operands = node._formula()
+        if any(isinstance(operand, Node) and _hides_product(operand) for operand in operands):
+            array, operands = self._with_products(array, operands, wanted)
+        for read in _reads(array):
+            key = id(operands[read.source.slot])
+            self._wanted[key] = self._wanted.get(key, 0) + _times_computed(read, array, wanted)
+        return array, operands
+
+    def _is_worth_assembling(self, node: Any, wanted: int) -> bool:
+        """Not on the way to a much smaller result, since a reduction need never store the node."""
+        if not node._assembles or not 0 < node.numel() <= 2 * min(wanted, self._largest) or node._is_tangled:
+            return False
+        return self._fits(node, node.numel() * node.dtype.itemsize)
+
+    def _fits(self, node: Any, arrays: int, workspace: int = 0) -> bool:
+        inputs = sum(tensor.numel() * tensor.itemsize for tensor in node._tensors() if tensor.layout == torch.strided)
+        return COPIES * arrays + 2 * inputs + workspace <= self._budget
+
+    def _with_products(self, array: Array, operands: Sequence[Any], wanted: int) -> tuple[Array, Sequence[Any]]:
+        slots = list(operands)
+
+        def read_tensor(tensor: Tensor) -> Array:
+            slots.append(tensor)
+            source = Source(len(slots) - 1, tuple(tensor.shape), tensor.dtype)
+            return seal(build(source.shape, lambda indices: Read(source, indices)))
+
+        def shorten(total: Expr) -> Expr:
+            if not (isinstance(total, Reduce) and total.kind == "sum"):
+                return total
+            for found in _products_in(total):
+                node = slots[found.read.source.slot]
+                if isinstance(node, Node) and _hides_product(node) and self._pays(node, found, array, wanted):
+                    blueprint, tensors = take_apart(node)
+                    return found.as_call(node, blueprint, [read_tensor(t) for t in tensors], self._budget // SHARE)
+            return total
+
+        (shortened,), used = _compact(rewrite([array], shorten))
+        return shortened, [slots[slot] for slot in used]
+
+    def _pays(self, node: Any, found: _FoundProduct, array: Array, wanted: int) -> bool:
+        vectors, total = found.vectors, found.total
+        if not vectors or not node.numel() or (found.transposed and not node._has_own_t_matmul()):
+            return False
+        sums = _times_computed(total, array, wanted)
+        is_mostly_wanted = 2 * sums >= vectors * found.height
+        if not (
+            is_mostly_wanted or vectors * node._route.operations < sums * total.var.size or node._only_multiplies()
+        ):
+            return False
+        arrays = vectors * sum(node.matrix_shape) * node.dtype.itemsize
+        all_columns, one_column = workspace_bytes(node, vectors), workspace_bytes(node, vectors // found.width)
+        room = self._budget // SHARE
+        return min(all_columns, 2 * one_column + arrays) < room and self._fits(node, arrays, min(all_columns, room))
+
+
+@dataclass(frozen=True)
+class _FoundProduct:
+    """`total` is Σₖ A[batch, row, k] rhs(batch, k, columns), or the same with A transposed."""
+
+    total: Reduce
+    read: Read  # of A
+    transposed: bool
+    inner: Var
+    rhs: Expr
+    columns: tuple[Var, ...]
+
+    @property
+    def height(self) -> int:
+        return self.read.source.shape[-1 if self.transposed else -2]
+
+    @property
+    def width(self) -> int:
+        return self.columns[-1].size if self.columns else 1
+
+    @property
+    def vectors(self) -> int:
+        return volume(self.columns) * math.prod(self.read.source.shape[:-2])
+
+    def as_call(self, node: Any, blueprint: Blueprint, tensors: Sequence[Array], room: int) -> Expr:
+        """The last of the columns' variables is the column, and the others are further batch axes in front."""
+        *extra, column = self.columns or (Var("unit", 0, 1),)
+        batch = [i if isinstance(i, Var) else Var("unit", 1 + n, 1) for n, i in enumerate(self.read.args[:-2])]
+        axes = [*extra, *batch, self.inner, column]
+        shape = (*(var.size for var in (*extra, *batch)), self.height, column.size)
+        result = Source(0, shape, node.dtype)
+        # With less room than all the columns would take, they go a few at a time.
+        temporaries = min(workspace_bytes(node, self.vectors), room)
+        function = _Product(type(node).__name__, (result,), blueprint, self.transposed, temporaries=temporaries)
+        rhs = seal(Array(axes, self.rhs))
+        stored = build(rhs.shape, lambda indices: _stored(rhs, indices))
+        call = Call(function, [seal(stored), *tensors])
+        row = self.read.args[-1 if self.transposed else -2]
+        whole = seal(build(shape, lambda indices: Pick(call, result, indices)))
+        return _stored(whole, [*indices_of([*extra, *batch]), row, *indices_of([column])]).to(self.total.dtype)
+
+
+@lru_cache(maxsize=1024)
+def _products_in(total: Reduce) -> tuple[_FoundProduct, ...]:
+    inner = Var("shortcut", 0, total.var.size)
+    factors = [_unwidened(factor) for factor in operands_of(body_at(total, inner), "mul")]
+    found = []
+    for place, read in enumerate(factors):
+        if not isinstance(read, Read) or len(read.args) < 2 or inner not in read.args[-2:]:
+            continue
+        transposed, others = read.args[-1] is not inner, factors[:place] + factors[place + 1 :]
+        batch, row = read.args[:-2], read.args[-1 if transposed else -2]
+        own = [index for index in batch if isinstance(index, Var)]
+        sizes = [index.size if isinstance(index, Var) else 1 for index in (*batch, inner)]
+        is_whole = sizes == [*read.source.shape[:-2], read.source.shape[-2 if transposed else -1]]
+        is_apart = len({*own, inner}) == len(own) + 1 and set(row.free).isdisjoint((*own, inner, *free_in(others)))
+        is_one_type = all(f.dtype == read.dtype for f in others) and (read.dtype not in HALF_TYPES or len(others) < 2)
+        if is_whole and is_apart and is_one_type:
+            rhs = reduce(mul, others) if others else Const(1, read.dtype)
+            columns = tuple(var for var in rhs.free if var is not inner and var not in own)
+            found.append(_FoundProduct(total, read, transposed, inner, rhs, columns))
+    return tuple(found)
+
+
+def _unwidened(factor: Expr) -> Expr:
+    return factor.args[0] if factor.label == "cast" and factor.args[0].dtype in HALF_TYPES else factor
+
+
+def _stored(array: Array, indices: Sequence[Expr]) -> Expr:
+    """An entry of an array that is computed once, in a step of its own."""
+    return Pick(array, Source(0, array.shape, array.dtype), indices)
+
+
+def _assembly_of(node: Any) -> tuple[Array, Sequence[Any]]:
+    blueprint, tensors = take_apart(node)
+    operands, result = Operands(), Source(0, tuple(node.shape), node.dtype)
+    call = Call(_Assembly(type(node).__name__, (result,), blueprint), [seal(operands.read(t)) for t in tensors])
+    whole = seal(build(result.shape, lambda indices: Pick(call, result, indices)))
+    return build(result.shape, lambda indices: _stored(whole, indices)), operands.items
+
+
+def _hides_product(node: Any) -> bool:
+    return node._route is not None and node._route.is_hidden and node._has_own_product()
+
+
+def _times_computed(part: Expr, array: Array, wanted: int) -> int:
+    """For how many values of its variables a part of the array's formula is needed, if so many entries are."""
+    return min(volume(part.free), wanted * volume(var for var in part.free if var not in array.binds))
+
+
+@lru_cache(maxsize=4096)
+def _reads(array: Array) -> list[Read]:
+    return [node for node in postorder([array]) if isinstance(node, Read)]
+
+
+_compact = lru_cache(maxsize=1024)(compact)
