@@ -3,30 +3,47 @@
 The property tests replay the same examples on every run. To search further, from fresh seeds:
 
     LAZYEIN_EXAMPLES=2000 pytest tests/properties
+
+Triton kernels run on the GPU if there is one, and otherwise in Triton's interpreter. LAZYEIN_SHARD=2/8 runs the third
+eighth of the tests, for machines without pytest-xdist.
 """
 
+import importlib.util
 import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import lazyein as le
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.backends import COMPILERS, prepare_triton  # noqa: E402
+
 EXAMPLES = os.environ.get("LAZYEIN_EXAMPLES")
 
-settings.register_profile(
-    "lazyein",
-    max_examples=int(EXAMPLES or 15),
-    derandomize=not EXAMPLES,
-    deadline=None,
-    database=None,
-    print_blob=True,
-    suppress_health_check=[HealthCheck.too_slow, HealthCheck.data_too_large],
-)
-settings.load_profile("lazyein")
+prepare_triton()
+collect_ignore = [] if "triton" in COMPILERS else ["backends/triton"]
+
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "lazyein",
+        max_examples=int(EXAMPLES or 15),
+        derandomize=not EXAMPLES,
+        deadline=None,
+        database=None,
+        print_blob=True,
+        suppress_health_check=[HealthCheck.too_slow, HealthCheck.data_too_large],
+    )
+    settings.load_profile("lazyein")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    shard, shards = map(int, os.environ.get("LAZYEIN_SHARD", "0/1").split("/"))
+    items[:] = items[shard::shards]
 
 
 @pytest.fixture(autouse=True)
@@ -34,21 +51,21 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["llvm", "tiled", "dense"])
+@pytest.fixture(params=[*COMPILERS, "tiled", "dense"])
 def backend(request):
     """Force each backend in turn: left alone, the planner sends every small problem to the dense one."""
     with le.options(backend=request.param):
         yield request.param
 
 
-@pytest.fixture(params=["llvm", "tiled"])
+@pytest.fixture(params=[*COMPILERS, "tiled"])
 def streaming_backend(request):
     """Force each backend that never stores the whole array."""
     with le.options(backend=request.param):
         yield request.param
 
 
-@pytest.fixture(params=["llvm", "tiled"])
+@pytest.fixture(params=[*COMPILERS, "tiled"])
 def small_budget(request):
     """The streaming backends under a budget so tight that a 65 × 203 array takes many tiles."""
     with le.options(backend=request.param, max_memory="48KB"):

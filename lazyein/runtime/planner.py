@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
 
 from lazyein._options import format_bytes
-from lazyein.backends.llvm.fused import Fused
 from lazyein.backends.nest import Executable, Nest, Refusal
 from lazyein.backends.tiled.dense import Dense
 from lazyein.backends.tiled.tiles import Tiled
+from lazyein.backends.triton.fallback import FusedOrTiled
+from lazyein.backends.triton.products import widened_from
 from lazyein.errors import BackendError
 from lazyein.formula.checks import make_safe
 from lazyein.formula.derivatives import varying
-from lazyein.formula.expr import Program, volume
+from lazyein.formula.expr import Array, Expr, Program, volume
 from lazyein.formula.simplify import simplify
 from lazyein.formula.walk import compact, postorder
 from lazyein.runtime.grouping import group_jobs
@@ -42,6 +43,32 @@ class Context(NamedTuple):
     is_addressable: bool  # whether the inputs are plain memory, as kernels need
 
 
+class _HalfReadingSplitter(Splitter):
+    """Stores no float32 copy of a half-precision value: tensor cores take the value as it is."""
+
+    def _stored(self, array: Array, indices: Sequence[Expr], parent_pairs: int) -> Expr | None:
+        return None if widened_from(array.body) else super()._stored(array, indices, parent_pairs)
+
+
+def _compiler(context: Context) -> str | None:
+    """The backend whose kernels are among the candidates."""
+    if context.backend == "auto":
+        return "llvm" if context.device.type == "cpu" else "triton"
+    return context.backend if context.backend in ("llvm", "triton") else None
+
+
+def _kernel(name: str, nest: Nest, context: Context, room: int, is_forced: bool) -> Executable:
+    if not context.is_addressable:
+        raise Refusal("an input is a tensor subclass without memory of its own")
+    if name == "triton":
+        return FusedOrTiled(nest, context.device, room, is_forced, on_failure=make_plan.cache_clear)
+    try:  # on first use, so that a machine that only runs GPU kernels needs no llvmlite
+        from lazyein.backends.llvm.fused import Fused
+    except ModuleNotFoundError as error:
+        raise Refusal(f"{error.name} is not installed") from error
+    return Fused(nest, context.device, room, context.threads)
+
+
 @lru_cache(maxsize=512)
 def make_plan(program: Program, context: Context) -> Plan:
     result_bytes = sum(size_in_bytes(output) for output in program)
@@ -49,7 +76,8 @@ def make_plan(program: Program, context: Context) -> Plan:
         shapes = " and ".join(str(output.shape) for output in program)
         raise over_budget(f"a result of shape {shapes}", result_bytes, context.budget)
     program, faults = make_safe(program)
-    splitter = Splitter(context.slots, allowance=(context.budget - result_bytes) // 2)
+    kind = _HalfReadingSplitter if _compiler(context) == "triton" else Splitter
+    splitter = kind(context.slots, allowance=(context.budget - result_bytes) // 2)
     results = tuple(splitter.result(output) for output in simplify(program, bool(context.differentiable)))
     groups = [(group, group.nest) for group in group_jobs(splitter.jobs)]
     held = sum(size_in_bytes(output) for _, nest in groups for output in nest.outputs)
@@ -78,22 +106,11 @@ def _choose(nest: Nest, context: Context, held: int, is_core: bool, differentiab
     if dense.strategy == "structured" and dense.workspace <= room:
         return dense, "both factors are stored"
 
-    def fused() -> Executable:
-        if not context.is_addressable:
-            raise Refusal("an input is a tensor subclass without memory of its own")
-        return Fused(nest, device, room, context.threads)
-
-    def triton() -> Executable:
-        raise Refusal("this version has no GPU kernels")
-
-    makers: dict[str, Callable[[], Executable]] = {"dense": lambda: dense, "tiled": lambda: Tiled(nest, device, room)}
-    makers |= {"llvm": fused, "triton": triton}
     is_forced = is_core and context.backend != "auto" and dense.strategy != "structured"
-    names = (
-        [context.backend]
-        if is_forced
-        else ["dense", "tiled", *(["llvm"] if context.backend in ("auto", "llvm") else [])]
-    )
+    makers: dict[str, Callable[[], Executable]] = {"dense": lambda: dense, "tiled": lambda: Tiled(nest, device, room)}
+    if (compiler := _compiler(context)) is not None:
+        makers[compiler] = partial(_kernel, compiler, nest, context, room, is_forced)
+    names = [context.backend] if is_forced else list(makers)
     fitting, verdicts, least = {}, {}, None
     for name in names:
         try:

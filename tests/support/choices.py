@@ -1,19 +1,25 @@
 """Property tests over generators that are written as plain functions of `choose(options)`."""
 
+import inspect
+import os
 import random
 
-from hypothesis import example, given
-from hypothesis import strategies as st
+import pytest
+
+try:
+    import hypothesis
+    from hypothesis import strategies as st
+except ImportError:
+    hypothesis = None
 
 
 def for_all(generate, spread):
     """Run a test of one argument on `spread` fixed, independent results of `generate`, and then under Hypothesis.
 
     Hypothesis shrinks what fails, but spends most of a short run on variations of a few examples. The fixed ones give
-    that run its breadth.
+    that run its breadth. Without Hypothesis, or when the suite is shared out, each fixed one is a test of its own.
     """
 
-    @st.composite
     def drawn(draw):
         return generate(lambda options: draw(st.sampled_from(list(options))))
 
@@ -22,8 +28,11 @@ def for_all(generate, spread):
         return generate(lambda options: source.choice(list(options)))
 
     def decorate(test):
-        for seed in range(spread):
-            test = example(seeded(f"{test.__name__} {seed}"))(test)
-        return given(drawn())(test)
+        fixed = [seeded(f"{test.__name__} {seed}") for seed in range(spread)]
+        if hypothesis is None or "LAZYEIN_SHARD" in os.environ:
+            return pytest.mark.parametrize(*inspect.signature(test).parameters, fixed)(test)
+        for case in fixed:
+            test = hypothesis.example(case)(test)
+        return hypothesis.given(st.composite(drawn)())(test)
 
     return decorate

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from lazyein.backends.tiled.program import Instruction, TorchProgram
 from lazyein.formula.expr import Apply, Var
@@ -11,13 +12,29 @@ from lazyein.formula.ops import OPS
 
 Lengths = Mapping[Var, int]
 
-# Fitted to Gaussian and Matérn products from n = 64 to 16,384, on two AMD Zen 5 cores.
-SECONDS_PER_CALL = 4e-6
-SECONDS_PER_BYTE = 4e-11  # written or read, in cache
-SECONDS_PER_OPERATION = 2e-11  # for each unit of an op's cost
-SECONDS_PER_MULTIPLY_ADD = 2e-11  # in BLAS
+
+class Rates(NamedTuple):
+    """What torch's work costs on one kind of device, in seconds."""
+
+    call: float
+    byte: float  # written or read, in cache
+    operation: float  # for each unit of an op's cost
+    multiply_add: float  # in BLAS
+    uncached_slowdown: float  # of a tensor beyond CACHE_BYTES
+    is_asynchronous: bool  # whether the device computes while the host makes the next call
+
+
+# Fitted to Gaussian and Matérn products from n = 64 to 16,384, on two AMD Zen 5 cores. The slowdown is mostly the page
+# faults of fresh memory.
+CPU_RATES = Rates(
+    call=4e-6, byte=4e-11, operation=2e-11, multiply_add=2e-11, uncached_slowdown=4, is_asynchronous=False
+)
+# Estimated from an A100's data sheet, and not measured. Each byte that is made is also read, at 1.5 TB/s from memory.
+GPU_RATES = Rates(
+    call=8e-6, byte=7e-13, operation=5e-14, multiply_add=1.2e-13, uncached_slowdown=2, is_asynchronous=True
+)
 CACHE_BYTES = 4 * 2**20
-UNCACHED_SLOWDOWN = 4  # mostly the page faults of fresh memory
+SECONDS_PER_CALL = CPU_RATES.call
 
 
 def _count(variables: Iterable[Var], lengths: Lengths) -> int:
@@ -46,15 +63,16 @@ def peak_bytes(program: TorchProgram, lengths: Lengths, keeps_all: bool = False)
 
 
 def seconds(program: TorchProgram, lengths: Lengths) -> float:
-    total = 0.0
+    rates = CPU_RATES if program.device.type == "cpu" else GPU_RATES
+    calls, work = 0, 0.0
     for instruction in program.instructions:
         node, made = instruction.node, _allocations(instruction, lengths)
         points = _count((*node.free, *node.binds), lengths)
+        calls += 4 if instruction.is_product else 1
         if instruction.is_product:
             made = made[:1]
-            total += points * SECONDS_PER_MULTIPLY_ADD * node.dtype.itemsize / 4 + 3 * SECONDS_PER_CALL
+            work += points * rates.multiply_add * node.dtype.itemsize / 4
         elif made:
-            total += points * SECONDS_PER_OPERATION * (OPS[node.op].cost if isinstance(node, Apply) else 8)
-        traffic = sum(size * (UNCACHED_SLOWDOWN if size > CACHE_BYTES else 1) for size in made)
-        total += SECONDS_PER_CALL + traffic * SECONDS_PER_BYTE
-    return total
+            work += points * rates.operation * (OPS[node.op].cost if isinstance(node, Apply) else 8)
+        work += rates.byte * sum(size * (rates.uncached_slowdown if size > CACHE_BYTES else 1) for size in made)
+    return max(calls * rates.call, work) if rates.is_asynchronous else calls * rates.call + work

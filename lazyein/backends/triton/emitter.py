@@ -1,0 +1,281 @@
+"""Formulas as operations on tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+
+from lazyein.backends.template import Symbol
+from lazyein.backends.triton.code import TYPE_NAMES, Axis, Code, Value, Variable, axes_of
+from lazyein.backends.triton.memory import Strided
+from lazyein.backends.triton.primitives import spelling
+from lazyein.backends.triton.products import Product, widened_from
+from lazyein.backends.triton.schedule import MAX_DOT_WIDTH, MIN_DOT_WIDTH, Schedule, is_unrolled, power_of_two
+from lazyein.formula.expr import (
+    COMPARISONS,
+    HALF_TYPES,
+    INDEX_TYPE,
+    Apply,
+    Const,
+    Expr,
+    Read,
+    Reduce,
+    Var,
+    apply,
+    where,
+    working_type,
+)
+from lazyein.formula.reductions import REDUCTIONS, start_of
+from lazyein.formula.walk import postorder
+
+# The value of each variable, and of each symbol that changes as the kernel runs.
+Point = Mapping[Any, Value]
+
+# A longer inner sum is added up in blocks of this length, as on the CPU.
+SUM_BLOCK = 32
+# Products without tensor cores hold their operands in registers. Wider slices than this spilled.
+MAX_FLOAT32_DOT_WIDTH = 16
+
+
+class Emitter:
+    """Emits each node once for each point.
+
+    Args:
+        symbols: The values of the template's parameters.
+        extents: The size of each long variable.
+        index_type: The dtype of whatever follows from the indices alone. int32 only if all of that fits it.
+        precision: `tl.dot`'s, for float32 operands.
+    """
+
+    def __init__(
+        self,
+        code: Code,
+        schedule: Schedule,
+        inputs: Sequence[Strided],
+        symbols: Mapping[Expr, Value],
+        extents: Mapping[Var, Value],
+        index_type: torch.dtype,
+        precision: str,
+    ) -> None:
+        self.code, self.schedule, self.extents, self.index_type = code, schedule, extents, index_type
+        self._inputs, self._symbols, self._precision = inputs, symbols, precision
+        self._orders = count(2)
+        self._indices: set[Expr] = set()  # the nodes so far that follow from the indices alone
+
+    # Variables
+
+    def index(self, number: int) -> Value:
+        return self.code.constant(number, self.index_type)
+
+    def extent(self, var: Var) -> Value:
+        return self.extents.get(var) or self.index(var.size)
+
+    def tile(self, var: Var, number: Value, width: int, is_whole: bool = False) -> Value:
+        """The variable's values in its tile of this number. One that `is_whole` needs no padding."""
+        code, nest = self.code, self.schedule.nest
+        if width == 1:
+            return number
+        order = 0 if var is nest.lane else 1 if var is nest.row else next(self._orders)
+        # Triton spreads a tile's last axis over threads. If that is the lanes, a thread reduces its own rows.
+        axis = Axis(order if self.schedule.products else -order, width)
+        steps = code.let(f"tl.arange(0, {width}).to({TYPE_NAMES[self.index_type]})", self.index_type, [axis])
+        values = code.map(f"{{}} * {width} + {{}}", number, steps)
+        if not (is_whole or (var.size > 0 and var.size % width == 0)):
+            axis.valid = code.map("{} < {}", values, self.extent(var), dtype=torch.bool)
+        return values
+
+    # Values
+
+    def value(self, root: Expr, point: Point) -> Value:
+        def key(node: Expr) -> Any:
+            return node, *(point[var] for var in node.free)
+
+        def is_new(node: Expr) -> bool:
+            return isinstance(node, Apply) and self.code.recall(key(node)) is None
+
+        values: dict[Expr, Value] = {}
+        for node in postorder([root], is_new):
+            known = self.code.recall(key(node))
+            values[node] = known or self.code.remember(key(node), self._emit(node, values, point))
+        return values[root]
+
+    def _emit(self, node: Expr, values: Mapping[Expr, Value], point: Point) -> Value:
+        if self._is_index(node):
+            self._indices.add(node)
+        dtype = self.index_type if node in self._indices and node.dtype == INDEX_TYPE else node.dtype
+        match node:
+            case Const(value):
+                return self.code.constant(value, dtype)
+            case Read(source, indices):
+                return self._inputs[source.slot].load([self.value(index, point) for index in indices])
+            case Reduce():
+                return self._reduce(node, point)
+            case Apply("cast", [Apply("cast", [exact])]) if (
+                exact.dtype == dtype and widened_from(node) == torch.bfloat16
+            ):
+                return self.code.map("intrinsics.round_to_bfloat16({})", self.value(exact, point))
+            case Apply("cast", [Apply("where", [condition, a, b])]) if widened_from(node):
+                return self.value(where(condition, a.to(dtype), b.to(dtype)), point)
+            case Apply("cast", [operand]):
+                return self.code.cast(values[operand], dtype)
+            case Apply("exp", [Apply("mul", [a, b])]) if self._is_approximate(node) and not (a.free and b.free):
+                scale, x = (b, a) if a.free else (a, b)
+                return self.formula(_scaled_exp, [self.value(scale, point), self.value(x, point)], approximate=True)
+            case Apply(op, args):
+                # Indices are widened where they meet other integers.
+                integers = self.index_type if node in self._indices else INDEX_TYPE
+                operands = [self.code.cast(values[a], integers if a.dtype == INDEX_TYPE else a.dtype) for a in args]
+                return self.apply(op, operands, self._is_approximate(node))
+        return point.get(node) or self._symbols[node]
+
+    def _is_index(self, node: Expr) -> bool:
+        match node:
+            case Const(value):
+                return node.dtype != INDEX_TYPE or abs(value) < 2**31
+            case Apply(_, args):
+                return all(arg in self._indices for arg in args)
+        return (isinstance(node, Var) and node.role != "end") or node in self._symbols
+
+    def _is_approximate(self, node: Expr) -> bool:
+        return node.dtype == torch.float32 and node in self.schedule.approximate
+
+    def apply(self, op: str, operands: Sequence[Value], approximate: bool = False) -> Value:
+        dtype = operands[-1].dtype
+        result = torch.bool if op in COMPARISONS else dtype
+        spelled = spelling(op, dtype, approximate)
+        if (spelled is None and dtype == torch.bool) or (dtype in HALF_TYPES and op != "where"):
+            wide = torch.int32 if dtype == torch.bool else torch.float32
+            return self.code.cast(self.apply(op, [self.code.cast(x, wide) for x in operands]), result)
+        if spelled is None:
+            raise NotImplementedError(f"{op} has no spelling in {dtype}")
+        if isinstance(spelled, str):
+            return self.code.map(spelled, *operands, dtype=result)
+        return self.formula(spelled, operands, approximate)
+
+    def formula(self, function: Callable[..., Expr], operands: Sequence[Value], approximate: bool = False) -> Value:
+        """A function that is written on formulas, applied to values."""
+        symbols: list[Expr] = [Symbol("operand", place, value.dtype) for place, value in enumerate(operands)]
+        values = dict(zip(symbols, operands, strict=True))
+        result = function(*symbols)
+        for node in postorder([result]):
+            match node:
+                case Const(value):
+                    values[node] = self.code.constant(value, node.dtype)
+                case Apply("cast", [operand]):
+                    values[node] = self.code.cast(values[operand], node.dtype)
+                case Apply(op, args):
+                    values[node] = self.apply(op, [values[arg] for arg in args], approximate)
+        return values[result]
+
+    # Reductions
+
+    def _reduce(self, node: Reduce, point: Point) -> Value:
+        product = self.schedule.products.get(node)
+        axes = axes_of(point[var] for var in node.free)
+        if product is not None and axes != axes_of(point[var] for var in product.variables):
+            product = None
+        if node.var is self.schedule.nest.row:
+            return self._across_rows(node, point) if product is None else self._dot(node.var, product, point)
+        if product is not None:
+            return self._sliced_dot(node, product, point)
+        if is_unrolled(node):
+            total = self._term(node, {**point, node.var: self.index(0)})
+            for place in range(1, node.var.size):
+                total = self._step(node, total, {**point, node.var: self.index(place)})
+            return self.code.cast(total, node.dtype)
+        return self.code.cast(self._looped(node, point, axes), node.dtype)
+
+    def _term(self, node: Reduce, point: Point) -> Value:
+        return self.code.cast(self.value(node.body, point), working_type(node.dtype))
+
+    def _step(self, node: Reduce, total: Value, point: Point) -> Value:
+        """One more term. This is the only place where a product and a sum are fused, so results repeat exactly."""
+        body = node.body
+        if node.kind == "sum" and body.label in ("mul", "square") and body.dtype.is_floating_point:
+            factors = [self.value(body.args[place], point) for place in (0, -1)]
+            axes = axes_of([*factors, total])
+            return self.code.map("tl.fma({}, {}, {})", *(self.code.broadcast(x, axes) for x in (*factors, total)))
+        merge = REDUCTIONS[node.kind].merge
+        assert merge is not None
+        return self.formula(merge, [total, self._term(node, point)])
+
+    def _across_rows(self, node: Reduce, point: Point) -> Value:
+        value = self._term(node, point)
+        for axis in point[node.var].axes:  # none, if a block is one row
+            value = self.code.reduce(node.kind, self.code.padded(value, axis, start_of(node).value), axis)
+        if value.depth < point[node.var].depth:  # a constant body, whose sum still depends on the block's length
+            value = self.code.pin(value.text, value.dtype, value.axes)
+        return self.code.cast(value, node.dtype)
+
+    def _looped(self, node: Reduce, point: Point, axes: Sequence[Axis]) -> Value:
+        code, var = self.code, node.var
+        start = code.constant(start_of(node).value, working_type(node.dtype))
+
+        def fold(first: Value, stop: Value) -> Value:
+            total = Variable(code, start, axes)
+            with code.loop(first, stop, self.index_type) as place:
+                total.set(self._step(node, total.get(), {**point, var: place}))
+            return total.get()
+
+        def block(number: Value) -> Value:
+            first = code.map(f"{{}} * {SUM_BLOCK}", number)
+            return fold(first, code.map(f"tl.minimum({{}} + {SUM_BLOCK}, {{}})", first, self.extent(var)))
+
+        if node.kind != "sum" or not node.dtype.is_floating_point or 0 < var.size <= 2 * SUM_BLOCK:
+            return fold(self.index(0), self.extent(var))
+        return self._sum_of_slices(node, SUM_BLOCK, axes, block)
+
+    def _sum_of_slices(self, node: Reduce, width: int, axes: Sequence[Axis], part: Callable[[Value], Value]) -> Value:
+        code = self.code
+        dtype = torch.float64 if node.var.size == Var.UNSIZED else working_type(node.dtype)
+        total = Variable(code, code.constant(0.0, dtype), axes)
+        slices = code.map(f"({{}} + {width - 1}) // {width}", self.extent(node.var))
+        with code.loop(self.index(0), slices, self.index_type) as number:
+            total.set(code.map("{} + {}", total.get(), code.cast(part(number), dtype)))
+        return code.cast(total.get(), node.dtype)
+
+    # Matrix products
+
+    def _sliced_dot(self, node: Reduce, product: Product, point: Point) -> Value:
+        var = node.var
+        on_tensor_cores = product.dtype != torch.float32 or self._precision == "tf32"
+        most = MAX_DOT_WIDTH if on_tensor_cores else MAX_FLOAT32_DOT_WIDTH
+        width = max(MIN_DOT_WIDTH, min(power_of_two(var.size), most)) if var.size > 0 else most
+
+        def part(number: Value) -> Value:
+            return self._dot(var, product, {**point, var: self._features(var, number, width)})
+
+        if 0 < var.size <= width:
+            return part(self.index(0))
+        return self._sum_of_slices(node, width, axes_of(point[var] for var in product.variables), part)
+
+    def _features(self, var: Var, number: Value, width: int) -> Value:
+        """The same tile for every block of rows, so that what only the lanes read along it is loaded once."""
+        key = var, number, width
+        return self.code.recall(key) or self.code.remember(key, self.tile(var, number, width))
+
+    def _dot(self, var: Var, product: Product, point: Point) -> Value:
+        (inner,), (first,), (second,) = (point[each].axes for each in (var, *product.variables))
+        operand = partial(self._operand, point=point, inner=inner, dtype=product.dtype)
+        left, right = operand(product.left, (first, inner)), operand(product.right, (inner, second))
+        text = f'intrinsics.dot({left}, {right}, "{self._precision}")'
+        return self.code.let(text, torch.float32, (first, second), [left, right])
+
+    def _operand(self, node: Expr, axes: tuple[Axis, Axis], point: Point, inner: Axis, dtype: torch.dtype) -> Value:
+        if widened_from(node) == dtype:
+            node = node.args[0]
+        value = self.value(node, point)
+        if not isinstance(node.args[0] if widened_from(node) else node, Read):  # whose padding is 0 already
+            value = self.code.padded(value, inner, 0.0)
+        value = self.code.cast(value, dtype)
+        return value if value.axes == axes else self.code.let(f"tl.trans({value})", dtype, axes, [value])
+
+
+def _scaled_exp(scale: Expr, x: Expr) -> Expr:
+    """exp(c x) = 2^((c log₂e) x), which takes one product for each x."""
+    return apply("exp2", scale * math.log2(math.e) * x)

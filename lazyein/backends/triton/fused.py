@@ -1,0 +1,222 @@
+"""A nest as GPU kernels: whether it can be, what it costs, and its launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein.backends.nest import Nest, Refusal
+from lazyein.backends.template import Template, generalise
+from lazyein.backends.tiled.grid import live_fraction
+from lazyein.backends.triton import autotune, compilation, timing
+from lazyein.backends.triton.code import TYPE_NAMES
+from lazyein.backends.triton.kernel import Stage, Variant, make_sink, schedule_of, source
+from lazyein.backends.triton.primitives import has_spelling
+from lazyein.backends.triton.scatter import limb_bits
+from lazyein.backends.triton.tiling import Tiles, alternatives, choose_tiles, interpreted_tiles
+from lazyein.formula.expr import INDEX_TYPE, Apply, Call, volume
+from lazyein.formula.ranges import within
+from lazyein.formula.walk import postorder, sources
+
+# A kernel holds two copies of its block, and Triton takes some seconds to compile this many nodes.
+MAX_NODES = 1000
+# Each lane's best rows stay in registers. Longer lists are left to torch.
+MAX_TOP_K = 128
+# Rows are cut into chunks until there are this many programs: several for each multiprocessor of a large GPU. It is
+# a constant so that results do not depend on the card. The interpreter runs programs one after another.
+MIN_PROGRAMS, INTERPRETED_PROGRAMS = 1024, 2
+MIN_WIDE_PROGRAMS = (
+    256  # with many channels, a program fills much of a multiprocessor, and its chunk is costly to merge
+)
+# A chunk of a reduction has at least this many rows, so that merging chunks is slight beside computing them.
+MIN_CHUNK_ROWS = 128
+# Indices and offsets are 32-bit if they all stay below this, which leaves room for a padded tile or chunk.
+NARROW_LIMIT = 2**30
+MAX_PROGRAMS = 2**31 - 1
+
+# Why each template's kernel failed, for as long as the process lives.
+_failures: dict[Template, str] = {}
+
+
+def _check_fusable(nest: Nest) -> None:
+    nodes = list(postorder(nest.outputs))
+    if len(nodes) > MAX_NODES:
+        raise Refusal(f"the formula has more than {MAX_NODES} operations")
+    for node in nodes:
+        if isinstance(node, Call):
+            raise Refusal(f"{node.function.name} has no fused form")
+        if node.dtype not in TYPE_NAMES:
+            raise Refusal(f"kernels do not compute in {node.dtype}")
+        if isinstance(node, Apply) and not has_spelling(node.op):
+            raise Refusal(f"{node.op} has no fused form")
+    if nest.topk is not None and nest.topk.rank.size > MAX_TOP_K:
+        raise Refusal(f"kernels find at most the top {MAX_TOP_K}")
+    if nest.scatter is not None and not (nest.scatter.dtype.is_floating_point and limb_bits(nest)):
+        raise Refusal("kernels scatter only floating-point values, and at most 2⁴⁶ of them")
+
+
+def _has_narrow_indices(nest: Nest) -> bool:
+    nodes = list(postorder(nest.outputs))
+    indices = [node for node in nodes if node.index_only and node.dtype == INDEX_TYPE]
+    indices += [var for node in nodes for var in node.binds]
+    return all(within(node, -NARROW_LIMIT, NARROW_LIMIT) for node in indices)
+
+
+class Fused:
+    """Runs a nest in kernels that are compiled on first use. `run` raises a KernelError if that fails."""
+
+    strategy = "fused"
+
+    def __init__(self, nest: Nest, device: torch.device, budget: int) -> None:
+        compilation.check_device(device)
+        _check_fusable(nest)
+        self._template, self._arguments = generalise(nest)
+        if self.failure is not None:
+            raise Refusal(self.failure)
+        self._nest, self._device, self._is_narrow = nest, device, _has_narrow_indices(nest)
+        self._parameters = [int(value) if isinstance(value, bool) else value for value in self._arguments.parameters]
+        # Strides that follow from the sizes which the kernel is specialised on anyway.
+        self._known_strides = {
+            0,
+            1,
+            *(var.size for node in postorder(self._template.nest.outputs) for var in node.binds),
+        }
+        bits = limb_bits(nest) if nest.scatter is not None else 0
+        self._sink, self._main = make_sink(nest, limb_bits=bits), Stage(self._template, "main", bits)
+        stages = [self._main]
+        if nest.scatter is not None:
+            stages.insert(0, self._main._replace(role="measure"))
+        elif schedule_of(self._main).is_optimistic:
+            stages.append(self._main._replace(role="repair"))
+        choose = interpreted_tiles if compilation.is_interpreted() else choose_tiles
+        self._tiles = {stage: choose(nest, schedule_of(stage)) for stage in stages}
+        self._divide_work(budget)
+        self._choose_copies(budget)
+
+        tiles = self._tiles[self._main]
+        fraction = live_fraction(nest, {nest.lane: tiles.lanes, nest.row: tiles.rows})
+        finishing = self._sink.temporaries * len(self._sink.buffers) if self._is_finished_by_torch else 0
+        self.seconds = timing.kernel_seconds(nest) * fraction
+        self.seconds += timing.LAUNCH_SECONDS * len(stages) + timing.FINISH_SECONDS * finishing
+        self.compile_seconds = timing.COMPILE_SECONDS * len(stages)
+        self.flops = round(nest.operations * fraction)
+        self.summary = f"a Triton kernel in tiles of {tiles.lanes} × {tiles.rows}"
+        if schedule_of(self._main).products:
+            self.summary += ", with matrix products"
+        if nest.reduces and self._chunks > 1:
+            self.summary += f", split into {self._chunks} chunks of rows"
+        if fraction < 1:
+            self.summary += f"; the mask skips {1 - fraction:.0%}"
+
+    @property
+    def failure(self) -> str | None:
+        """Why a kernel of this form could not be compiled, if one could not."""
+        return _failures.get(self._template) if _failures else None
+
+    def _divide_work(self, budget: int) -> None:
+        nest, sink = self._nest, self._sink
+        size = sum(math.prod(buffer.shape) * buffer.dtype.itemsize for buffer in sink.buffers)
+        programs = INTERPRETED_PROGRAMS if compilation.is_interpreted() else MIN_PROGRAMS
+        if schedule_of(self._main).widths:
+            programs = min(programs, MIN_WIDE_PROGRAMS)
+        chunks = max(1, programs // self._programs_per_chunk(self._main, self._tiles[self._main]))
+        if nest.reduces:
+            affordable = budget // ((2 + sink.temporaries) * size)
+            chunks = max(1, min(chunks, affordable, nest.row.size // MIN_CHUNK_ROWS))
+        step = max(tiles.rows for tiles in self._tiles.values())
+        self._chunk_rows = -(-nest.row.size // (chunks * step)) * step
+        while nest.topk is not None and 0 < nest.row.size % self._chunk_rows < nest.topk.rank.size:
+            self._chunk_rows += step  # every chunk must fill a list
+        self._chunks = -(-nest.row.size // self._chunk_rows)
+        if any(self._programs_per_chunk(*each) * self._chunks > MAX_PROGRAMS for each in self._tiles.items()):
+            raise Refusal("the batch is too large for one launch")
+        self._leading = (self._chunks,) if nest.reduces else ()
+        self._is_finished_by_torch = nest.scatter is not None or nest.topk is not None or self._leading > (1,)
+        self.workspace = size * math.prod(self._leading)
+        if self._is_finished_by_torch:
+            self.workspace *= 1 + sink.temporaries
+        else:
+            self.workspace -= sum(math.prod(output.shape) * output.dtype.itemsize for output in nest.outputs)
+
+    def _choose_copies(self, budget: int) -> None:
+        """The inputs that are worth a transposed copy, and have room for one."""
+        inputs = {source.slot: source for source in sources(self._nest.outputs)}
+        self._transposed = set()
+        for place in sorted(schedule_of(self._main).transposed_slots):
+            array = inputs[self._arguments.slots[place]]
+            size = math.prod(array.shape) * array.dtype.itemsize
+            if array.shape[-2] <= self._nest.lane.size and self.workspace + size <= budget:
+                self._transposed.add(array.slot)
+                self.workspace += size
+
+    def _programs_per_chunk(self, stage: Stage, tiles: Tiles) -> int:
+        widths = {self._nest.lane: tiles.lanes, **schedule_of(stage).widths}
+        return volume(self._nest.outer) * math.prod(-(-var.size // width) for var, width in widths.items())
+
+    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        inputs = [_in_memory(tensors[slot], slot in self._transposed) for slot in self._arguments.slots]
+        try:
+            return self._sink.finish(self._fill(inputs, self._main_tiles(inputs)))
+        except compilation.KernelError as error:
+            _failures[self._template] = str(error)
+            raise
+
+    def _main_tiles(self, inputs: Sequence[Tensor]) -> Tiles:
+        tiles = self._tiles[self._main]
+        if not autotune.is_enabled():
+            return tiles
+        magnitudes = tuple(var.size.bit_length() for var in (self._nest.lane, self._nest.row, *self._nest.outer))
+        key = self._main, tiles, magnitudes, self._device, _precision()
+        candidates = alternatives(tiles, schedule_of(self._main))
+        return autotune.best_tiles(key, candidates, partial(self._fill, inputs), self._device)
+
+    def _fill(self, inputs: Sequence[Tensor], main_tiles: Tiles) -> list[Tensor]:
+        """The sink's buffers, as the kernels leave them."""
+        allocate = torch.zeros if self._nest.scatter is not None else torch.empty
+        buffers = [allocate((*self._leading, *b.shape), dtype=b.dtype, device=self._device) for b in self._sink.buffers]
+        operands = [*inputs, *buffers]
+        strides = tuple(tuple(s if s in self._known_strides else None for s in x.stride()) for x in operands)
+        arguments: list[Any] = [self._chunk_rows, *self._parameters]
+        for tensor in operands:
+            arguments += [tensor, *(stride for stride in tensor.stride() if stride not in self._known_strides)]
+        is_narrow = self._is_narrow and all(map(_has_narrow_offsets, operands))
+        for stage, tiles in (self._tiles | {self._main: main_tiles}).items():
+            variant = Variant(tiles, strides, torch.int32 if is_narrow else INDEX_TYPE, _precision())
+            programs = self._programs_per_chunk(stage, tiles) * self._chunks
+            compilation.launch(stage, variant, programs, arguments, self._device)
+        return buffers
+
+    def code(self) -> str:
+        """The source of each kernel, for inputs of any strides."""
+        ranks = [len(source.shape) for source in self._template.inputs]
+        ranks += [len(self._leading) + len(buffer.shape) for buffer in self._sink.buffers]
+        variant = partial(
+            Variant,
+            strides=tuple((None,) * rank for rank in ranks),
+            index_type=torch.int32 if self._is_narrow else INDEX_TYPE,
+            precision=_precision(),
+        )
+        return "\n\n".join(source(stage, variant(tiles)) for stage, tiles in self._tiles.items())
+
+
+def _precision() -> str:
+    """What torch's own float32 matrix products may use on CUDA."""
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
+def _in_memory(tensor: Tensor, transposed: bool) -> Tensor:
+    """A tensor whose memory holds its values. Torch has lazy negations and lazy zeros too."""
+    if tensor.is_neg() or tensor._is_zerotensor():
+        tensor = tensor.clone()
+    return tensor.mT.contiguous().mT if transposed else tensor
+
+
+def _has_narrow_offsets(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return tensor.numel() < NARROW_LIMIT
+    return sum(size * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) < NARROW_LIMIT

@@ -1,0 +1,186 @@
+"""A whole kernel as Triton source.
+
+Each program takes one tile of lanes over one chunk of rows, at one place in the batch. It works through the chunk in
+runs of blocks that the mask leaves, without padding, and then through a last, ragged block if there is one.
+
+The arguments are the rows in a chunk, the template's parameters, and then each tensor and its unknown strides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from lazyein.backends.nest import Nest
+from lazyein.backends.template import BLOCK_ENDS, Template
+from lazyein.backends.triton.code import TYPE_NAMES, Axis, Code, Value, Variable
+from lazyein.backends.triton.emitter import Emitter, Point
+from lazyein.backends.triton.memory import Strided
+from lazyein.backends.triton.scatter import Add, Measure
+from lazyein.backends.triton.schedule import Schedule
+from lazyein.backends.triton.sinks import Accumulate, Sink, Store
+from lazyein.backends.triton.tiling import Tiles
+from lazyein.backends.triton.topk import Select
+from lazyein.formula.expr import INDEX_TYPE, TRUE, Expr
+
+# The most blocks in a run. A run is summed in float32, and one warp tests the mask on all its blocks at once.
+RUN_BLOCKS = 32
+
+HEADER = """\
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from lazyein.backends.triton import intrinsics
+
+"""
+
+# For each axis of a tensor: its stride if the kernel is specialised on that, or else None.
+Strides = tuple[int | None, ...]
+
+
+class Stage(NamedTuple):
+    """One of the kernels that a template takes."""
+
+    template: Template
+    # "main"; "measure", which precedes it in a scatter; or "repair", which redoes the tiles that came out as NaN from
+    # an optimistic product.
+    role: str = "main"
+    limb_bits: int = 0
+
+
+class Variant(NamedTuple):
+    """All else that a kernel's source depends on."""
+
+    tiles: Tiles
+    strides: tuple[Strides, ...]  # of the inputs, then of the sink's buffers
+    index_type: torch.dtype
+    precision: str
+
+
+def make_sink(nest: Nest, role: str = "main", limb_bits: int = 0) -> Sink:
+    if nest.scatter is not None:
+        return Measure(nest, limb_bits) if role == "measure" else Add(nest, limb_bits)
+    if nest.topk is not None:
+        return Select(nest)
+    return Accumulate(nest) if nest.reduces else Store(nest)
+
+
+@lru_cache(maxsize=512)
+def schedule_of(stage: Stage) -> Schedule:
+    nest = stage.template.nest
+    return Schedule(nest, make_sink(nest, stage.role, stage.limb_bits).roots, careful=stage.role == "repair")
+
+
+def source(stage: Stage, variant: Variant) -> str:
+    """A module that defines `kernel`."""
+    return _Kernel(stage, variant).text()
+
+
+class _Kernel:
+    def __init__(self, stage: Stage, variant: Variant) -> None:
+        template = stage.template
+        self._stage, self._nest, self._tiles = stage, template.nest, variant.tiles
+        self._code, self._index_type = Code(), variant.index_type
+        self._sink = make_sink(template.nest, stage.role, stage.limb_bits)
+        self._arguments: list[str] = []
+        self._unspecialised: list[str] = []
+
+        self._chunk_rows = self._scalar("chunk_rows", INDEX_TYPE, specialise=False)
+        sizes = dict(template.extents).values()
+        symbols = {
+            parameter: self._scalar(f"p{place}", parameter.dtype, specialise=parameter in sizes)
+            for place, parameter in enumerate(template.parameters)
+        }
+        tensors = [(f"in{place}", source.dtype) for place, source in enumerate(template.inputs)]
+        tensors += [(f"out{place}", buffer.dtype) for place, buffer in enumerate(self._sink.buffers)]
+        strided = [self._tensor(*tensor, strides) for tensor, strides in zip(tensors, variant.strides, strict=True)]
+        inputs, self._outputs = strided[: len(template.inputs)], strided[len(template.inputs) :]
+        extents = {var: symbols[size] for var, size in template.extents}
+        schedule = schedule_of(stage)
+        self._emit = Emitter(self._code, schedule, inputs, symbols, extents, self._index_type, variant.precision)
+
+    def _scalar(self, name: str, dtype: torch.dtype, specialise: bool) -> Value:
+        """Triton specialises on whether an integer is 1 or a multiple of 16, which lets it vectorise ragged loads."""
+        dtype = self._index_type if dtype == INDEX_TYPE else dtype
+        passed = dtype if dtype.itemsize >= 4 else torch.int32
+        self._arguments.append(name if specialise else f"{name}: {TYPE_NAMES[passed]}")
+        if not specialise:
+            self._unspecialised.append(name)
+        return self._code.cast(self._code.let(f"tl.full((), {name}, {TYPE_NAMES[passed]})", passed), dtype)
+
+    def _tensor(self, name: str, dtype: torch.dtype, known: Strides) -> Strided:
+        strides = [f"{name}_stride{axis}" if stride is None else stride for axis, stride in enumerate(known)]
+        self._arguments += [name, *(stride for stride in strides if isinstance(stride, str))]
+        return Strided(self._code, name, dtype, strides, self._index_type)
+
+    def text(self) -> str:
+        point, chunk = self._locate()
+        if self._stage.role == "repair":
+            assert isinstance(self._sink, Accumulate)
+            with self._code.block(f"if ~{self._sink.has_nan(self._emit, point, self._outputs, chunk)}"):
+                self._code.statement("return")
+        with self._sink.program(self._emit, point, self._outputs, chunk):
+            self._rows(point, chunk)
+        decorator = f"@triton.jit(do_not_specialize={self._unspecialised})"
+        body = (f"    {line}" for line in self._code.lines)
+        return "\n".join([HEADER, decorator, f"def kernel({', '.join(self._arguments)}):", *body, ""])
+
+    def _locate(self) -> tuple[Point, Value]:
+        """This program's lanes, channels and place in the batch, and its chunk."""
+        code, emit, nest = self._code, self._emit, self._nest
+        rest = code.let(f"tl.program_id(0).to({TYPE_NAMES[self._index_type]})", self._index_type)
+
+        def take(size: Value, width: Value) -> Value:
+            nonlocal rest
+            count = code.map("({0} + {1} - 1) // {1}", size, width)
+            number, rest = code.map("{} % {}", rest, count), code.map("{} // {}", rest, count)
+            return number
+
+        widths = {nest.lane: self._tiles.lanes, **emit.schedule.widths, **dict.fromkeys(reversed(nest.outer), 1)}
+        numbers = {var: take(emit.extent(var), emit.index(width)) for var, width in widths.items()}
+        self._first_lane = code.map(f"{{}} * {self._tiles.lanes}", numbers[nest.lane])
+        return {var: emit.tile(var, numbers[var], width) for var, width in widths.items()}, rest
+
+    def _rows(self, point: Point, chunk: Value) -> None:
+        code, emit, row, width = self._code, self._emit, self._nest.row, self._tiles.rows
+        start = code.map("{} * {}", chunk, self._chunk_rows)
+        stop = code.map("tl.minimum({} + {}, {})", start, self._chunk_rows, emit.extent(row))
+        first, end = (code.map(f"{{}} // {width}", place) for place in (start, stop))
+        with self._runs(point, first, end) as run, self._sink.run(), code.loop(*run, self._index_type) as number:
+            self._sink.block({**point, row: emit.tile(row, number, width, is_whole=True)})
+        if width > 1:
+            with code.block(f"if {stop} % {width} != 0"), self._sink.run():
+                self._sink.block({**point, row: emit.tile(row, code.pin(end.text, end.dtype), width)})
+
+    @contextmanager
+    def _runs(self, point: Point, first: Value, end: Value) -> Iterator[tuple[Value, Value]]:
+        """A loop over ranges of live blocks."""
+        code = self._code
+        place = Variable(code, first)
+        with code.block(f"while {place} < {end}"):
+            start = place.get()
+            stop = code.map(f"tl.minimum({{}} + {RUN_BLOCKS}, {{}})", start, end)
+            if self._stage.template.is_live is not TRUE:
+                axis = Axis(0, RUN_BLOCKS)
+                blocks = code.map("{} + {}", code.let(f"tl.arange(0, {RUN_BLOCKS})", torch.int32, [axis]), start)
+                live = self._is_live(self._stage.template.is_live, point, blocks)
+                next_live = code.map("tl.where({0} & ({1} < {2}), {1}, {2})", live, blocks, stop)
+                start = code.reduce("amin", next_live, axis)
+                next_dead = code.map("tl.where(~{0} & ({1} > {2}) & ({1} < {3}), {1}, {3})", live, blocks, start, stop)
+                stop = code.reduce("amin", next_dead, axis)
+            yield start, stop
+            place.set(stop)
+
+    def _is_live(self, condition: Expr, point: Point, blocks: Value) -> Value:
+        code, (lanes, rows) = self._code, self._tiles[:2]
+        last_lane = code.map(
+            f"tl.minimum({{}} + {lanes}, {{}}) - 1", self._first_lane, self._emit.extent(self._nest.lane)
+        )
+        first_rows = code.map(f"{{}} * {rows}", code.cast(blocks, INDEX_TYPE))
+        ends = self._first_lane, last_lane, first_rows, code.map(f"{{}} + {rows - 1}", first_rows)
+        return self._emit.value(condition, {**point, **dict(zip(BLOCK_ENDS, ends, strict=True))})

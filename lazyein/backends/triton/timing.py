@@ -1,0 +1,39 @@
+"""How long a kernel takes. Every figure is an estimate from an A100's data sheet; none was measured."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from lazyein.backends.nest import Nest
+from lazyein.formula.expr import Apply, Read, Reduce, TopK, volume
+from lazyein.formula.ops import OPS
+from lazyein.formula.walk import postorder
+
+# Triton's Python launcher, with the allocation of the results; and one torch call, to finish them.
+LAUNCH_SECONDS = 25e-6
+FINISH_SECONDS = 8e-6
+# An ahead-of-time compile of the benchmark's kernels takes about this long on one core.
+COMPILE_SECONDS = 1.0
+# 108 multiprocessors × 64 lanes × 1.4 GHz is 1e13 instructions a second, of which half is taken as attainable.
+SECONDS_PER_INSTRUCTION = 2e-13
+# The op table's costs are for a CPU. A GPU has instructions for exp2, log2, roots and reciprocals.
+CPU_COST_PER_INSTRUCTION = 3
+SECONDS_PER_BYTE = 1e-12
+SECONDS_PER_ATOMIC = 2e-11
+
+
+def kernel_seconds(nest: Nest) -> float:
+    """The time on the device, with nothing skipped."""
+    instructions = traffic = 0.0
+    for node in postorder(nest.outputs):
+        points = volume((*node.free, *node.binds))
+        if isinstance(node, Apply | Reduce | TopK):
+            cost = max(OPS[node.op].cost / CPU_COST_PER_INSTRUCTION, 1) if isinstance(node, Apply) else 1
+            instructions += points * cost * (2 if node.dtype == torch.float64 else 1)
+        elif isinstance(node, Read):
+            traffic += min(points, math.prod(node.source.shape)) * node.dtype.itemsize
+    traffic += sum(math.prod(output.shape) * output.dtype.itemsize for output in nest.outputs)
+    seconds = max(instructions * SECONDS_PER_INSTRUCTION, traffic * SECONDS_PER_BYTE)
+    return seconds if nest.scatter is None else 2 * seconds + volume(nest.scatter.binds) * SECONDS_PER_ATOMIC

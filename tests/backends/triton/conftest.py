@@ -1,0 +1,29 @@
+"""These tests force the Triton backend, on CUDA tensors if there is a GPU."""
+
+import pytest
+
+import lazyein as le
+from lazyein.backends.triton import fused
+from lazyein.runtime.planner import make_plan
+
+
+@pytest.fixture(autouse=True)
+def triton_backend():
+    with le.options(backend="triton"):
+        yield
+
+
+@pytest.fixture
+def fresh_plans(monkeypatch):
+    """For a test that changes what plans depend on."""
+    monkeypatch.setattr(fused, "_failures", {})
+    make_plan.cache_clear()
+    yield
+    make_plan.cache_clear()
+
+
+@pytest.fixture
+def gpu_tiles(monkeypatch, fresh_plans):
+    """Make the interpreter, too, use the small tiles and many chunks of a GPU."""
+    monkeypatch.setattr(fused, "interpreted_tiles", fused.choose_tiles)
+    monkeypatch.setattr(fused, "INTERPRETED_PROGRAMS", fused.MIN_PROGRAMS)
