@@ -1,0 +1,51 @@
+"""Preconditioned conjugate gradients, on all columns at once."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazyein.linalg.vectors import Operator, dot, nonzero, norm
+
+# x, r, p, A p, the preconditioned residual, and up to three temporaries.
+VECTORS = 8
+
+
+class Iterate(NamedTuple):
+    """Where CG stopped. `steps` and `turns` are its α and β, one row per iteration, and 0 once a column is done."""
+
+    solution: Tensor
+    is_converged: bool
+    is_definite: bool  # whether every direction had positive, finite curvature
+    steps: list[Tensor]
+    turns: list[Tensor]
+
+
+def conjugate_gradients(
+    multiply: Operator, precondition: Operator, b: Tensor, tol: float | Tensor, max_iter: int
+) -> Iterate:
+    """Iterate until the recurrence's residual, which may have drifted from the true one, is within `tol`."""
+    scale = nonzero(norm(b))
+    r = b / scale
+    x, p = torch.zeros_like(r), precondition(r).clone()
+    energy, active = dot(r, p), dot(r, r) > tol**2
+    steps: list[Tensor] = []
+    turns: list[Tensor] = []
+    while active.any() and len(steps) < max_iter:
+        image = multiply(p)
+        curvature = dot(p, image)
+        if not ((curvature > 0) & (curvature < torch.inf) & (energy > 0) | ~active).all():
+            return Iterate(x.mul_(scale), False, False, steps, turns)
+        step = torch.where(active, energy / curvature, 0)
+        x.addcmul_(p, step)
+        r.addcmul_(image, step, value=-1)
+        z = precondition(r)
+        previous, energy = energy, dot(r, z)
+        active = active & ((energy if z is r else dot(r, r)) > tol**2)
+        turn = torch.where(active, energy / previous, 0)
+        torch.addcmul(z, p, turn, out=p)
+        steps.append(step)
+        turns.append(turn)
+    return Iterate(x.mul_(scale), not active.any(), True, steps, turns)

@@ -1,0 +1,90 @@
+"""Rough costs of the routes, in operations at the speed of a matrix product. They only rank routes."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from lazyein.formula.walk import operations
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.block_diag import BlockDiagLazyTensor
+from lazyein.lazy.diag import DiagLazyTensor
+from lazyein.lazy.kronecker import KroneckerLazyTensor
+from lazyein.lazy.linking import link
+from lazyein.lazy.matmul import MatmulLazyTensor
+from lazyein.lazy.non_lazy import NonLazyTensor
+from lazyein.lazy.permutation import PermutationLazyTensor
+from lazyein.lazy.scaled import ScaledLazyTensor
+from lazyein.lazy.sparse import SparseLazyTensor
+from lazyein.lazy.sum import SumLazyTensor
+from lazyein.lazy.toeplitz import ToeplitzLazyTensor
+from lazyein.lazy.transposed import TransposedLazyTensor
+
+# Reading an entry from memory: a core streams about 2.5 billion a second, and multiplies at about 50 GFLOP/s.
+READ_COST = 20
+# The Python around one iteration: about 0.3 ms at 100 GFLOP/s.
+ITERATION_OVERHEAD = 3e7
+# Preconditioned CG takes 15 to 40 iterations on kernel matrices, and building the preconditioner about 10 more.
+TYPICAL_ITERATIONS = 50
+# A product with this many columns costs about twice as much as with one.
+COLUMNS_PER_PASS = 16
+
+
+def product_cost(A: LazyTensor) -> float:
+    """The cost of a product with one column, for one matrix of the batch."""
+    rows, cols = A.matrix_shape
+    match A:
+        case DiagLazyTensor() | PermutationLazyTensor():
+            return READ_COST * rows
+        case ScaledLazyTensor() | TransposedLazyTensor():
+            return product_cost(A.base)
+        case SumLazyTensor(terms=parts) | BlockDiagLazyTensor(blocks=parts):
+            return sum(product_cost(part) for part in parts if part.ndim > 1)
+        case MatmulLazyTensor():
+            return product_cost(A.left) + product_cost(A.right)
+        case KroneckerLazyTensor():
+            return sum(_cost_with(f, max(rows, cols) // max(*f.matrix_shape, 1)) for f in A.factors)
+        case ToeplitzLazyTensor():
+            return READ_COST * (rows + cols) * math.log2(rows + cols + 1)
+        case SparseLazyTensor():
+            stored = sum(t.numel() if t.layout == torch.strided else t._nnz() for t in A._tensors())
+            return READ_COST * (stored / max(A.batch_shape.numel(), 1) + rows)
+    if isinstance(A, NonLazyTensor) or type(A)._get_indices is LazyTensor._get_indices:
+        return READ_COST * rows * cols
+    return max(operations(link([A])[0]) / max(A.batch_shape.numel(), 1), READ_COST * rows * cols)
+
+
+def _cost_with(A: LazyTensor, columns: int) -> float:
+    return product_cost(A) * (1 + (columns - 1) / COLUMNS_PER_PASS)
+
+
+def iteration_cost(A: LazyTensor, columns: int) -> float:
+    """One step of a Krylov method, which also makes about ten passes over its vectors."""
+    vectors = 10 * READ_COST * A.shape[-1] * columns
+    return A.batch_shape.numel() * (_cost_with(A, columns) + vectors) + ITERATION_OVERHEAD
+
+
+def factorisation_cost(A: LazyTensor, columns: int = 0) -> float:
+    """A Cholesky factorisation, writing and copying the matrix for it, and solves with it."""
+    n = A.shape[-1]
+    return A.batch_shape.numel() * (n**3 / 3 + n**2 * (4 * READ_COST + 2 * columns))
+
+
+def is_quick(cost: float) -> bool:
+    """Whether no iterative method could be cheaper, so that there is no need to price one."""
+    return cost <= TYPICAL_ITERATIONS * ITERATION_OVERHEAD
+
+
+def bytes_of(A: LazyTensor) -> int:
+    return A.numel() * A.dtype.itemsize
+
+
+def diagonalisation_cost(A: LazyTensor) -> float:
+    """A symmetric eigendecomposition takes about 9 n³ operations, at half the speed of a product."""
+    return 18 * A.numel() * min(A.matrix_shape)
+
+
+def bytes_to_diagonalise(A: LazyTensor) -> int:
+    """The matrix, its vectors, LAPACK's workspace of two more, and two for what is computed from them."""
+    return 6 * bytes_of(A)

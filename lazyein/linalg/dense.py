@@ -1,0 +1,104 @@
+"""Cholesky or LU factorisation of the evaluated matrix."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein._options import options
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.non_lazy import NonLazyTensor
+from lazyein.lazy.routes import is_transformed
+from lazyein.linalg.costs import bytes_of
+from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
+from lazyein.linalg.structure import value_of
+from lazyein.linalg.symmetry import is_symmetric_to_rounding
+from lazyein.linalg.vectors import with_batch_as_columns
+
+
+def bytes_to_factorise(A: LazyTensor, with_inverse: bool) -> int:
+    """The factor, the matrix unless it is stored, and for a determinant's gradient the inverse and its multiple."""
+    return bytes_of(A) * (1 + (not isinstance(A, NonLazyTensor)) + 2 * with_inverse)
+
+
+class Factors:
+    """Cholesky's if the matrix is symmetric and that succeeds, and otherwise LU's."""
+
+    def __init__(self, matrix: Tensor, is_symmetric: bool) -> None:
+        self.pivots: Tensor | None = None
+        if is_symmetric:
+            # LAPACK reads by columns, so the transpose is copied in without being rearranged.
+            self.factor, failed = torch.linalg.cholesky_ex(matrix.mT if matrix.is_contiguous() else matrix)
+            if not failed.any():
+                return
+            del self.factor
+        self.factor, self.pivots, _ = torch.linalg.lu_factor_ex(matrix)
+
+    def solve(self, b: Tensor, transposed: bool) -> Tensor:
+        if self.pivots is None:
+            halfway = torch.linalg.solve_triangular(self.factor, b, upper=False)
+            return torch.linalg.solve_triangular(self.factor.mT, halfway, upper=True)
+        if (self.factor.diagonal(0, -2, -1) == 0).any():
+            raise Unsuitable("A is singular")
+        if transposed:
+            return torch.linalg.lu_solve(self.factor, self.pivots, b.conj(), adjoint=True).conj_physical()
+        return torch.linalg.lu_solve(self.factor, self.pivots, b)
+
+    def slogdet(self) -> LogDet:
+        diagonal = LogDet.of_diagonal(self.factor.diagonal(0, -2, -1))
+        if self.pivots is None:
+            return diagonal.power(2)
+        swaps = (self.pivots != torch.arange(1, self.factor.shape[-1] + 1, device=self.pivots.device)).sum(-1)
+        return diagonal._replace(sign=diagonal.sign * (1 - 2 * (swaps % 2)))
+
+    def inverse_transpose(self) -> Tensor:
+        if self.pivots is None:
+            return torch.cholesky_inverse(self.factor)
+        identity = torch.eye(self.factor.shape[-1], dtype=self.factor.dtype, device=self.factor.device)
+        return torch.linalg.lu_solve(self.factor, self.pivots, identity.expand_as(self.factor), adjoint=True)
+
+
+class DenseSolver(Solver):
+    def __init__(self, A: LazyTensor, room: int, is_declared_symmetric: bool) -> None:
+        self.A, self.room = A, room
+        self.is_declared_symmetric = is_declared_symmetric and not A.dtype.is_complex
+        self.factors: Factors | None = None
+
+    def _matrix(self) -> Tensor:
+        # Intermediate values are gone before the factor is made, unless autograd keeps them.
+        with options(max_memory=max(self.room - torch.is_grad_enabled() * bytes_of(self.A), bytes_of(self.A), 1)):
+            return value_of(self.A)
+
+    def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
+        if self.factors is None:
+            matrix = self._matrix()
+            self.factors = Factors(matrix, self.is_declared_symmetric or is_symmetric_to_rounding(matrix))
+        factors = self.factors
+        return with_batch_as_columns(lambda columns: factors.solve(columns, transposed), b, self.A.ndim - 2)
+
+    def slogdet(self, generator: torch.Generator | None) -> LogDet:
+        matrix = self._matrix()
+        if is_transformed() or matrix.is_complex():
+            return LogDet(*torch.linalg.slogdet(matrix))
+        # No residual would expose a false declaration here, so symmetry is always checked.
+        self.factors = Factors(matrix.detach(), is_symmetric_to_rounding(matrix))
+        found = self.factors.slogdet()
+        return found._replace(magnitude=_LogMagnitude.apply(matrix, found.magnitude, self.factors))
+
+
+class _LogMagnitude(torch.autograd.Function):
+    """d log |det A| = tr(A⁻¹ dA), which takes a third of the work of differentiating the factorisation."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, magnitude: Tensor, factors: Factors) -> Tensor:
+        ctx.save_for_backward(matrix)
+        ctx.factors = factors
+        return magnitude.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        (matrix,) = ctx.saved_tensors
+        inverse = torch.linalg.inv(matrix).mT if torch.is_grad_enabled() else ctx.factors.inverse_transpose()
+        return gradients[0][..., None, None] * inverse, None, None

@@ -1,0 +1,100 @@
+"""Derivatives through a tree of lazy tensors, and a guard for results that have only a first one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.node import walk
+from lazyein.lazy.routes import is_transformed
+
+
+def rebuilt(A: LazyTensor, tensors: Sequence[Tensor]) -> LazyTensor:
+    """The tree over these tensors, given in the order of `A._tensors()`."""
+    new = {id(old): tensor for old, tensor in zip(A._tensors(), tensors, strict=True) if tensor is not old}
+    return A._map_tensors(lambda old: new.get(id(old), old)) if new else A
+
+
+def _has_user_nodes(A: LazyTensor) -> bool:
+    return any(not type(node).__module__.startswith("lazyein.") for node in walk([A]))
+
+
+def may_vary(A: LazyTensor) -> bool:
+    """Whether autograd could record a product with `A`. It computes nothing, and errs towards yes."""
+    if is_transformed():
+        return True
+    return torch.is_grad_enabled() and (any(tensor.requires_grad for tensor in A._tensors()) or _has_user_nodes(A))
+
+
+def reads_other_parameters(A: LazyTensor) -> bool:
+    """Whether a user's node depends on parameters that it did not pass to `super().__init__`, such as a module's."""
+    if not (torch.is_grad_enabled() and _has_user_nodes(A)):
+        return False
+    detached = rebuilt(A, [tensor.detach() for tensor in A._tensors()])
+    return (detached @ torch.zeros(A.shape[-1], 1, dtype=A.dtype, device=A.device)).requires_grad
+
+
+def pullback(function: Callable[..., Tensor], inputs: Sequence[Tensor], cotangent: Tensor) -> Sequence[Tensor]:
+    """The partial derivatives of `function` by its arguments alone, even if they or its closure share a history."""
+    if torch._C._are_functorch_transforms_active():
+        return torch.func.vjp(function, *inputs)[1](cotangent)
+    is_recorded = torch.is_grad_enabled()
+    with torch.enable_grad():
+        aliases = [x.clone() if is_recorded and x.requires_grad else x.detach().requires_grad_() for x in inputs]
+        output = function(*aliases)
+    if not output.requires_grad:
+        return [torch.zeros_like(x) for x in inputs]
+    return torch.autograd.grad(
+        output, aliases, cotangent, retain_graph=True, create_graph=is_recorded, materialize_grads=True
+    )
+
+
+def first_order(value: Tensor, what: str) -> Tensor:
+    """`value`, whose graph gives the right first derivative only. Taking a second raises."""
+    return _FirstOrder.apply(value, what) if value.requires_grad or is_transformed() else value
+
+
+class _FirstOrder(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(value: Tensor, what: str) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0])
+        ctx.save_for_forward(inputs[0])
+        ctx.what = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _Final.apply(gradients[0], *ctx.saved_tensors, ctx.what), None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return _Final.apply(tangents[0], *ctx.saved_tensors, ctx.what)
+
+
+class _Final(torch.autograd.Function):
+    """A derivative that also depends on the value, so that every path to a second derivative passes through here."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(derivative: Tensor, value: Tensor, what: str) -> Tensor:
+        return derivative.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, str], output: Tensor) -> None:
+        ctx.what = inputs[2]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        raise NotImplementedError(f"{ctx.what} has no second derivative. For one, use torch on A.evaluate().")
+
+    jvp = backward

@@ -1,0 +1,108 @@
+"""Log-determinants."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein._options import current_options
+from lazyein.errors import ConvergenceError
+from lazyein.lazy.routes import is_transformed
+from lazyein.linalg.arguments import as_columns, as_matrix, check_limits, is_declared_positive
+from lazyein.linalg.iterative import PROBES, IterativeSolver
+from lazyein.linalg.routes import Request
+from lazyein.linalg.solver import LogDet, Unsuitable
+from lazyein.linalg.solving import request_for, solve_system
+from lazyein.linalg.symmetry import require_finite
+from lazyein.linalg.system import System
+from lazyein.runtime.memory import budget_for
+
+METHODS = ("auto", "exact", "estimate")
+
+
+def logdet(
+    A: Any,
+    *,
+    assume: str | None = None,
+    method: str = "auto",
+    generator: torch.Generator | None = None,
+    return_error: bool = False,
+) -> Any:
+    """log det A. As with `torch.logdet`, it is NaN for a negative determinant and −inf for a zero one.
+
+    Args:
+        A: A square matrix or a batch of them, lazy or not.
+        assume: "pos" declares `A` positive definite. A false declaration never changes the result.
+        method: "exact", "estimate", or "auto", which is exact where structure allows, or where a factorisation fits
+            in `max_memory` and costs little more. Only a positive definite matrix has an estimate.
+        generator: The source of an estimate's probes. Without one, every call uses the same probes.
+        return_error: Whether to return the standard error too, which is 0 for an exact result.
+    """
+    A = as_matrix(A, "logdet")
+    request = Request(budget_for(current_options(), A.device), 0, is_declared_positive(assume), _checked(method))
+    value, error = _logdet(System(A, request), generator)
+    return (value, error) if return_error else value
+
+
+def inv_quad_logdet(
+    A: Any,
+    b: Any,
+    *,
+    assume: str | None = None,
+    tol: float | None = None,
+    max_iter: int | None = None,
+    method: str = "auto",
+    generator: torch.Generator | None = None,
+    return_error: bool = False,
+) -> tuple[Tensor, ...]:
+    """bᵀ A⁻¹ b, summed over the columns of `b`, and log det A, from one factorisation or one run of CG.
+
+    The options are those of `solve` and `logdet`. `return_error` adds the standard error as a third result.
+    """
+    A = as_matrix(A, "inv_quad_logdet")
+    b, _ = as_columns(A, b, "inv_quad_logdet")
+    check_limits(tol, max_iter)
+    request = request_for(A, b, is_declared_positive(assume), _checked(method))
+    system, is_shared = System(A, request), not is_transformed()
+    can_ride = is_shared and b.shape[:-2] == A.batch_shape and b.shape[-1] <= PROBES
+    value, error = _logdet(system, generator, b.detach() if can_ride else None)
+    guess = system.solver.carried if isinstance(system.solver, IterativeSolver) else None
+    system = system.for_solves() if is_shared else System(A, request._replace(method=None))
+    quadratic = (b.conj() * solve_system(system, b, tol, max_iter, guess)).sum((-2, -1))
+    return (quadratic, value, error) if return_error else (quadratic, value)
+
+
+def _checked(method: str) -> str:
+    if method not in METHODS:
+        raise ValueError(f"unknown method {method!r}. Choose one of {', '.join(METHODS)}.")
+    return method
+
+
+def _logdet(
+    system: System, generator: torch.Generator | None, passenger: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    A, causes = system.A, []
+    if not A.numel():
+        zeros = torch.zeros(A.batch_shape, dtype=A.dtype, device=A.device)
+        return zeros, torch.zeros_like(zeros.real)
+    for solver in system.solvers():
+        if isinstance(solver, IterativeSolver):
+            solver.passenger = passenger
+        try:
+            with torch._C._DisableAutocast():
+                return _as_torch_gives_it(solver.slogdet(generator), A.batch_shape)
+        except Unsuitable as reason:
+            causes.append(str(reason))
+        del solver  # its factors make room for the next route's
+    require_finite(A, "logdet")
+    cause = "; ".join(filter(None, dict.fromkeys(causes)))
+    raise ConvergenceError(f'logdet failed: {cause}. Use method="exact", with a max_memory that fits a factorisation.')
+
+
+def _as_torch_gives_it(found: LogDet, batch: torch.Size) -> tuple[Tensor, Tensor]:
+    sign, magnitude, error = found
+    value = magnitude + sign.log() if sign.is_complex() else torch.where(sign < 0, math.nan, magnitude)
+    return value.expand(batch).clone(), magnitude.new_zeros(batch) + error

@@ -1,0 +1,81 @@
+"""The lazy inverse."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein.errors import ConvergenceError
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.block_diag import BlockDiagLazyTensor
+from lazyein.lazy.diag import DiagLazyTensor
+from lazyein.lazy.kronecker import KroneckerLazyTensor
+from lazyein.lazy.permutation import PermutationLazyTensor
+from lazyein.lazy.routes import is_transformed
+from lazyein.linalg.arguments import as_matrix
+from lazyein.linalg.routes import Inverse
+from lazyein.linalg.solving import request_for, solve_system
+from lazyein.linalg.structure import is_square, value_of
+from lazyein.linalg.system import System
+from lazyein.linalg.vectors import is_finite
+from lazyein.tracing.arrays import broadcast_shapes
+
+
+class InverseLazyTensor(Inverse):
+    """Each product is a checked solve, and reuses the factors or the preconditioner of the one before."""
+
+    _system: System | None = None
+
+    def __init__(self, base: LazyTensor) -> None:
+        super().__init__(base)
+        self.base = base
+
+    def _size(self) -> Sequence[int]:
+        return self.base.shape
+
+    def _dtype(self) -> torch.dtype:
+        return self.base.dtype
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        rhs = rhs.expand(*broadcast_shapes(self.batch_shape, rhs.shape[:-2]), -1, -1)
+        request, kept = request_for(self.base, rhs, False), self._system
+        if is_transformed():
+            return solve_system(System(self.base, request), rhs)
+        if kept is not None and kept.request == request:
+            with suppress(ConvergenceError):  # The factors may be from before a change that no version counter shows.
+                return solve_system(kept, rhs)
+        self._system = System(self.base, request)
+        return solve_system(self._system, rhs)
+
+    def _t_matmul(self, rhs: Tensor) -> Tensor:
+        return self._transpose_nonbatch()._matmul(rhs)
+
+    def _transpose_nonbatch(self) -> LazyTensor:
+        return InverseLazyTensor(self.base.mT)
+
+    def _own_state(self) -> dict[str, Any]:
+        return {name: value for name, value in super()._own_state().items() if name != "_system"}
+
+
+def inv(A: Any) -> LazyTensor:
+    """The inverse, as a lazy tensor. Its products and entries come from solves, which raise if `A` is singular."""
+    return _inverse(as_matrix(A, "inv"))
+
+
+def _inverse(A: LazyTensor) -> LazyTensor:
+    match A:
+        case InverseLazyTensor():
+            return A.base
+        case PermutationLazyTensor():
+            return A.mT
+        case DiagLazyTensor() if not is_transformed() and is_finite(value_of(A.entries).reciprocal()):
+            return DiagLazyTensor(A.entries.reciprocal())
+        case KroneckerLazyTensor(factors=parts) if is_square(*parts):
+            return KroneckerLazyTensor(*map(_inverse, parts))
+        case BlockDiagLazyTensor(blocks=parts) if is_square(*parts):
+            return BlockDiagLazyTensor(*map(_inverse, parts))
+    return InverseLazyTensor(A)

@@ -1,0 +1,181 @@
+"""The matrix-free route: CG, then GMRES, and stochastic Lanczos quadrature, all within a memory budget."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lazyein._options import options
+from lazyein.lazy.base import LazyTensor
+from lazyein.linalg import cg, gmres
+from lazyein.linalg.costs import product_cost
+from lazyein.linalg.derivatives import first_order, may_vary
+from lazyein.linalg.preconditioners import Preconditioner, general_preconditioner, positive_preconditioner
+from lazyein.linalg.quadrature import log_quadrature
+from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
+from lazyein.linalg.symmetry import is_symmetric
+from lazyein.linalg.vectors import (
+    Operator,
+    default_tolerance,
+    fixed_generator,
+    is_finite,
+    joined,
+    with_batch_as_columns,
+)
+from lazyein.runtime.memory import over_budget
+
+# As many as a fused product takes at little more than the cost of one. The standard error is then about 0.001 a row.
+PROBES = 16
+# The quadrature's error is about the square of the residual, and the gradient's is far below that of sampling.
+PROBE_TOLERANCE = 1e-3
+# Beyond this, orthogonalising against the basis costs more than the product with all but the dearest matrices.
+MAX_RESTART = 200
+# SciPy allows 10 n iterations. The cap ends a hopeless solve, yet covers a 2-D Laplacian with ten million unknowns.
+MAX_ITERATIONS = 20_000
+# Recurrences run in float64 if a product costs this many operations a row, which makes their own cost negligible.
+WIDE_COST = 5000
+
+NOT_DEFINITE = "A is not positive definite to working precision"
+
+
+def iteration_limit(n: int) -> int:
+    return min(10 * n + 100, MAX_ITERATIONS)
+
+
+def product_with(A: LazyTensor, room: int) -> Operator:
+    """A product that allocates at most `room` bytes, for columns in any precision."""
+
+    def multiply(b: Tensor) -> Tensor:
+        with options(max_memory=max(room, 1)):
+            return (A @ b.to(A.dtype)).to(b.dtype)
+
+    return multiply
+
+
+def columns_that_fit(b: Tensor, bytes_per_entry: int, room: int, what: str) -> int:
+    """How many columns of `b` can be worked on at once."""
+    needed = max(b.shape[:-1].numel() * bytes_per_entry, 1)
+    if needed > room:
+        raise over_budget(what, needed, room)
+    return room // needed
+
+
+class IterativeSolver(Solver):
+    """Of its room, a fifth is for products, two fifths for CG's vectors and two for its preconditioner.
+
+    Attributes:
+        worth: After this many iterations, another route would have been cheaper.
+        passenger: Columns to solve for along with the probes of a determinant.
+        carried: Their solution.
+    """
+
+    def __init__(self, A: LazyTensor, room: int, is_declared_symmetric: bool, worth: int | None = None) -> None:
+        self.A, self.room, self.is_declared_symmetric = A, room, is_declared_symmetric and not A.dtype.is_complex
+        self.worth = min(worth or MAX_ITERATIONS, iteration_limit(A.shape[-1]))
+        self.is_indefinite = False
+        self.passenger: Tensor | None = None
+        self.carried: Tensor | None = None
+
+    @cached_property
+    def is_symmetric(self) -> bool:
+        return is_symmetric(self.A)
+
+    @cached_property
+    def preconditioner(self) -> Preconditioner:
+        with torch.no_grad(), options(max_memory=max(self.room // 2, 1)):
+            return positive_preconditioner(self.A, 2 * self.room // 5)
+
+    @cached_property
+    def working_dtype(self) -> torch.dtype:
+        is_dear = product_cost(self.A) >= WIDE_COST * self.A.shape[-1]
+        return torch.float64 if is_dear and self.A.device.type != "mps" else self.A.dtype
+
+    def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
+        return with_batch_as_columns(lambda b: self._solve(b, goal, transposed), b, self.A.ndim - 2)
+
+    def _solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
+        limit = goal.max_iter or self.worth
+        if not self.is_indefinite and (self.is_declared_symmetric or self.is_symmetric):
+            runs = self._conjugate_gradients(b, goal.tol, limit)
+            if all(run.is_definite for run in runs):
+                goal.is_cut_short |= not all(run.is_converged for run in runs)
+                return joined([run.solution for run in runs])
+            self.is_indefinite = True
+            del runs, self.preconditioner
+        if self.is_indefinite:
+            goal.findings.append(NOT_DEFINITE)
+        return self._gmres(self.A.mT if transposed else self.A, b, goal, limit)
+
+    def _conjugate_gradients(self, b: Tensor, tol: float | Tensor, limit: int) -> list[cg.Iterate]:
+        """One run for each group of columns that fits, up to the first that finds the matrix indefinite."""
+        entry = cg.VECTORS * self.working_dtype.itemsize
+        width = columns_that_fit(b, entry * 5 // 2, self.room, "conjugate gradients on one column")
+        multiply, runs = product_with(self.A, self.room // 5), []
+        for start in range(0, b.shape[-1], width):
+            part = b[..., start : start + width].to(self.working_dtype)
+            aim = tol[start : start + width] if isinstance(tol, Tensor) else tol
+            run = cg.conjugate_gradients(multiply, self.preconditioner.solve, part, aim, limit)
+            runs.append(run._replace(solution=run.solution.to(b.dtype)))
+            if not run.is_definite:
+                break
+        return runs
+
+    def _gmres(self, A: LazyTensor, b: Tensor, goal: Goal, limit: int) -> Tensor:
+        n, room = A.shape[-1], 4 * self.room // 5
+        columns_that_fit(b, (gmres.VECTORS + 4) * b.itemsize * 5 // 4, self.room, "GMRES on one column")
+        # A long basis matters more than many columns at once. Each column also has two square matrices of its length.
+        entries = room // (b.itemsize * b.shape[:-2].numel())
+        fitting = int((math.sqrt(n * n + 8 * (entries - gmres.VECTORS * n)) - n) / 4)
+        restart = max(1, min(fitting, MAX_RESTART, n))
+        width = max(1, entries // ((restart + gmres.VECTORS) * n + 2 * restart**2))
+        multiply, preconditioner = product_with(A, self.room // 5), general_preconditioner(A)
+        parts = []
+        for part in b.split(width, -1):
+            x, is_cut_short = gmres.gmres(
+                multiply, (preconditioner or Preconditioner()).solve, part, goal.tol, limit, restart
+            )
+            goal.is_cut_short |= is_cut_short
+            parts.append(x)
+        return joined(parts)
+
+    def slogdet(self, generator: torch.Generator | None) -> LogDet:
+        """log det A = log det P + E[zᵀ log(R⁻¹ A R⁻ᵀ) z] for random signs z, where R Rᵀ = P.
+
+        CG that converges with positive curvature throughout also shows A to be positive definite: its residual
+        polynomial has positive roots, so it cannot shrink a probe's component along an eigenvalue that is not positive.
+        """
+        A, n = self.A, self.A.shape[-1]
+        with torch.no_grad():
+            if not self.is_symmetric:
+                raise Unsuitable("A is not real and symmetric, which an estimate needs")
+            generator = generator or fixed_generator()
+            bits = torch.randint(2, (n, PROBES), generator=generator, device=generator.device, dtype=A.dtype)
+            probes = self.preconditioner.root(bits.to(A.device).mul_(2).sub_(1).expand(*A.batch_shape, -1, -1))
+            solved, samples = self._solve_probes(probes)
+            magnitude = (self.preconditioner.logdet() + samples.mean(-1)).to(A.dtype)
+            error = (samples.std(-1) / math.sqrt(PROBES)).to(A.dtype)
+        if may_vary(A):  # d log det A = tr(A⁻¹ dA) = E[(A⁻¹ R z)ᵀ dA (P⁻¹ R z)]
+            form = (solved * product_with(A, self.room // 2)(self.preconditioner.solve(probes))).sum((-2, -1)) / PROBES
+            magnitude = first_order(magnitude + (form - form.detach()), "an estimated logdet")
+        return LogDet(torch.ones_like(error), magnitude, error)
+
+    def _solve_probes(self, probes: Tensor) -> tuple[Tensor, Tensor]:
+        """A⁻¹ times the probes, and each one's estimate of log det A − log det P."""
+        n, extra = self.A.shape[-1], self.passenger
+        columns = probes if extra is None else torch.cat([probes, extra], -1)
+        tol = torch.full(columns.shape[-1:], default_tolerance(self.A.dtype) / 2, device=probes.device)
+        tol[:PROBES] = min(PROBE_TOLERANCE, 0.1 / math.sqrt(n))  # a tenth of a probe's share along one eigenvector
+        if not is_finite(columns):
+            raise Unsuitable("A or b holds NaN or infinite entries")
+        runs = self._conjugate_gradients(columns, tol, self.worth)
+        if not all(run.is_definite for run in runs):
+            raise Unsuitable(f"{NOT_DEFINITE}, which an estimate needs")
+        if not all(run.is_converged for run in runs):
+            raise Unsuitable(f"A is singular or too ill-conditioned for {self.worth} Lanczos iterations")
+        solved = joined([run.solution for run in runs])
+        self.carried = None if extra is None else solved[..., PROBES:]
+        logs = joined([log_quadrature(run.steps, run.turns) for run in runs if run.steps])
+        return solved[..., :PROBES], n * logs[..., :PROBES]

@@ -1,0 +1,169 @@
+"""Cheap approximations P of a matrix. They change how fast an iteration converges, never what it converges to."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from operator import add
+
+import torch
+from torch import Tensor
+
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.toeplitz import ToeplitzLazyTensor
+from lazyein.linalg.costs import product_cost
+from lazyein.linalg.pivoting import randomly_pivoted_cholesky
+from lazyein.linalg.structure import Term, diagonal_column, has_cheap_entries, split_diagonal, sum_of, value_of
+from lazyein.linalg.vectors import eps_of, is_finite
+
+# Rank k takes 3 n k² operations to build. This many products' worth gives rank 800 on 10,000 points in 9 dimensions,
+# which halves the iterations of rank 200.
+BUILD_PRODUCTS = 6
+# A lower rank is not worth the two passes over its factor in each iteration.
+MIN_RANK = 16
+
+
+class Preconditioner:
+    """The identity. A positive definite one also has a root R, with R Rᵀ = P, and a log-determinant."""
+
+    def solve(self, r: Tensor) -> Tensor:
+        return r
+
+    def root(self, noise: Tensor) -> Tensor:
+        return noise
+
+    def logdet(self) -> Tensor | float:
+        return 0.0
+
+
+class Jacobi(Preconditioner):
+    def __init__(self, diagonal: Tensor) -> None:
+        self.diagonal = diagonal
+
+    def solve(self, r: Tensor) -> Tensor:
+        return r / self.diagonal
+
+    def root(self, noise: Tensor) -> Tensor:
+        return noise * self.diagonal.sqrt()
+
+    def logdet(self) -> Tensor:
+        return self.diagonal.double().log().sum((-2, -1))
+
+
+class Circulant(Preconditioner):
+    """Holds the eigenvalues, as the real FFT of its first column."""
+
+    def __init__(self, spectrum: Tensor, n: int) -> None:
+        self.spectrum, self.inverse, self.n = spectrum.unsqueeze(-2), spectrum.reciprocal().unsqueeze(-2), n
+
+    def _filter(self, b: Tensor, gains: Tensor) -> Tensor:
+        return torch.fft.irfft(torch.fft.rfft(b.mT).mul_(gains), self.n).mT
+
+    def solve(self, r: Tensor) -> Tensor:
+        return self._filter(r, self.inverse)
+
+    def root(self, noise: Tensor) -> Tensor:
+        return self._filter(noise, self.spectrum.sqrt())
+
+    def logdet(self) -> Tensor:
+        logs = self.spectrum.double().log()
+        return logs.sum((-2, -1)) + logs[..., 1 : (self.n + 1) // 2].sum((-2, -1))
+
+
+class LowRankPlusDiagonal(Preconditioner):
+    """P = S (I + Wᵀ W) S for a diagonal S and a wide W, with G Gᵀ = I + W Wᵀ. It overwrites `rows` with W."""
+
+    def __init__(self, rows: Tensor, diagonal: Tensor) -> None:
+        self.scale = diagonal.sqrt()
+        self.W = rows.div_(self.scale.mT)
+        gram = torch.zeros(*rows.shape[:-1], rows.shape[-2], dtype=torch.float64, device=rows.device)
+        for chunk in self.W.split(max(rows.shape[-2], 1024), -1):  # long sums are finished in float64
+            gram += chunk @ chunk.mT
+        gram.diagonal(0, -2, -1).add_(1)
+        self.G, self.failures = torch.linalg.cholesky_ex(gram)
+
+    def solve(self, r: Tensor) -> Tensor:
+        r = r / self.scale
+        halfway = torch.linalg.solve_triangular(self.G, self._project(r), upper=False)
+        return (r - self._extend(torch.linalg.solve_triangular(self.G.mT, halfway, upper=True))) / self.scale
+
+    def root(self, noise: Tensor) -> Tensor:
+        """I + Wᵀ (I + G)⁻¹ W is a square root of I + Wᵀ W."""
+        shifted = self.G.clone()
+        shifted.diagonal(0, -2, -1).add_(1)
+        weights = torch.linalg.solve_triangular(shifted, self._project(noise), upper=False)
+        return (noise + self._extend(weights)) * self.scale
+
+    def logdet(self) -> Tensor:
+        return 2 * (self.G.diagonal(0, -2, -1).log().sum(-1) + self.scale.double().log().sum((-2, -1)))
+
+    def _project(self, b: Tensor) -> Tensor:
+        return (self.W @ b.to(self.W.dtype)).double()
+
+    def _extend(self, weights: Tensor) -> Tensor:
+        return (weights.to(self.W.dtype).mT @ self.W).mT
+
+
+def positive_preconditioner(A: LazyTensor, room: int) -> Preconditioner:
+    """A positive definite one, for a symmetric matrix, that fits in `room` bytes."""
+    n = A.shape[-1]
+    if (spectrum := _circulant_spectrum(A)) is not None and (spectrum.real > 0).all():
+        return Circulant(spectrum.real, n)
+    if not has_cheap_entries(A):
+        return Preconditioner()
+    diagonal = A.diag().unsqueeze(-1)
+    if not (is_finite(diagonal) and (diagonal > 0).all()):
+        return Preconditioner()
+    # Per matrix, rank k takes 1.5 n k entries with the block being added, and three k × k matrices in float64.
+    each, linear = room / A.batch_shape.numel(), 1.5 * n * A.dtype.itemsize
+    fitting = (math.sqrt(linear**2 + 96 * each) - linear) / 48
+    rank = int(min(math.sqrt(BUILD_PRODUCTS * product_cost(A) / (3 * n)), fitting, n / 2))
+    if rank >= MIN_RANK and not (low_rank := _nystrom(A, diagonal, rank)).failures.any():
+        return low_rank
+    return Preconditioner() if (diagonal == diagonal[..., :1, :]).all() else Jacobi(diagonal)
+
+
+def general_preconditioner(A: LazyTensor) -> Preconditioner | None:
+    """One for any real matrix, if there is reason to think that it helps."""
+    if A.dtype.is_complex:
+        return None
+    if (spectrum := _circulant_spectrum(A)) is not None:
+        sizes = spectrum.abs()
+        is_invertible = (sizes > eps_of(A.dtype) * sizes.amax(-1, keepdim=True)).all()
+        return Circulant(spectrum, A.shape[-1]) if is_invertible else None
+    if has_cheap_entries(A) and ((diagonal := A.diag().unsqueeze(-1)) * diagonal[..., :1, :] > 0).all():
+        return Jacobi(diagonal)
+    return None
+
+
+def _nystrom(A: LazyTensor, diagonal: Tensor, rank: int) -> LowRankPlusDiagonal:
+    """A low-rank factor of A without its diagonal terms, and the diagonal that makes P's equal A's."""
+    noise_terms, others = split_diagonal(A)
+    kernel, noise = A, torch.zeros_like(diagonal)
+    if noise_terms and others and ((column := diagonal_column(noise_terms)) > 0).all():
+        kernel, noise = sum_of(others), column
+    rows, left = randomly_pivoted_cholesky(kernel, (diagonal - noise).squeeze(-1), rank)
+    share = (left.unsqueeze(-1) + noise) / diagonal
+    if kernel is A:  # Nothing is left at the pivots, so they get what is typical of the rest.
+        share = torch.maximum(share, share.median(-2, keepdim=True).values)
+    # With less on the diagonal, Woodbury's formula would cancel to rounding noise, and P⁻¹ could turn indefinite.
+    least = 2 * eps_of(A.dtype) * (1 - share).clamp(min=0).sum(-2, keepdim=True).clamp(min=1)
+    return LowRankPlusDiagonal(rows, torch.maximum(share, least) * diagonal)
+
+
+def _circulant_spectrum(A: LazyTensor) -> Tensor | None:
+    """Of the circulant nearest to the Toeplitz and diagonal terms (T. Chan's), which is definite if they are."""
+    diagonal, others = split_diagonal(A)
+    if not others or not all(isinstance(term.matrix, ToeplitzLazyTensor) for term in others):
+        return None
+    spectrum = torch.fft.rfft(reduce(add, map(_wrapped_column, others)))
+    return spectrum + diagonal_column(diagonal).mean(-2) if diagonal else spectrum
+
+
+def _wrapped_column(term: Term) -> Tensor:
+    """cₖ = ((n − k) tₖ + k tₖ₋ₙ) / n"""
+    column = value_of(term.matrix.column)
+    row = column if term.matrix.row is None else value_of(term.matrix.row)
+    n = column.shape[-1]
+    weights = torch.arange(n, dtype=column.dtype, device=column.device) / n
+    return term.scale(torch.lerp(column, row.flip(-1).roll(1, -1), weights).unsqueeze(-1)).squeeze(-1)

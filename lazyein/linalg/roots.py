@@ -1,0 +1,186 @@
+"""Products with the square root of a matrix, and Gaussian samples."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein._options import current_options, options
+from lazyein.errors import ConvergenceError, MemoryBudgetError
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.diag import DiagLazyTensor
+from lazyein.lazy.non_lazy import lazify
+from lazyein.linalg import costs
+from lazyein.linalg.arguments import as_columns, as_count, as_matrix
+from lazyein.linalg.derivatives import first_order, may_vary
+from lazyein.linalg.factors import cholesky, root_by_parts
+from lazyein.linalg.iterative import columns_that_fit, iteration_limit, product_with
+from lazyein.linalg.shifted_cg import inverse_root_rule, shifted_solves
+from lazyein.linalg.solving import solve
+from lazyein.linalg.structure import diagonal_entries, value_of
+from lazyein.linalg.symmetry import require_symmetric
+from lazyein.linalg.vectors import default_tolerance, eps_of, estimate_norm, joined, nonzero, with_batch_as_columns
+from lazyein.runtime.memory import budget_for, over_budget
+
+# Rounding moves the zero eigenvalues of a kernel matrix by up to about 2 eps ‖A‖. Anything lower is truly negative.
+EIGENVALUE_ROUNDINGS = 16
+# Without a preconditioner, the shifted solves take some hundreds of iterations on kernel matrices.
+ROOT_ITERATIONS = 200
+# It would take about a million draws to see an error of this size in their covariance.
+SAMPLE_TOLERANCE = 1e-3
+# Ten power iterations come within 2 of ‖A‖ unless the start is all but orthogonal to the top; 8 leaves a margin.
+POWER_STEPS, NORM_MARGIN = 10, 8
+
+
+def sqrt_matmul(A: Any, b: Any, *, inverse: bool = False) -> Tensor:
+    """A^½ b for a positive semidefinite `A`, or with `inverse` A^−½ b for a definite one. The root is symmetric.
+
+    Raises:
+        ConvergenceError: `A` is not such a matrix, or the iteration did not converge.
+    """
+    A = as_matrix(A, "sqrt_matmul", real=True)
+    b, is_vector = as_columns(A, b, "sqrt_matmul")
+    result = _root_times(A, b, inverse, default_tolerance(A.dtype)) if b.numel() else b.clone()
+    return result.squeeze(-1) if is_vector else result
+
+
+def sample(A: Any, n: int, *, generator: torch.Generator | None = None) -> Tensor:
+    """`n` Gaussian draws with mean 0 and covariance `A`, of shape (*batch, n, size). `A` may be singular."""
+    A = as_matrix(A, "sample", real=True)
+    shape = (*A.batch_shape, as_count(n, "n", 0), A.shape[-1])
+    needed, budget = 2 * torch.Size(shape).numel() * A.dtype.itemsize, budget_for(current_options(), A.device)
+    if needed > budget:
+        raise over_budget(f"a sample of shape {shape}", needed, budget)
+    device = A.device if generator is None else generator.device
+    noise = torch.randn(shape, dtype=A.dtype, device=device, generator=generator).to(A.device).mT
+    if not noise.numel():
+        return noise.mT
+    with options(max_memory=max(budget - needed // 2, 1)):
+        if _is_cheaper_to_factorise(A, costs.factorisation_cost(A, n), n):
+            with suppress(ConvergenceError, MemoryBudgetError):
+                return (cholesky(A) @ noise).mT
+        return _root_times(A, noise, False, SAMPLE_TOLERANCE).mT
+
+
+def _is_cheaper_to_factorise(A: LazyTensor, cost: float, columns: int) -> bool:
+    return costs.is_quick(cost) or cost <= ROOT_ITERATIONS * costs.iteration_cost(A, columns)
+
+
+def _root_times(A: LazyTensor, b: Tensor, inverse: bool, tol: float) -> Tensor:
+    budget = budget_for(current_options(), A.device)
+    with suppress(ConvergenceError, MemoryBudgetError):  # the parts may fail where the whole does not
+        if (root := _structured_root(A, inverse)) is not None:
+            return root @ b
+    fits = costs.bytes_to_diagonalise(A) <= budget
+    if not (fits and _is_cheaper_to_factorise(A, costs.diagonalisation_cost(A), b.shape[-1])):
+        try:
+            return _iterated_root_times(A, b, inverse, tol, budget)
+        except ConvergenceError:
+            if not fits:
+                raise
+    return with_batch_as_columns(_dense_root(A, inverse).matmul, b, A.ndim - 2)
+
+
+def _structured_root(A: LazyTensor, inverse: bool) -> LazyTensor | None:
+    power = -0.5 if inverse else 0.5
+    if (entries := diagonal_entries(A)) is not None:
+        if not (((entries > 0) if inverse else (entries >= 0)) & entries.isfinite()).all():
+            raise ConvergenceError("A has no square root: its diagonal has NaN or a negative entry.")
+        return DiagLazyTensor(entries**power)
+    return root_by_parts(A, partial(_part_root, inverse=inverse), power)
+
+
+def _part_root(A: LazyTensor, inverse: bool) -> LazyTensor:
+    if (root := _structured_root(A, inverse)) is not None:
+        return root
+    needed, budget = costs.bytes_to_diagonalise(A), budget_for(current_options(), A.device)
+    if needed > budget:
+        raise over_budget("a square root", needed, budget)
+    return lazify(_dense_root(A, inverse))
+
+
+def _dense_root(A: LazyTensor, inverse: bool) -> Tensor:
+    matrix = value_of(A)
+    require_symmetric(matrix, "the square root")
+    values, Q = torch.linalg.eigh(matrix.detach())
+    rounding = eps_of(A.dtype) * values.abs().amax(-1, keepdim=True)
+    if (values < -EIGENVALUE_ROUNDINGS * rounding).any():
+        raise ConvergenceError(f"A is not positive semidefinite: it has the eigenvalue {float(values.min()):.3g}.")
+    if inverse and (values <= rounding).any():
+        raise ConvergenceError("A has no inverse root: it is singular to working precision.")
+    roots = values.clamp(min=0).sqrt()
+    root = (Q * (roots.reciprocal() if inverse else roots).unsqueeze(-2)) @ Q.mT
+    if not may_vary(A):
+        return root
+    # Divided differences of the root. Unlike the derivative of eigh, they stay finite at repeated eigenvalues.
+    roots = torch.maximum(roots, nonzero(rounding).sqrt())
+    rows, cols = roots.unsqueeze(-1), roots.unsqueeze(-2)
+    slopes = -1 / (rows * cols * (rows + cols)) if inverse else 1 / (rows + cols)
+    return first_order(root + Q @ (slopes * (Q.mT @ (matrix - matrix.detach()) @ Q)) @ Q.mT, "a square root")
+
+
+def _iterated_root_times(A: LazyTensor, b: Tensor, inverse: bool, tol: float, room: int) -> Tensor:
+    with options(max_memory=max(room // 2, 1)):
+        require_symmetric(A, "the square root")
+    if inverse:  # A^−½ = A^½ A⁻¹
+        b = solve(A, b, assume="pos")
+    return with_batch_as_columns(_ShiftedRoot(A, b, tol, room), b, A.ndim - 2)
+
+
+class _ShiftedRoot:
+    """With xₜ = (A + t)⁻¹ b:  A^½ b = Σ w A xₜ  and  d(A^½) b = Σ w t (A + t)⁻¹ dA xₜ."""
+
+    def __init__(self, A: LazyTensor, like: Tensor, tol: float, room: int) -> None:
+        self.A, self.tol, self.room, self.options = A, tol, room, current_options()
+        self.multiply = product_with(A, room // 4)
+        with torch.no_grad():
+            size = nonzero(estimate_norm([self.multiply] * POWER_STEPS, like)).double()
+        # The least shift must outweigh the negative eigenvalues that rounding gives a singular matrix.
+        shifts, weights = inverse_root_rule(eps_of(A.dtype) * EIGENVALUE_ROUNDINGS / NORM_MARGIN, tol / 2)
+        shape, highest = (-1, *[1] * A.ndim), NORM_MARGIN * size
+        self.shifts = shifts.to(A.device).view(shape) * highest
+        self.weights = weights.to(A.device).view(shape) * highest.sqrt()
+
+    def run(self, b: Tensor, keep: bool) -> tuple[Tensor, Tensor | None]:
+        """A^½ b and, if they are to be kept, the shifted solutions side by side as columns."""
+        count, kept = len(self.shifts), keep * 3 * len(self.shifts) * b.numel() * b.itemsize
+        width = columns_that_fit(b, (3 * count + 5) * 8, max(3 * self.room // 4 - kept, 0), "a square root's vectors")
+        results, solutions = [], []
+        with torch.no_grad(), options(**self.options._asdict()):
+            for part in b.split(width, -1):
+                limit = iteration_limit(b.shape[-2])
+                y, x = shifted_solves(self.multiply, part.double(), self.shifts, self.weights, self.tol / 2, limit)
+                results.append(y.to(b.dtype))
+                solutions += [x.to(b.dtype)] if keep else []
+        return joined(results), joined(solutions) if keep else None
+
+    def __call__(self, b: Tensor) -> Tensor:
+        y, x = self.run(b, may_vary(self.A))
+        if x is None and not (torch.is_grad_enabled() and b.requires_grad):
+            return y
+        image = None if x is None else with_batch_as_columns(self.multiply, x, self.A.ndim - 2)
+        return first_order(_RootDerivative.apply(self, y, b, image), "a square root")
+
+
+class _RootDerivative(torch.autograd.Function):
+    """Gives `y` its derivative by `b`, and by A through the product `image` of A with the shifted solutions."""
+
+    @staticmethod
+    def forward(root: _ShiftedRoot, y: Tensor, b: Tensor, image: Tensor | None) -> Tensor:
+        return y.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.root = inputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        root, g = ctx.root, gradients[0]
+        by_b, solved = root.run(g.detach(), ctx.needs_input_grad[3])
+        link = 0 * g.sum()  # keeps the guard against second derivatives in the graph
+        by_image = None if solved is None else solved * (root.weights * root.shifts).to(g.dtype) + link
+        return None, None, by_b + link, by_image

@@ -1,0 +1,205 @@
+"""The routes to a solution or a determinant, best first: structure, then the cheaper of factorising and iterating."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazyein.errors import MemoryBudgetError
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.block_diag import BlockDiagLazyTensor
+from lazyein.lazy.kronecker import KroneckerLazyTensor
+from lazyein.lazy.matmul import MatmulLazyTensor
+from lazyein.lazy.permutation import PermutationLazyTensor
+from lazyein.lazy.transposed import TransposedLazyTensor
+from lazyein.lazy.triangular import TriangularLazyTensor
+from lazyein.linalg import costs
+from lazyein.linalg.dense import DenseSolver, bytes_to_factorise
+from lazyein.linalg.derivatives import may_vary
+from lazyein.linalg.elementary import (
+    BlockSolver,
+    DiagonalSolver,
+    PermutationSolver,
+    ProductSolver,
+    ScaledSolver,
+    TransposedSolver,
+)
+from lazyein.linalg.iterative import PROBES, IterativeSolver
+from lazyein.linalg.kronecker import KroneckerSolver, ShiftedKroneckerSolver
+from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
+from lazyein.linalg.structure import Term, is_low_rank, is_square, split_diagonal, sum_of, value_of
+from lazyein.linalg.triangular import TriangularSolver
+from lazyein.linalg.woodbury import WoodburySolver
+from lazyein.runtime.memory import over_budget
+
+# An exact determinant is preferred while it costs at most twice an estimate, plus about a second of one core.
+EXACT_FACTOR, EXACT_ALLOWANCE = 2, 5e10
+# A symmetric eigendecomposition in float64 holds its input, its vectors and LAPACK's workspace of two more.
+EIGH_BYTES_PER_ENTRY = 40
+
+
+class Request(NamedTuple):
+    """What the routes are wanted for."""
+
+    room: int  # bytes
+    columns: int = 1
+    is_declared_positive: bool = False
+    method: str | None = None  # for a determinant
+
+
+def routes(A: LazyTensor, request: Request) -> Iterator[Solver]:
+    """Each is made only when the one before has failed."""
+    if request.method != "estimate":
+        try:
+            structured = _structured(A, request)
+        except MemoryBudgetError:  # a part does not fit its share of the room
+            structured = None
+        if structured is not None:
+            yield structured
+            del structured
+    yield from _general(A, request)
+
+
+def _general(A: LazyTensor, request: Request) -> Iterator[Solver]:
+    room, columns, is_positive, method = request
+    with_inverse = method is not None and may_vary(A)
+    needed = bytes_to_factorise(A, with_inverse)
+    if method == "exact" and needed > room:
+        raise over_budget("an exact logdet", needed, room)
+    if method == "estimate" or needed > room:
+        yield IterativeSolver(A, room, is_positive)
+        if is_positive and method is None:
+            yield from _despite_declaration(A, room)
+        return
+    cost = costs.factorisation_cost(A, columns) * (3 if with_inverse else 1)
+    if method != "exact" and not costs.is_quick(cost):
+        step = costs.iteration_cost(A, columns if method is None else columns + PROBES)
+        expected = costs.TYPICAL_ITERATIONS * step
+        if cost > (expected if method is None else EXACT_FACTOR * expected + EXACT_ALLOWANCE):
+            yield IterativeSolver(A, room, is_positive, worth=int(cost / step))
+    yield DenseSolver(A, room, is_positive)
+    if is_positive and method is None:
+        yield DenseSolver(A, room, False)
+
+
+def _despite_declaration(A: LazyTensor, room: int) -> Iterator[Solver]:
+    solver = IterativeSolver(A, room, False)
+    if not solver.is_symmetric:
+        yield solver
+
+
+def _structured(A: LazyTensor, request: Request) -> Solver | None:
+    n = A.shape[-1]
+    diagonal, others = split_diagonal(A)
+    if not others:
+        return DiagonalSolver(diagonal, n) if diagonal else None
+    if not diagonal and len(others) == 1:
+        solver = _by_node(others[0].matrix, request)
+        return ScaledSolver(others[0], solver) if solver is not None and others[0].scales else solver
+    if len(others) == 1 and isinstance(product := others[0].matrix, KroneckerLazyTensor):
+        fits = sum(factor.numel() for factor in product.factors) * EIGH_BYTES_PER_ENTRY <= request.room
+        return ShiftedKroneckerSolver(others[0], diagonal) if fits and is_square(*product.factors) else None
+    return _woodbury(A, diagonal, others, request)
+
+
+def _by_node(A: LazyTensor, request: Request) -> Solver | None:
+    n = A.shape[-1]
+    match A:
+        case TriangularLazyTensor():
+            return TriangularSolver(A.base, A.upper, request.room)
+        case PermutationLazyTensor():
+            return PermutationSolver(value_of(A.order), A.dtype)
+        case TransposedLazyTensor() if (base := _structured(A.base, request)) is not None:
+            return TransposedSolver(base)
+        case KroneckerLazyTensor(factors=factors) if _are_parts_of(A, factors):
+            sizes = [factor.shape[-1] for factor in factors]
+            return KroneckerSolver(_for_parts(factors, request, [n // size for size in sizes]), sizes)
+        case BlockDiagLazyTensor(blocks=blocks) if _are_parts_of(A, blocks):
+            return BlockSolver(_for_parts(blocks, request), [block.shape[-1] for block in blocks])
+        case MatmulLazyTensor() if _are_parts_of(A, [A.left, A.right]):
+            return ProductSolver(*_for_parts([A.left, A.right], request))
+        case Inverse():
+            return _InverseSolver(A.base, request)
+    return None
+
+
+def _are_parts_of(A: LazyTensor, parts: Sequence[LazyTensor]) -> bool:
+    return all(part.ndim > 1 and is_square(part) and part.numel() and part.dtype == A.dtype for part in parts)
+
+
+def _for_parts(parts: Sequence[LazyTensor], request: Request, repeats: Sequence[int] = ()) -> list[Solver]:
+    """The best route for each part. Half the room is shared evenly, and half by the number of entries."""
+    total, solvers = sum(part.numel() for part in parts), []
+    for part, count in zip(parts, repeats or [1] * len(parts), strict=True):
+        room = int(request.room * (1 / len(parts) + part.numel() / total) / 2)
+        solvers.append(_PartSolver(part, Request(room, request.columns * count, False, request.method)))
+    return list(solvers)
+
+
+def _woodbury(A: LazyTensor, diagonal: list[Term], others: list[Term], request: Request) -> Solver | None:
+    updates = [term for term in others if is_low_rank(term)]
+    rest = diagonal + [term for term in others if not is_low_rank(term)]
+    n, rank = A.shape[-1], sum(term.matrix.left.shape[-1] for term in updates)
+    # Both thin factors, the solved one and a copy. From rank n / 2 the capacitance costs as much as factorising A.
+    needed = 4 * A.batch_shape.numel() * rank * (n + rank) * A.dtype.itemsize
+    if not rest or not 0 < rank <= n / 2 or needed > request.room:
+        return None
+    if len(rest) == len(diagonal):
+        return WoodburySolver(DiagonalSolver(diagonal, n), rest, updates, A.batch_shape)
+    # The base is applied several times and must be accurate, so it may not iterate.
+    method = request.method and "exact"
+    base = _structured(sum_of(rest), Request(request.room - needed, request.columns + rank, False, method))
+    return None if base is None else WoodburySolver(base, rest, updates, A.batch_shape)
+
+
+class _PartSolver(Solver):
+    """A factor or a block, which goes on to its next route when one turns out unsuitable or too slow."""
+
+    def __init__(self, A: LazyTensor, request: Request) -> None:
+        self.routes = routes(A, request)
+        self.solver = next(self.routes)
+
+    def _advance(self) -> bool:
+        following = next(self.routes, None)
+        self.solver = following or self.solver
+        return following is not None
+
+    def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
+        while True:
+            own = Goal(goal.tol, goal.max_iter, findings=goal.findings)
+            try:
+                x = self.solver.solve(b, own, transposed)
+                if not own.is_cut_short or not self._advance():
+                    goal.is_cut_short |= own.is_cut_short
+                    return x
+            except Unsuitable:
+                if not self._advance():
+                    raise
+
+    def slogdet(self, generator: torch.Generator | None) -> LogDet:
+        while True:
+            try:
+                return self.solver.slogdet(generator)
+            except Unsuitable:
+                if not self._advance():
+                    raise
+
+
+class Inverse(LazyTensor):
+    """A node that stands for the inverse of `base`. Its products are solves, so they are defined above this module."""
+
+    base: LazyTensor
+
+
+class _InverseSolver(Solver):
+    def __init__(self, base: LazyTensor, request: Request) -> None:
+        self.base, self.request = base, request
+
+    def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
+        return (self.base.mT if transposed else self.base) @ b
+
+    def slogdet(self, generator: torch.Generator | None) -> LogDet:
+        return _PartSolver(self.base, self.request).slogdet(generator).power(-1)

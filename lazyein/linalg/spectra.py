@@ -1,0 +1,185 @@
+"""Extreme eigenpairs and singular triples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein._options import Options, current_options, options
+from lazyein.errors import ConvergenceError
+from lazyein.lazy.base import LazyTensor
+from lazyein.linalg import costs, lanczos
+from lazyein.linalg.arguments import as_count, as_matrix
+from lazyein.linalg.cg import conjugate_gradients
+from lazyein.linalg.derivatives import first_order, may_vary
+from lazyein.linalg.iterative import iteration_limit, product_with
+from lazyein.linalg.structure import diagonal_entries, value_of
+from lazyein.linalg.symmetry import is_provably_symmetric, require_finite, require_symmetric
+from lazyein.linalg.vectors import Operator, default_tolerance, dot
+from lazyein.runtime.memory import budget_for, over_budget
+
+# Two more vectors than are wanted keep the next eigenvalue from slowing the last one down.
+SPARE_VECTORS = 2
+# A longer basis saves few iterations, and its small eigenproblem begins to cost more than a cheap product.
+BASIS_BLOCKS, MIN_BASIS = 8, 64
+
+Pairs = tuple[Tensor, Tensor]
+
+
+def eigsh(A: Any, k: int, *, largest: bool = True) -> Pairs:
+    """The `k` algebraically largest or smallest eigenvalues of a symmetric matrix, and their eigenvectors.
+
+    Returns:
+        Values of shape (*batch, k), the most extreme first as in `topk`, and vectors of shape (*batch, n, k).
+    """
+    A = as_matrix(A, "eigsh", real=True)
+    k, room = as_count(k, "k", 1, A.shape[-1]), budget_for(current_options(), A.device)
+    product = product_with(A, room // 4)
+    if not A.numel():
+        return _empty(A, k), _empty(A, A.shape[-1], k)
+    if (entries := diagonal_entries(A)) is not None and not may_vary(A):
+        require_finite(entries, "eigsh")
+        values, places = entries.topk(k, largest=largest)
+        return values, _empty(A, A.shape[-1], k).scatter_(-2, places.unsqueeze(-2), 1)
+
+    def multiply(v: Tensor) -> Tensor:
+        return product(v) if largest else -product(v)
+
+    def dense() -> Pairs:
+        matrix = value_of(A)
+        require_symmetric(matrix, "eigsh")
+        values, vectors = torch.linalg.eigh(matrix if largest else -matrix)
+        return values[..., -k:].flip(-1), vectors[..., -k:].flip(-1)
+
+    with torch.no_grad():
+        values, vectors = _largest(A, A.shape[-1], k, multiply, dense, partial(require_symmetric, A, "eigsh"))
+    if may_vary(A):
+        image = multiply(vectors)
+        if not is_provably_symmetric(A):  # as in torch, the gradient is symmetric
+            image = (image + (1 if largest else -1) * product_with(A.mT, room // 4)(vectors)) / 2
+        values, vectors = _with_derivatives(multiply, values, vectors, image, "eigsh")
+    return values if largest else -values, vectors
+
+
+def svds(A: Any, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The `k` largest singular triples, as `torch.linalg.svd` gives them: `U`, descending `S`, and `Vh`."""
+    A = as_matrix(A, "svds", square=False, real=True)
+    rows, cols = A.matrix_shape
+    k, room = as_count(k, "k", 1, min(rows, cols)), budget_for(current_options(), A.device)
+    forward, backward = product_with(A, room // 4), product_with(A.mT, room // 4)
+    if not A.numel():
+        return _empty(A, rows, k), _empty(A, k), _empty(A, k, cols)
+
+    def multiply(v: Tensor) -> Tensor:
+        """[[0, A], [Aᵀ, 0]] has the eigenpairs (σ, [u; v] / √2). Unlike Aᵀ A, it keeps small σ accurate."""
+        return torch.cat([forward(v[..., rows:, :]), backward(v[..., :rows, :])], -2)
+
+    def stacked(U: Tensor, S: Tensor, V: Tensor) -> Pairs:
+        return S[..., :k].clone(), torch.cat([U[..., :k], V[..., :k]], -2) / math.sqrt(2)
+
+    def dense() -> Pairs:
+        matrix = value_of(A)
+        require_finite(matrix, "svds")
+        U, S, Vh = torch.linalg.svd(matrix, full_matrices=False)
+        return stacked(U, S, Vh.mT)
+
+    def separate(values: Tensor, vectors: Tensor) -> Pairs:
+        """Where σ = 0 the halves of the eigenvectors are not orthonormal, and this makes them so."""
+        V = torch.linalg.qr(vectors[..., rows:, :]).Q
+        U, S, Wh = torch.linalg.svd(forward(V), full_matrices=False)
+        return stacked(U, S, V @ Wh.mT)
+
+    with torch.no_grad():
+        values, vectors = _largest(A, rows + cols, k, multiply, dense, partial(require_finite, A, "svds"), separate)
+    if may_vary(A):
+        values, vectors = _with_derivatives(multiply, values, vectors, multiply(vectors), "svds")
+    U, V = (math.sqrt(2) * vectors).split([rows, cols], -2)
+    return U, values, V.mT
+
+
+def _empty(A: LazyTensor, *shape: int) -> Tensor:
+    return torch.zeros(*A.batch_shape, *shape, dtype=A.dtype, device=A.device)
+
+
+def _largest(
+    A: LazyTensor,
+    n: int,
+    k: int,
+    multiply: Operator,
+    dense: Callable[[], Pairs],
+    check: Callable[[], None],
+    finish: Callable[[Tensor, Tensor], Pairs] = lambda values, vectors: (values, vectors),
+) -> Pairs:
+    """By Lanczos, unless a dense decomposition fits and is cheaper, or Lanczos has already cost as much."""
+    room, block = budget_for(current_options(), A.device), k + SPARE_VECTORS
+    needed, cost = costs.bytes_to_diagonalise(A), costs.diagonalisation_cost(A)
+    vector = A.batch_shape.numel() * n * A.dtype.itemsize
+    # Besides the basis, an iteration holds about six blocks.
+    size = min((3 * room // 4 // vector - 6 * block) // lanczos.COPIES, max(BASIS_BLOCKS * block, MIN_BASIS), n // 2)
+    if size < 3 * block:
+        if needed > room:
+            least = needed if n < 6 * block else (3 * lanczos.COPIES + 6) * block * vector * 4 // 3
+            raise over_budget(f"finding {k} eigenvectors", min(needed, least), room)
+        return dense()
+    worth = iteration_limit(n)
+    if needed <= room:
+        worth = 0 if costs.is_quick(cost) else int(cost / costs.iteration_cost(A, block))
+        if worth < costs.TYPICAL_ITERATIONS:
+            return dense()
+    check()
+    try:
+        return finish(*lanczos.block_lanczos(multiply, _empty(A, n, 0), k, block, size, worth))
+    except ConvergenceError:
+        if needed > room:
+            raise
+    return dense()
+
+
+def _with_derivatives(multiply: Operator, values: Tensor, vectors: Tensor, image: Tensor, caller: str) -> Pairs:
+    """`image` is the differentiable product of the matrix with the vectors, so its change is dA v."""
+    change = image - image.detach()
+    values = values + dot(vectors, change).squeeze(-2)
+    moved = _Eigenvectors.apply(multiply, current_options(), values.detach(), vectors, image)
+    return first_order(values, caller), first_order(moved, caller)
+
+
+class _Eigenvectors(torch.autograd.Function):
+    """dvᵢ = (λᵢ − A)⁺ dA vᵢ. Outside the vectors found, λᵢ − A is positive definite, and CG inverts it."""
+
+    @staticmethod
+    def forward(multiply: Operator, settings: Options, values: Tensor, vectors: Tensor, image: Tensor) -> Tensor:
+        return vectors.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.multiply, ctx.options, values, vectors, _ = inputs
+        ctx.save_for_backward(values, vectors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (values, V), g = ctx.saved_tensors, gradients[0]
+        values, overlap = values.unsqueeze(-2), V.mT @ g
+        gaps = values - values.mT
+        inside = V @ torch.where(gaps == 0, 0, overlap / gaps)
+
+        def outside(v: Tensor) -> Tensor:
+            return v - V @ (V.mT @ v)
+
+        # The vectors found get a curvature of their own, so that rounding cannot grow along them.
+        weight = values.abs().amax(-1, keepdim=True)
+
+        def multiply(v: Tensor) -> Tensor:
+            part = outside(v)
+            return outside(values * part - ctx.multiply(part)) + weight * (v - part)
+
+        with torch.no_grad(), options(**ctx.options._asdict()):
+            tol, limit = default_tolerance(g.dtype) / 10, iteration_limit(g.shape[-2])
+            run = conjugate_gradients(multiply, lambda r: r, outside(g), tol, limit)
+        if not run.is_converged:
+            raise ConvergenceError("the vectors have no derivative: value k is repeated in the next. Change k.")
+        return None, None, None, None, inside + outside(run.solution)

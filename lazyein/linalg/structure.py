@@ -1,0 +1,109 @@
+"""What the solvers read from a tree of lazy tensors."""
+
+from __future__ import annotations
+
+from functools import reduce
+from operator import add
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.diag import DiagLazyTensor
+from lazyein.lazy.matmul import MatmulLazyTensor
+from lazyein.lazy.node import walk
+from lazyein.lazy.non_lazy import NonLazyTensor
+from lazyein.lazy.scaled import ScaledLazyTensor
+from lazyein.lazy.sum import SumLazyTensor
+from lazyein.lazy.zero import ZeroLazyTensor
+
+
+class Term(NamedTuple):
+    """One term of a sum: a matrix, and the scales in front of it."""
+
+    matrix: LazyTensor
+    scales: tuple[Tensor | LazyTensor, ...] = ()
+
+    def scale(self, value: Tensor) -> Tensor:
+        """A value of at least two axes, times the scales."""
+        return reduce(lambda product, scale: product * value_of(scale).to(value.dtype), self.scales, value)
+
+    def whole(self) -> LazyTensor:
+        return reduce(lambda product, scale: product * scale, self.scales, self.matrix)
+
+
+def value_of(A: LazyTensor | Tensor) -> Tensor:
+    """The dense value, which may be the stored tensor itself and so must not be written to."""
+    if isinstance(A, Tensor):
+        return A
+    return A.tensor if isinstance(A, NonLazyTensor) else A.evaluate()
+
+
+def is_square(*matrices: LazyTensor) -> bool:
+    return all(matrix.shape[-1] == matrix.shape[-2] for matrix in matrices)
+
+
+def terms_of(A: LazyTensor) -> list[Term]:
+    """The nonzero terms that add up to `A`, through sums and scalings."""
+    found, pending = [], [Term(A)]
+    while pending:
+        term = pending.pop()
+        match term.matrix:
+            case SumLazyTensor(terms=terms) if all(is_like(each, A) for each in terms):
+                pending += [Term(each, term.scales) for each in reversed(terms)]
+            case ScaledLazyTensor(base=base, scale=scale) if is_like(base, A):
+                pending.append(Term(base, (*term.scales, scale)))
+            case ZeroLazyTensor():
+                pass
+            case _:
+                found.append(term)
+    return found
+
+
+def is_like(part: LazyTensor, whole: LazyTensor) -> bool:
+    return part.matrix_shape == whole.matrix_shape and part.dtype == whole.dtype
+
+
+def sum_of(terms: list[Term]) -> LazyTensor:
+    return reduce(add, (term.whole() for term in terms))
+
+
+def split_diagonal(A: LazyTensor) -> tuple[list[Term], list[Term]]:
+    """The diagonal terms, and the others."""
+    terms = terms_of(A)
+    diagonal = [term for term in terms if isinstance(term.matrix, DiagLazyTensor)]
+    return diagonal, [term for term in terms if not isinstance(term.matrix, DiagLazyTensor)]
+
+
+def diagonal_column(terms: list[Term]) -> Tensor:
+    """The sum of diagonal terms as a column, which has one row if it is plainly the same in all."""
+
+    def column(term: Term) -> Tensor:
+        entries = value_of(term.matrix.entries).unsqueeze(-1)
+        is_repeated = entries.stride(-2) == 0 and not entries.requires_grad
+        return term.scale(entries[..., :1, :] if is_repeated else entries)
+
+    return reduce(add, map(column, terms))
+
+
+def diagonal_entries(A: LazyTensor) -> Tensor | None:
+    """The diagonal, if the structure shows that there is nothing else."""
+    diagonal, others = split_diagonal(A)
+    return diagonal_column(diagonal).squeeze(-1).expand(A.shape[:-1]) if diagonal and not others else None
+
+
+def is_low_rank(term: Term) -> bool:
+    return isinstance(term.matrix, MatmulLazyTensor) and term.matrix.left.shape[-1] < term.matrix.shape[-1]
+
+
+def has_cheap_entries(A: LazyTensor) -> bool:
+    """Whether a diagonal or a few rows cost less than a product: not so for a node that can only multiply."""
+    return not any(
+        type(node)._get_indices is LazyTensor._get_indices
+        or (isinstance(node, MatmulLazyTensor) and node.left.shape[-1] >= A.shape[-1] and not is_stored(node))
+        for node in walk([A])
+    )
+
+
+def is_stored(product: MatmulLazyTensor) -> bool:
+    return isinstance(product.left, NonLazyTensor) and isinstance(product.right, NonLazyTensor)

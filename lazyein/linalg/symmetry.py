@@ -1,0 +1,128 @@
+"""Whether a real matrix is symmetric: by proof from its formula, or else from its values."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from lazyein.errors import ConvergenceError
+from lazyein.formula.expr import Apply, Array, Expr, Var
+from lazyein.formula.walk import body_at, postorder
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.block_diag import BlockDiagLazyTensor
+from lazyein.lazy.diag import DiagLazyTensor
+from lazyein.lazy.kronecker import KroneckerLazyTensor
+from lazyein.lazy.linking import link
+from lazyein.lazy.non_lazy import NonLazyTensor
+from lazyein.lazy.scaled import ScaledLazyTensor
+from lazyein.lazy.sparse import SparseLazyTensor
+from lazyein.lazy.sum import SumLazyTensor
+from lazyein.lazy.toeplitz import ToeplitzLazyTensor
+from lazyein.linalg.structure import has_cheap_entries, is_square
+from lazyein.linalg.vectors import eps_of, fixed_generator, gaussian, is_finite, norm
+
+# How many roundings two entries may differ by. Products such as Q D Qᵀ, computed whole, differ by up to about 3.
+ENTRY_ROUNDINGS = 16
+# The same for products with the matrix and its transpose, whose sums run in different orders and differ by 1 to 10.
+PRODUCT_ROUNDINGS = 128
+# The side of a tile that stays in the cache while it is compared with its transposed partner.
+TILE = 256
+
+_COMMUTATIVE = frozenset({"add", "mul", "eq", "ne", "maximum", "minimum", "hypot", "bitwise_and", "bitwise_or"})
+_EVEN = frozenset({"square", "abs", "cos", "cosh"})
+_ODD = frozenset({"sin", "tan", "sinh", "tanh", "asin", "atan", "asinh", "atanh", "erf", "sign"})
+
+
+def is_provably_symmetric(A: LazyTensor) -> bool:
+    """Whether `A` equals its transpose whatever its tensors hold."""
+    if A.ndim < 2 or not is_square(A) or A.dtype.is_complex:
+        return False
+    match A:
+        case DiagLazyTensor():
+            return True
+        case NonLazyTensor() | SparseLazyTensor():
+            return False
+        case ToeplitzLazyTensor():
+            return A.row is None
+        case ScaledLazyTensor():
+            return is_provably_symmetric(A.base)
+        case SumLazyTensor(terms=parts) | KroneckerLazyTensor(factors=parts) | BlockDiagLazyTensor(blocks=parts):
+            return all(map(is_provably_symmetric, parts))
+    return has_cheap_entries(A) and _equals_transpose(link([A])[0][0])
+
+
+@lru_cache(maxsize=256)
+def _equals_transpose(array: Array) -> bool:
+    *batch, row, col = (Var("symmetry", place, size) for place, size in enumerate(array.shape))
+    entry, mirrored = body_at(array, *batch, row, col), body_at(array, *batch, col, row)
+    numbers: dict[Hashable, int] = {}
+    forms: dict[Expr, tuple[int, int]] = {}
+    for node in postorder([entry, mirrored]):
+        sign, key = _normal_form(node, [forms[arg] for arg in node.args])
+        forms[node] = sign, key if isinstance(key, int) else numbers.setdefault(key, len(numbers))
+    return forms[entry] == forms[mirrored]
+
+
+def _normal_form(node: Expr, args: list[tuple[int, int]]) -> tuple[int, Hashable]:
+    """A sign and a key, from those of the children. Nodes with one key are equal up to their signs."""
+    op = node.op if isinstance(node, Apply) else None
+    signs, keys = [sign for sign, _ in args], [key for _, key in args]
+    if node.dtype.is_signed and all(arg.dtype.is_signed for arg in node.args):
+        if op == "neg":
+            return -signs[0], keys[0]
+        if op in ("add", "sub") and keys[0] != keys[1]:  # a − b = −(b − a)
+            (first, sign), (second, other) = sorted([(keys[0], signs[0]), (keys[1], signs[1] * (-1) ** (op == "sub"))])
+            return sign, ("add", first, sign * other, second)
+        if op in ("mul", "div"):
+            return signs[0] * signs[1], (op, *(sorted(keys) if op == "mul" else keys))
+        if op in _EVEN or (op == "pow" and getattr(node.args[1], "value", 1) % 2 == 0):
+            return 1, (op, keys[0], *args[1:])
+        if op in _ODD or op == "cast" or node.label == "sum":
+            return signs[0], (node.label, node.binds, node.dtype, keys[0])
+    return 1, (type(node), node.label, node.binds, node.dtype, *(sorted(args) if op in _COMMUTATIVE else args))
+
+
+def is_symmetric_to_rounding(matrix: Tensor) -> bool:
+    """Whether entries (i, j) and (j, i) agree, on the scale of the larger of themselves and √|aᵢᵢ aⱼⱼ|."""
+    if matrix.is_complex():
+        return False
+    matrix, n = matrix.detach(), matrix.shape[-1]
+    roots = matrix.diagonal(0, -2, -1).abs().sqrt()
+    for top in range(0, n, TILE):
+        for left in range(0, top + 1, TILE):
+            rows, cols = slice(top, top + TILE), slice(left, left + TILE)
+            tile, partner = matrix[..., rows, cols], matrix[..., cols, rows].mT
+            if not torch.equal(tile, partner):
+                scale = torch.maximum(roots[..., rows, None] * roots[..., None, cols], tile.abs())
+                if not ((tile - partner).abs() <= ENTRY_ROUNDINGS * eps_of(matrix.dtype) * scale).all():
+                    return False
+    return True
+
+
+@torch.no_grad()
+def is_symmetric(A: LazyTensor) -> bool:
+    """By proof, or else because A v = Aᵀ v for a random v, which an asymmetric matrix passes with probability 0."""
+    if A.dtype.is_complex:
+        return False
+    if is_provably_symmetric(A):
+        return True
+    probe = gaussian((A.shape[-1], 1), A.dtype, A.device, fixed_generator())
+    product = A @ probe
+    return bool((norm(product - A.mT @ probe) <= PRODUCT_ROUNDINGS * eps_of(A.dtype) * norm(product)).all())
+
+
+def require_finite(A: LazyTensor | Tensor, caller: str) -> None:
+    with torch.no_grad():
+        n = A.shape[-1]
+        values = A if isinstance(A, Tensor) else A @ torch.full((n, 1), 1 / n, dtype=A.dtype, device=A.device)
+    if not is_finite(values):
+        raise ConvergenceError(f"{caller} failed: A holds NaN or infinite entries. Check the tensors it is built from.")
+
+
+def require_symmetric(A: LazyTensor | Tensor, caller: str) -> None:
+    require_finite(A, caller)
+    if not (is_symmetric_to_rounding(A) if isinstance(A, Tensor) else is_symmetric(A)):
+        raise ConvergenceError(f"{caller} failed: A is not symmetric. If it should be, pass (A + A.mT) / 2.")

@@ -1,0 +1,197 @@
+"""Solves whose true residual is checked, whatever route found them."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from lazyein.errors import ConvergenceError, MemoryBudgetError
+from lazyein.lazy.base import LazyTensor
+from lazyein.linalg.iterative import product_with
+from lazyein.linalg.routes import Request, routes
+from lazyein.linalg.solver import Goal, Solver, Unsuitable
+from lazyein.linalg.symmetry import is_symmetric
+from lazyein.linalg.vectors import (
+    Operator,
+    default_tolerance,
+    eps_of,
+    estimate_norm,
+    is_finite,
+    nonzero,
+    norm,
+)
+
+# Refinement goes on while it halves a residual, and each round usually gains several digits.
+MAX_ROUNDS = 10
+# A dense solve leaves ‖r‖ ≈ c eps ‖A‖ ‖x‖. Refined, c is below 2; this allows for an underestimated ‖A‖.
+DENSE_ROUNDINGS = 8
+# A singular matrix also leaves a residual of that form, of about 1 / √n. From here on a second solve rules it out.
+SUSPICIOUS_RESIDUAL = 1e-3
+# Power iterations for ‖A‖. From a random start, four come within a factor of about 2.
+POWER_STEPS = 4
+
+
+class System:
+    """A matrix, and the route that has worked for it so far. It keeps that route's factors for later solves."""
+
+    def __init__(self, A: LazyTensor, request: Request) -> None:
+        self.A, self.request = A, request
+        self.solver: Solver | None = None
+        self._remaining: Iterator[Solver] = iter(())
+        self._lock = threading.Lock()
+
+    def solvers(self) -> Iterator[Solver]:
+        """The current route, and each later one once it is asked for. After the last, the next call starts afresh."""
+        if self.solver is None:
+            self._remaining = routes(self.A, self.request)
+            self.solver = next(self._remaining)
+        while self.solver is not None:
+            yield self.solver
+            self.solver = None
+            self.solver = next(self._remaining, None)
+
+    def for_solves(self) -> System:
+        """After a determinant: a system that starts from its factors, and falls back on the routes of a solve."""
+        system = System(self.A, self.request._replace(method=None))
+        system.solver, system._remaining = self.solver, routes(self.A, system.request)
+        self.solver, self._remaining = None, iter(())
+        return system
+
+    @torch.no_grad()
+    def solve(
+        self, b: Tensor, tol: float | None, max_iter: int | None, transposed: bool = False, guess: Tensor | None = None
+    ) -> Tensor:
+        """A⁻¹ b or A⁻ᵀ b with every column's relative residual within the tolerance, or a `ConvergenceError`."""
+        if not b.numel():
+            return torch.zeros_like(b)
+        attempt = _Attempt(self.A.mT if transposed else self.A, b, tol, max_iter, transposed, self.request.room)
+        if guess is not None:
+            attempt.offer(guess)
+        with self._lock:
+            for solver in self.solvers():
+                try:
+                    if attempt.succeeds_by(solver):
+                        return attempt.solution()
+                except Unsuitable as reason:
+                    attempt.findings.append(str(reason))
+                except MemoryBudgetError:
+                    if attempt.x is None and not attempt.findings:
+                        raise
+                del solver  # its factors make room for the next route's
+                attempt.check_finite()
+        raise attempt.failure(self.request.is_declared_positive)
+
+
+class _Attempt:
+    """One solve: the best solution so far for each column, and its true residual."""
+
+    def __init__(
+        self, A: LazyTensor, b: Tensor, tol: float | None, max_iter: int | None, transposed: bool, room: int
+    ) -> None:
+        self.A, self.b, self.max_iter, self.transposed = A, b, max_iter, transposed
+        self.is_strict, self.tol = tol is not None, tol or default_tolerance(b.dtype)
+        self.multiply: Operator = product_with(A, room // 2)
+        self.x: Tensor | None = None
+        self.findings: list[str] = []
+        self.is_cut_short = False
+
+    def solution(self) -> Tensor:
+        return torch.zeros_like(self.b) if self.x is None else self.x
+
+    def offer(self, x: Tensor) -> bool:
+        """Keep the columns of `x` that are better. Returns whether one that needed it is much better."""
+        if self.x is None:
+            self.length = nonzero(norm(self.b))
+        r = self.b - self.multiply(x)
+        residual = (norm(r) / self.length).nan_to_num(math.inf, math.inf)
+        if self.x is None:
+            self.x, self.r, self.residual = x, r, residual
+            return True
+        has_gained = ((residual < self.residual / 2) & (self.residual > self.tol)).any()
+        is_better = residual < self.residual
+        self.x, self.r = torch.where(is_better, x, self.x), torch.where(is_better, r, self.r)
+        self.residual = torch.minimum(residual, self.residual)
+        return bool(has_gained)
+
+    def worst(self) -> float:
+        return math.inf if self.x is None else float(self.residual.max())
+
+    def succeeds_by(self, solver: Solver) -> bool:
+        if self.worst() <= self.tol:
+            return True
+        # An iteration aims at half the tolerance, which leaves the other half for its drift from the true residual.
+        goal = Goal(max(self.tol / 2, eps_of(self.b.dtype) / 4), self.max_iter, findings=self.findings)
+        if self.worst() >= SUSPICIOUS_RESIDUAL:
+            x = solver.solve(self.b, goal, self.transposed)
+            if solver.is_entrywise and not self.is_strict and is_finite(x):
+                self.x = x
+                return True
+            self.offer(x)
+        for _ in range(MAX_ROUNDS):
+            if not self.tol < self.worst() < math.inf or goal.is_cut_short:
+                break
+            goal.tol = max(min(self.tol / self.worst() / 2, 0.1), default_tolerance(self.b.dtype))
+            if not self.offer(self.solution() + solver.solve(self.r, goal, self.transposed)):
+                break
+        self.is_cut_short = goal.is_cut_short
+        if self.worst() <= self.tol:
+            return True
+        return not (self.is_strict or goal.is_cut_short) and self._is_as_good_as_dense(solver)
+
+    def _rounding_level(self) -> tuple[Tensor, Tensor]:
+        """eps ‖A‖, and the relative residual that rounding alone would leave in each column."""
+        pair = [self.multiply, lambda v: (self.A.mT @ v.conj()).conj()]
+        noise = eps_of(self.b.dtype) * estimate_norm(pair * (POWER_STEPS // 2), self.b)
+        return noise, DENSE_ROUNDINGS * noise * norm(self.solution()) / self.length
+
+    def _is_as_good_as_dense(self, solver: Solver) -> bool:
+        if not self.worst() < 1:
+            return False
+        noise, level = self._rounding_level()
+        if not (self.residual <= level.clamp(min=self.tol)).all():
+            return False
+        if self.worst() < SUSPICIOUS_RESIDUAL:
+            return True
+        direction = self.solution() / nonzero(norm(self.solution()))
+        inverse_norm = norm(solver.solve(direction, Goal(0.1, self.max_iter), not self.transposed))
+        if (noise * inverse_norm < 1).all():
+            return True
+        self.findings.append("A is singular to working precision")
+        return False
+
+    def check_finite(self) -> None:
+        """No other route is worth trying on NaN."""
+        if not is_finite(self.b):
+            cause = "b holds NaN or infinite entries"
+        elif not is_finite(self.multiply(torch.full_like(self.b[..., :1], 1 / self.b.shape[-2]))):
+            cause = "A holds NaN or infinite entries"
+        else:
+            return
+        message = f"solve failed: {cause}. Check the tensors that it is computed from."
+        raise ConvergenceError(message, torch.full_like(self.b, math.nan), math.nan)
+
+    def failure(self, is_declared_positive: bool) -> ConvergenceError:
+        self.offer(torch.zeros_like(self.b))
+        causes = [finding for finding in dict.fromkeys(self.findings) if finding]
+        if is_declared_positive and not self.A.dtype.is_complex and not is_symmetric(self.A):
+            causes.insert(0, 'A is not symmetric, though assume="pos" says so')
+        if self.is_cut_short:
+            causes.append("the iterations ran out, as they do if A is singular or ill-conditioned")
+            advice = "Raise max_iter, or max_memory for a better preconditioner or a factorisation."
+        elif (
+            self.is_strict
+            and self.worst() < 1
+            and (self.residual <= self._rounding_level()[1].clamp(min=self.tol)).all()
+        ):
+            causes.append(f"rounding in {self.b.dtype} allows no less, or A is singular to that precision")
+            advice = "Loosen tol or leave it out, or work in a wider dtype."
+        else:
+            if not any("singular" in cause for cause in causes):
+                causes.append("A is singular, or too ill-conditioned for the routes that fit in max_memory")
+            advice = "Add a multiple of le.eye(n) to A, work in float64, or raise max_memory."
+        message = f"solve left a relative residual of {self.worst():.3g}, above {self.tol:.3g}: {'; '.join(causes)}."
+        return ConvergenceError(f"{message} {advice}", self.solution(), self.worst())

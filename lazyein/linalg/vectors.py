@@ -1,0 +1,76 @@
+"""Arithmetic on batches of columns. Columns have shape (*batch, n, m), and their scalars (*batch, 1, m)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+Operator = Callable[[Tensor], Tensor]
+
+# Any fixed number would do. It is not one that a user is likely to have drawn their own data with.
+DEFAULT_SEED = 0x1A2E1
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    return torch.linalg.vecdot(a, b, dim=-2).unsqueeze(-2)
+
+
+def norm(a: Tensor) -> Tensor:
+    """The length of each column, even if its square is out of range."""
+    squared = dot(a, a).real
+    limits = torch.finfo(squared.dtype)
+    if not a.numel() or ((squared > limits.tiny / limits.eps) & (squared < limits.max)).all():
+        return squared.sqrt()
+    scale = nonzero(a.abs().amax(-2, keepdim=True))
+    scaled = a / scale
+    return scale * dot(scaled, scaled).real.sqrt()
+
+
+def nonzero(divisor: Tensor) -> Tensor:
+    """With 1 for 0, where the dividend is then 0 too."""
+    return torch.where(divisor == 0, 1, divisor)
+
+
+def is_finite(a: Tensor) -> bool:
+    return bool(a.sum().isfinite() or a.isfinite().all())  # the sum is one quick pass, but may overflow
+
+
+def eps_of(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
+
+
+def default_tolerance(dtype: torch.dtype) -> float:
+    return 1e-4 if dtype.to_real() == torch.float32 else 1e-8
+
+
+def fixed_generator() -> torch.Generator:
+    """Draws that repeat on every call and device, and leave the global generator alone."""
+    return torch.Generator().manual_seed(DEFAULT_SEED)
+
+
+def gaussian(shape: Sequence[int], dtype: torch.dtype, device: torch.device, generator: torch.Generator) -> Tensor:
+    return torch.randn(tuple(shape), dtype=dtype, device=generator.device, generator=generator).to(device)
+
+
+def estimate_norm(operators: Sequence[Operator], like: Tensor) -> Tensor:
+    """A lower bound on ‖A‖ by power iteration, given products with A and its adjoint in turn."""
+    v = gaussian((like.shape[-2], 1), like.dtype, like.device, fixed_generator())
+    for operator in operators:
+        v = operator(v / nonzero(norm(v)))
+    return norm(v)
+
+
+def with_batch_as_columns(operator: Operator, b: Tensor, kept: int) -> Tensor:
+    """`operator(b)` in one call that sees only the last `kept` batch axes, so that no factor is copied for the rest."""
+    extra = b.ndim - 2 - kept
+    if extra <= 0:
+        return operator(b)
+    leading, trailing = tuple(range(extra)), tuple(range(-extra, 0))
+    moved = b.movedim(leading, trailing)
+    return operator(moved.flatten(-extra - 1)).reshape(moved.shape).movedim(trailing, leading)
+
+
+def joined(parts: Sequence[Tensor], dim: int = -1) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
