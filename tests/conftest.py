@@ -21,6 +21,8 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.backends import COMPILERS, prepare_triton  # noqa: E402
 
 EXAMPLES = os.environ.get("LAZYEIN_EXAMPLES")
+# Triton's interpreter is slow, so the backend fixtures include it only here, unless LAZYEIN_EXAMPLES asks for more.
+ON_TRITON = ("tests/backends/", "tests/runtime/test_gradients.py")
 
 prepare_triton()
 collect_ignore = [] if "triton" in COMPILERS else ["backends/triton"]
@@ -40,8 +42,16 @@ if importlib.util.find_spec("hypothesis"):
     settings.load_profile("lazyein")
 
 
+def _forces_triton(item):
+    return hasattr(item, "callspec") and any(
+        item.callspec.params.get(name) == "triton" for name in ("backend", "streaming_backend", "small_budget")
+    )
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
+    if not EXAMPLES:
+        items[:] = [item for item in items if item.nodeid.startswith(ON_TRITON) or not _forces_triton(item)]
     shard, shards = map(int, os.environ.get("LAZYEIN_SHARD", "0/1").split("/"))
     items[:] = items[shard::shards]
 

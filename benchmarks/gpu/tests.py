@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-SELECTION = ("tests/backends", "tests/properties", "--ignore=tests/backends/llvm", "-k", "triton or random")
+PATHS = ("tests/backends", "tests/properties", "tests/runtime/test_gradients.py", "--ignore=tests/backends/llvm")
 # Each process holds a CUDA context of some hundred megabytes.
 MAX_PROCESSES = 12
 # Of the check's 8 minutes, this leaves 3 for the benchmark and its peers' compilers.
@@ -20,7 +20,18 @@ SECONDS = 300
 
 def _run_shard(shard: int, shards: int) -> tuple[bool, str]:
     environment = {**os.environ, "LAZYEIN_SHARD": f"{shard}/{shards}", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *SELECTION]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        *PATHS,
+        "-k",
+        "triton or random",
+    ]
     try:
         done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=SECONDS)
     except subprocess.TimeoutExpired as stopped:
