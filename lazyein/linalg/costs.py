@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import torch
-
 from lazyein.formula.walk import operations
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
@@ -14,9 +12,7 @@ from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.linking import link
 from lazyein.lazy.matmul import MatmulLazyTensor
 from lazyein.lazy.non_lazy import NonLazyTensor
-from lazyein.lazy.permutation import PermutationLazyTensor
 from lazyein.lazy.scaled import ScaledLazyTensor
-from lazyein.lazy.sparse import SparseLazyTensor
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.toeplitz import ToeplitzLazyTensor
 from lazyein.lazy.transposed import TransposedLazyTensor
@@ -35,7 +31,7 @@ def product_cost(A: LazyTensor) -> float:
     """The cost of a product with one column, for one matrix of the batch."""
     rows, cols = A.matrix_shape
     match A:
-        case DiagLazyTensor() | PermutationLazyTensor():
+        case DiagLazyTensor():
             return READ_COST * rows
         case ScaledLazyTensor() | TransposedLazyTensor():
             return product_cost(A.base)
@@ -47,9 +43,8 @@ def product_cost(A: LazyTensor) -> float:
             return sum(_cost_with(f, max(rows, cols) // max(*f.matrix_shape, 1)) for f in A.factors)
         case ToeplitzLazyTensor():
             return READ_COST * (rows + cols) * math.log2(rows + cols + 1)
-        case SparseLazyTensor():
-            stored = sum(t.numel() if t.layout == torch.strided else t._nnz() for t in A._tensors())
-            return READ_COST * (stored / max(A.batch_shape.numel(), 1) + rows)
+    if A._route is not None:
+        return READ_COST * A._route.operations
     if isinstance(A, NonLazyTensor) or type(A)._get_indices is LazyTensor._get_indices:
         return READ_COST * rows * cols
     return max(operations(link([A])[0]) / max(A.batch_shape.numel(), 1), READ_COST * rows * cols)

@@ -99,3 +99,17 @@ class BlockSolver(Solver):
 
     def slogdet(self, generator: torch.Generator | None) -> LogDet:
         return reduce(LogDet.times, (block.slogdet(generator) for block in self.blocks))
+
+
+class StackSolver(Solver):
+    """Blocks of one size, as the last batch axis of one matrix."""
+
+    def __init__(self, stack: Solver, count: int) -> None:
+        self.stack, self.count = stack, count
+
+    def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
+        return self.stack.solve(b.unflatten(-2, (self.count, -1)), goal, transposed).flatten(-3, -2)
+
+    def slogdet(self, generator: torch.Generator | None) -> LogDet:
+        sign, magnitude, _ = self.stack.slogdet(generator)
+        return LogDet(sign.prod(-1), magnitude.sum(-1))

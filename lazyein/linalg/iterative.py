@@ -64,7 +64,7 @@ def columns_that_fit(b: Tensor, bytes_per_entry: int, room: int, what: str) -> i
 
 
 class IterativeSolver(Solver):
-    """Of its room, a fifth is for products, two fifths for CG's vectors and two for its preconditioner.
+    """Of its room, two fifths are for CG's preconditioner, up to two for its vectors, and the rest for products.
 
     Attributes:
         worth: After this many iterations, another route would have been cheaper.
@@ -113,7 +113,8 @@ class IterativeSolver(Solver):
         """One run for each group of columns that fits, up to the first that finds the matrix indefinite."""
         entry = cg.VECTORS * self.working_dtype.itemsize
         width = columns_that_fit(b, entry * 5 // 2, self.room, "conjugate gradients on one column")
-        multiply, runs = product_with(self.A, self.room // 5), []
+        vectors = b[..., :width].numel() * entry
+        multiply, runs = product_with(self.A, 3 * self.room // 5 - vectors), []
         for start in range(0, b.shape[-1], width):
             part = b[..., start : start + width].to(self.working_dtype)
             aim = tol[start : start + width] if isinstance(tol, Tensor) else tol

@@ -9,11 +9,17 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.kronecker import KroneckerLazyTensor
+from lazyein.lazy.routes import carries_derivatives
 from lazyein.linalg.derivatives import first_order
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
-from lazyein.linalg.structure import Term, diagonal_column, value_of
+from lazyein.linalg.structure import Term, diagonal_column, is_square, value_of
 from lazyein.linalg.symmetry import is_symmetric_to_rounding
 from lazyein.linalg.vectors import Operator, is_finite
+
+# A symmetric eigendecomposition in float64 holds its input, its vectors and LAPACK's workspace of two more.
+EIGH_BYTES_PER_ENTRY = 40
 
 
 def apply_factors(operators: Sequence[Operator], sizes: Sequence[int], b: Tensor) -> Tensor:
@@ -22,6 +28,10 @@ def apply_factors(operators: Sequence[Operator], sizes: Sequence[int], b: Tensor
     for operator, size in zip(operators, sizes, strict=True):
         b = operator(b.reshape(*batch, size, -1)).mT
     return b.reshape(*batch, columns, n).mT
+
+
+def kronecker_times(matrices: Sequence[Tensor], b: Tensor) -> Tensor:
+    return apply_factors([matrix.matmul for matrix in matrices], [matrix.shape[-1] for matrix in matrices], b)
 
 
 class KroneckerSolver(Solver):
@@ -39,41 +49,50 @@ class KroneckerSolver(Solver):
         return reduce(LogDet.times, (factor.slogdet(generator).power(n // size) for factor, size in pairs))
 
 
+def can_diagonalise(A: LazyTensor, room: int) -> bool:
+    """Whether `A` is a Kronecker product of square factors whose eigendecompositions fit."""
+    if not (isinstance(A, KroneckerLazyTensor) and is_square(*A.factors)):
+        return False
+    return sum(factor.numel() for factor in A.factors) * EIGH_BYTES_PER_ENTRY <= room
+
+
+def diagonalise(product: Term) -> tuple[list[Tensor], Tensor]:
+    """The eigenvectors of each factor, and the product's eigenvalues as a differentiable column."""
+    dtype, matrices = product.matrix.dtype, [value_of(factor) for factor in product.matrix.factors]
+    if not all(is_finite(matrix) and is_symmetric_to_rounding(matrix) for matrix in matrices):
+        raise Unsuitable
+    # In float32 the small eigenvalues would be lost in the rounding of the large ones.
+    spectra, bases = zip(*(torch.linalg.eigh(matrix.double()) for matrix in matrices), strict=True)
+    values = reduce(lambda a, b: (a[..., :, None] * b[..., None, :]).flatten(-2), spectra)
+    return [basis.detach().to(dtype) for basis in bases], product.scale(values.to(dtype).unsqueeze(-1))
+
+
 class ShiftedKroneckerSolver(Solver):
     """A ⊗ B + σ I = (U ⊗ V)(Λ ⊗ M + σ I)(U ⊗ V)ᵀ, for symmetric factors."""
 
     def __init__(self, product: Term, diagonal: list[Term]) -> None:
         self.product, self.diagonal = product, diagonal
-        self.sizes = [factor.shape[-1] for factor in product.matrix.factors]
         self.bases: list[Tensor] = []
 
     def _decompose(self) -> tuple[Tensor, Tensor]:
         """The eigenvalues as a column, differentiable by all but the diagonal, and that diagonal."""
         shift = diagonal_column(self.diagonal)
         if not (shift == shift[..., :1, :]).all():
-            raise Unsuitable("")
-        matrices = [value_of(factor) for factor in self.product.matrix.factors]
-        if not all(is_finite(matrix) and is_symmetric_to_rounding(matrix) for matrix in matrices):
-            raise Unsuitable("")
-        # In float32 the small eigenvalues would be lost in the rounding of the large ones.
-        pairs = [torch.linalg.eigh(matrix.double()) for matrix in matrices]
-        products = reduce(lambda a, b: (a[..., :, None] * b[..., None, :]).flatten(-2), (pair[0] for pair in pairs))
-        values = self.product.scale(products.to(shift.dtype).unsqueeze(-1)) + shift.detach()
-        self.bases, self.values = [pair[1].detach().to(shift.dtype) for pair in pairs], values.detach()
+            raise Unsuitable
+        self.bases, values = diagonalise(self.product)
+        values = values + shift.detach()
+        self.values = values.detach()
         return values, shift
-
-    def _times(self, matrices: Sequence[Tensor], b: Tensor) -> Tensor:
-        return apply_factors([matrix.matmul for matrix in matrices], self.sizes, b)
 
     def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
         if not self.bases:
             self._decompose()
-        return self._times(self.bases, self._times([basis.mT for basis in self.bases], b) / self.values)
+        return kronecker_times(self.bases, kronecker_times([basis.mT for basis in self.bases], b) / self.values)
 
     def slogdet(self, generator: torch.Generator | None) -> LogDet:
         values, shift = self._decompose()
         sign, magnitude, _ = LogDet.of_diagonal(values.squeeze(-1))
-        if shift.requires_grad:  # Its entries are equal, but each has its own derivative: the inverse's diagonal.
-            slopes = self._times([basis.square() for basis in self.bases], self.values.reciprocal())
+        if carries_derivatives(shift):  # Its entries are equal, but each has its own slope: the inverse's diagonal.
+            slopes = kronecker_times([basis.square() for basis in self.bases], self.values.reciprocal())
             magnitude = magnitude + ((shift - shift.detach()) * slopes.nan_to_num(0, 0, 0)).sum((-2, -1))
         return LogDet(sign, first_order(magnitude, "the logdet of a Kronecker product plus a multiple of I"))

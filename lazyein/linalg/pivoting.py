@@ -13,6 +13,9 @@ from lazyein.linalg.vectors import eps_of, fixed_generator, nonzero
 ROUNDS = 10
 # What is left of a diagonal entry after hundreds of updates is rounding noise below this many roundings of it.
 NOISE_ROUNDINGS = 32
+# A first round that removes less than this many times its own share of the trace shows a flat spectrum, which no low
+# rank would help with. The ratio is 1 for the identity, 2 for a square Wishart matrix, and tens for kernel matrices.
+FLAT = 3
 
 
 def randomly_pivoted_cholesky(A: LazyTensor, diagonal: Tensor, rank: int) -> tuple[Tensor, Tensor]:
@@ -38,6 +41,8 @@ def randomly_pivoted_cholesky(A: LazyTensor, diagonal: Tensor, rank: int) -> tup
         block = (vectors * torch.where(is_clear, values.rsqrt(), 0).unsqueeze(-2)).mT.to(A.dtype) @ block
         rows[..., count : count + size, :] = block
         left = (left - block.square_().sum(-2)).clamp_(min=0)
+        if not count and (diagonal - left).sum() < FLAT * size / n * diagonal.sum() < diagonal.sum() / ROUNDS:
+            return rows[..., :size, :].clone(), left
         count += size
     return rows[..., :count, :], left
 

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.toeplitz import ToeplitzLazyTensor
-from lazyein.linalg.costs import product_cost
+from lazyein.linalg.costs import READ_COST, TYPICAL_ITERATIONS, diagonalisation_cost, iteration_cost, product_cost
+from lazyein.linalg.kronecker import can_diagonalise, diagonalise, kronecker_times
 from lazyein.linalg.pivoting import randomly_pivoted_cholesky
+from lazyein.linalg.solver import Unsuitable
 from lazyein.linalg.structure import Term, diagonal_column, has_cheap_entries, split_diagonal, sum_of, value_of
 from lazyein.linalg.vectors import eps_of, is_finite
 
@@ -70,6 +72,23 @@ class Circulant(Preconditioner):
         return logs.sum((-2, -1)) + logs[..., 1 : (self.n + 1) // 2].sum((-2, -1))
 
 
+class Eigenbasis(Preconditioner):
+    """A Kronecker product plus a multiple of the identity."""
+
+    def __init__(self, bases: list[Tensor], values: Tensor) -> None:
+        self.bases, self.values = bases, values
+
+    def solve(self, r: Tensor) -> Tensor:
+        rotated = kronecker_times([basis.mT for basis in self.bases], r.to(self.values.dtype))
+        return kronecker_times(self.bases, rotated / self.values).to(r.dtype)
+
+    def root(self, noise: Tensor) -> Tensor:
+        return kronecker_times(self.bases, noise * self.values.sqrt())
+
+    def logdet(self) -> Tensor:
+        return self.values.double().log().sum((-2, -1))
+
+
 class LowRankPlusDiagonal(Preconditioner):
     """P = S (I + Wᵀ W) S for a diagonal S and a wide W, with G Gᵀ = I + W Wᵀ. It overwrites `rows` with W."""
 
@@ -109,6 +128,8 @@ def positive_preconditioner(A: LazyTensor, room: int) -> Preconditioner:
     n = A.shape[-1]
     if (spectrum := _circulant_spectrum(A)) is not None and (spectrum.real > 0).all():
         return Circulant(spectrum.real, n)
+    if (eigenbasis := _kronecker_eigenbasis(A, room)) is not None:
+        return eigenbasis
     if not has_cheap_entries(A):
         return Preconditioner()
     diagonal = A.diag().unsqueeze(-1)
@@ -117,7 +138,8 @@ def positive_preconditioner(A: LazyTensor, room: int) -> Preconditioner:
     # Per matrix, rank k takes 1.5 n k entries with the block being added, and three k × k matrices in float64.
     each, linear = room / A.batch_shape.numel(), 1.5 * n * A.dtype.itemsize
     fitting = (math.sqrt(linear**2 + 96 * each) - linear) / 48
-    rank = int(min(math.sqrt(BUILD_PRODUCTS * product_cost(A) / (3 * n)), fitting, n / 2))
+    cost = product_cost(A) / n  # Applying the factor reads it twice, and should cost no more than the product.
+    rank = int(min(math.sqrt(BUILD_PRODUCTS * cost / 3), cost / (2 * READ_COST), fitting, n / 2))
     if rank >= MIN_RANK and not (low_rank := _nystrom(A, diagonal, rank)).failures.any():
         return low_rank
     return Preconditioner() if (diagonal == diagonal[..., :1, :]).all() else Jacobi(diagonal)
@@ -149,6 +171,21 @@ def _nystrom(A: LazyTensor, diagonal: Tensor, rank: int) -> LowRankPlusDiagonal:
     # With less on the diagonal, Woodbury's formula would cancel to rounding noise, and P⁻¹ could turn indefinite.
     least = 2 * eps_of(A.dtype) * (1 - share).clamp(min=0).sum(-2, keepdim=True).clamp(min=1)
     return LowRankPlusDiagonal(rows, torch.maximum(share, least) * diagonal)
+
+
+def _kronecker_eigenbasis(A: LazyTensor, room: int) -> Eigenbasis | None:
+    """For a Kronecker product plus a diagonal, which is replaced by its geometric mean. Only its spread is left."""
+    diagonal, others = split_diagonal(A)
+    if not diagonal or len(others) != 1 or not can_diagonalise(others[0].matrix, room):
+        return None
+    if sum(map(diagonalisation_cost, others[0].matrix.factors)) > TYPICAL_ITERATIONS * iteration_cost(A, 1):
+        return None
+    try:
+        bases, values = diagonalise(others[0])
+    except Unsuitable:
+        return None
+    values = values + diagonal_column(diagonal).log().mean(-2, keepdim=True).exp()
+    return Eigenbasis(bases, values) if (values > 0).all() else None
 
 
 def _circulant_spectrum(A: LazyTensor) -> Tensor | None:

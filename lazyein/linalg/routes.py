@@ -13,6 +13,7 @@ from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.matmul import MatmulLazyTensor
+from lazyein.lazy.non_lazy import NonLazyTensor
 from lazyein.lazy.permutation import PermutationLazyTensor
 from lazyein.lazy.transposed import TransposedLazyTensor
 from lazyein.lazy.triangular import TriangularLazyTensor
@@ -25,10 +26,11 @@ from lazyein.linalg.elementary import (
     PermutationSolver,
     ProductSolver,
     ScaledSolver,
+    StackSolver,
     TransposedSolver,
 )
 from lazyein.linalg.iterative import PROBES, IterativeSolver
-from lazyein.linalg.kronecker import KroneckerSolver, ShiftedKroneckerSolver
+from lazyein.linalg.kronecker import KroneckerSolver, ShiftedKroneckerSolver, can_diagonalise
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.structure import Term, is_low_rank, is_square, split_diagonal, sum_of, value_of
 from lazyein.linalg.triangular import TriangularSolver
@@ -37,8 +39,6 @@ from lazyein.runtime.memory import over_budget
 
 # An exact determinant is preferred while it costs at most twice an estimate, plus about a second of one core.
 EXACT_FACTOR, EXACT_ALLOWANCE = 2, 5e10
-# A symmetric eigendecomposition in float64 holds its input, its vectors and LAPACK's workspace of two more.
-EIGH_BYTES_PER_ENTRY = 40
 
 
 class Request(NamedTuple):
@@ -99,9 +99,8 @@ def _structured(A: LazyTensor, request: Request) -> Solver | None:
     if not diagonal and len(others) == 1:
         solver = _by_node(others[0].matrix, request)
         return ScaledSolver(others[0], solver) if solver is not None and others[0].scales else solver
-    if len(others) == 1 and isinstance(product := others[0].matrix, KroneckerLazyTensor):
-        fits = sum(factor.numel() for factor in product.factors) * EIGH_BYTES_PER_ENTRY <= request.room
-        return ShiftedKroneckerSolver(others[0], diagonal) if fits and is_square(*product.factors) else None
+    if len(others) == 1 and can_diagonalise(others[0].matrix, request.room):
+        return ShiftedKroneckerSolver(others[0], diagonal)
     return _woodbury(A, diagonal, others, request)
 
 
@@ -117,6 +116,9 @@ def _by_node(A: LazyTensor, request: Request) -> Solver | None:
         case KroneckerLazyTensor(factors=factors) if _are_parts_of(A, factors):
             sizes = [factor.shape[-1] for factor in factors]
             return KroneckerSolver(_for_parts(factors, request, [n // size for size in sizes]), sizes)
+        case BlockDiagLazyTensor(blocks=blocks) if _are_parts_of(A, blocks) and _are_stackable(blocks, request):
+            stack = NonLazyTensor(torch.stack([block.tensor for block in blocks], -3))
+            return StackSolver(DenseSolver(stack, request.room, False), len(blocks))
         case BlockDiagLazyTensor(blocks=blocks) if _are_parts_of(A, blocks):
             return BlockSolver(_for_parts(blocks, request), [block.shape[-1] for block in blocks])
         case MatmulLazyTensor() if _are_parts_of(A, [A.left, A.right]):
@@ -130,13 +132,22 @@ def _are_parts_of(A: LazyTensor, parts: Sequence[LazyTensor]) -> bool:
     return all(part.ndim > 1 and is_square(part) and part.numel() and part.dtype == A.dtype for part in parts)
 
 
+def _are_stackable(blocks: Sequence[LazyTensor], request: Request) -> bool:
+    """Small stored blocks of one shape are factorised in one call, since a call for each would cost more than it."""
+    first = blocks[0]
+    needed = len(blocks) * (costs.bytes_of(first) + bytes_to_factorise(first, request.method is not None))
+    is_alike = all(isinstance(block, NonLazyTensor) and block.shape == first.shape for block in blocks)
+    return is_alike and needed <= request.room and costs.factorisation_cost(first) < costs.ITERATION_OVERHEAD
+
+
 def _for_parts(parts: Sequence[LazyTensor], request: Request, repeats: Sequence[int] = ()) -> list[Solver]:
     """The best route for each part. Half the room is shared evenly, and half by the number of entries."""
-    total, solvers = sum(part.numel() for part in parts), []
+    total = sum(part.numel() for part in parts)
+    solvers: list[Solver] = []
     for part, count in zip(parts, repeats or [1] * len(parts), strict=True):
         room = int(request.room * (1 / len(parts) + part.numel() / total) / 2)
         solvers.append(_PartSolver(part, Request(room, request.columns * count, False, request.method)))
-    return list(solvers)
+    return solvers
 
 
 def _woodbury(A: LazyTensor, diagonal: list[Term], others: list[Term], request: Request) -> Solver | None:

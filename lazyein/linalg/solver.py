@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Unsuitable(Exception):
-    """A route cannot handle this matrix. The message says why, as a clause about A."""
+    """A route cannot handle this matrix. A message, if that says something about A itself, is a clause."""
 
 
 @dataclass

@@ -55,10 +55,12 @@ def solve(
 
 
 def request_for(A: LazyTensor, b: Tensor, is_positive: bool, method: str | None = None) -> Request:
-    budget, held = budget_for(current_options(), A.device), COPIES_OF_B * b.numel() * b.itemsize
-    if b.numel() * b.itemsize > budget // 2:
-        raise over_budget(f"a solve for shape {tuple(b.shape)}", 2 * b.numel() * b.itemsize, budget)
-    room = max(budget - held, budget // 4)  # `_in_groups` keeps what is held within the rest
+    """The solver's room is the budget less the result and its checks, which take at most a fifth of the rest."""
+    budget, result = budget_for(current_options(), A.device), b.numel() * b.itemsize
+    least = min(COPIES_OF_B * result, result + COPIES_OF_B * b[..., :1].numel() * b.itemsize)
+    if least >= budget:
+        raise over_budget(f"a solve for shape {tuple(b.shape)}", least, budget)
+    room = budget - min(COPIES_OF_B * result, max(least, result + (budget - result) // 5))
     return Request(room, b.numel() // max(A.shape[:-1].numel(), 1), is_positive, method)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from lazyein.lazy import non_lazy
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.matmul import MatmulLazyTensor
@@ -36,7 +37,7 @@ def value_of(A: LazyTensor | Tensor) -> Tensor:
     """The dense value, which may be the stored tensor itself and so must not be written to."""
     if isinstance(A, Tensor):
         return A
-    return A.tensor if isinstance(A, NonLazyTensor) else A.evaluate()
+    return non_lazy.value_of(A)
 
 
 def is_square(*matrices: LazyTensor) -> bool:

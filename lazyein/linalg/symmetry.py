@@ -16,7 +16,9 @@ from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.linking import link
+from lazyein.lazy.matmul import MatmulLazyTensor
 from lazyein.lazy.non_lazy import NonLazyTensor
+from lazyein.lazy.routes import is_transformed
 from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.lazy.sparse import SparseLazyTensor
 from lazyein.lazy.sum import SumLazyTensor
@@ -47,6 +49,8 @@ def is_provably_symmetric(A: LazyTensor) -> bool:
             return False
         case ToeplitzLazyTensor():
             return A.row is None
+        case MatmulLazyTensor(left=NonLazyTensor(tensor=left), right=NonLazyTensor(tensor=right)):
+            return not is_transformed() and left.is_set_to(right.mT)
         case ScaledLazyTensor():
             return is_provably_symmetric(A.base)
         case SumLazyTensor(terms=parts) | KroneckerLazyTensor(factors=parts) | BlockDiagLazyTensor(blocks=parts):

@@ -62,17 +62,17 @@ class WoodburySolver(Solver):
     def slogdet(self, generator: torch.Generator | None) -> LogDet:
         base = self.base.slogdet(generator)
         if not is_finite(base.magnitude):
-            raise Unsuitable("")
+            raise Unsuitable
         U, V = self._thin_factors()
         is_diagonal = isinstance(self.base, DiagonalSolver)
         goal, wide = Goal(default_tolerance(U.dtype)), torch.promote_types(U.dtype, torch.float64)
         capacitance = self._capacitance(U, V, goal, wide)
         if not is_finite(capacitance):
-            raise Unsuitable("")
+            raise Unsuitable
         spectrum = torch.linalg.svdvals(capacitance.detach())
         rounding = eps_of(wide if is_diagonal else U.dtype) * spectrum[..., :1].clamp(min=1)
         if (rounding > MAX_DETERMINANT_ERROR * spectrum).any():
-            raise Unsuitable("")
+            raise Unsuitable
         if not is_diagonal:
             capacitance = self._with_derivative(capacitance, U, V, goal)
         sign, magnitude = torch.linalg.slogdet(capacitance)

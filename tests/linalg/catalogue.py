@@ -106,6 +106,11 @@ class Maker:
         pad = torch.nn.functional.pad
         return BlockDiagLazyTensor(a, b), pad(dense_a, (0, 25, 0, 25)) + pad(dense_b, (N - 25, 0, N - 25, 0))
 
+    def equal_blocks(self):
+        lazy, dense = zip(*(self.positive(N // 3) for _ in range(3)), strict=True)
+        rows = [torch.nn.functional.pad(block, (20 * place, 40 - 20 * place)) for place, block in enumerate(dense)]
+        return BlockDiagLazyTensor(*lazy), torch.cat(rows, -2)
+
     def low_rank(self, symmetric=True):
         u = self.draw(N, 3) / 4
         v = u.mT if symmetric else self.draw(3, N) / 20
@@ -170,6 +175,7 @@ POSITIVE = (
     "shifted_kronecker",
     "kronecker_plus_diagonal",
     "blocks",
+    "equal_blocks",
     "woodbury",
     "kronecker_plus_low_rank",
     "toeplitz",

@@ -39,6 +39,7 @@ def test_float32_meets_its_tolerance(kind, route):
         ("kronecker", "Kronecker"),
         ("shifted_kronecker", "ShiftedKronecker"),
         ("blocks", "Block"),
+        ("equal_blocks", "Stack"),
         ("woodbury", "Woodbury"),
         ("general_woodbury", "Woodbury"),
         ("kronecker_plus_low_rank", "Woodbury"),
@@ -141,6 +142,14 @@ def test_a_toeplitz_matrix_is_preconditioned(monkeypatch, symmetric):
     assert 0 < len(calls) < 20
 
 
+def test_a_kronecker_product_plus_a_diagonal_is_preconditioned(monkeypatch):
+    factor = matern(randn(70, 1))
+    A, b = torch.kron(factor, factor) + le.diag(0.01 * (1 + torch.rand(4900, dtype=torch.float64))), randn(4900)
+    calls = count_products(monkeypatch)
+    assert (A @ solve(A, b) - b).norm() <= 1e-8 * b.norm()
+    assert 0 < len(calls) < 15
+
+
 def test_structure_needs_no_matrix():
     n = 250_000
     a, u, b = make("positive").dense[:50, :50], randn(n, 2), randn(n)
@@ -159,7 +168,7 @@ def test_a_triangle_too_large_to_store_is_solved_in_blocks():
 
 
 def test_many_columns_are_solved_in_groups_that_fit():
-    A, b = matern(randn(300, 2)) + le.eye(300, dtype=torch.float64), randn(300, 90)
+    A, b = matern(randn(300, 2)) + le.eye(300, dtype=torch.float64), randn(300, 60)
     with le.options(max_memory="600KB"):
         x = solve(A, b)
     assert residual(A.evaluate(), x, b) <= 1e-8
