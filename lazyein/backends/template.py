@@ -49,7 +49,8 @@ class Arguments(NamedTuple):
 
 def generalise(nest: Nest) -> tuple[Template, Arguments]:
     first_lane, last_lane, first_row, last_row = BLOCK_ENDS
-    is_live = may_hold(nest.mask, {nest.lane: (first_lane, last_lane), nest.row: (first_row, last_row)})
+    channels = {var: (0, var.size - 1) for var in nest.mask.free if var not in nest.outer}
+    is_live = may_hold(nest.mask, {**channels, nest.lane: (first_lane, last_lane), nest.row: (first_row, last_row)})
     nodes = list(postorder([*nest.outputs, is_live]))
     loops = (nest.lane, nest.row, *nest.outer)
     long = dict.fromkeys((*loops, *(var for node in nodes for var in node.binds if var.size > INNER_LIMIT)))

@@ -20,6 +20,8 @@ MAX_FACTORS = 12
 
 def reorder_chain(node: Reduce) -> Expr:
     """Nested sums of products, in the cheapest order."""
+    if not any(factor.label == "sum" for factor in operands_of(node.body, "mul")):
+        return node
     factors: list[Expr] = []
     summed: list[Var] = []
     work = 0

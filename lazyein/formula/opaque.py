@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -69,20 +70,36 @@ def thaw(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
     return value.content
 
 
+class Autocast(NamedTuple):
+    device_type: str
+    dtype: torch.dtype
+
+    def applies_to(self, dtype: torch.dtype) -> bool:
+        return dtype.is_floating_point and dtype != torch.float64
+
+
 @dataclass(frozen=True)
 class TorchCall(Opaque):
     """A torch function with its other arguments fixed."""
 
     function: Callable[..., Any]
     arguments: Any  # frozen (args, keyword pairs), with holes
+    autocast: Autocast | None  # as it was when the call was traced
 
     def call(self, *tensors: Tensor) -> Any:
         args, kwargs = thaw(self.arguments, lambda value: tensors[value.number] if isinstance(value, Hole) else value)
-        return self.function(*args, **dict(kwargs))
+        with nullcontext() if self.autocast is None else torch.autocast(tensors[0].device.type, self.autocast.dtype):
+            return self.function(*args, **dict(kwargs))
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        result = self.call(*tensors)
-        return (result,) if isinstance(result, Tensor) else tuple(result)
+        parts = tensors_in(self.call(*tensors))
+        # Autocast's rules differ by device, and the formula has the CPU's.
+        return tuple(p.to(r.dtype) for p, r in zip(parts, self.results, strict=True)) if self.autocast else parts
+
+
+def tensors_in(result: Any) -> tuple[Tensor, ...]:
+    """A function's tensors, without any None among them."""
+    return (result,) if isinstance(result, Tensor) else tuple(part for part in result if part is not None)
 
 
 @dataclass(frozen=True)

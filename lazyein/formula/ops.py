@@ -75,6 +75,12 @@ def _torch_finite_or_zero(x: Tensor) -> Tensor:
     return torch.nan_to_num(x.detach(), nan=0.0, posinf=0.0, neginf=0.0)
 
 
+def _over_radius(value: Expr, a: Expr, b: Expr) -> Expr:
+    """value / (a² + b²), and as in torch 0 at the origin."""
+    squared = a * a + b * b
+    return where(squared.eq(0), 0, value / where(squared.eq(0), 1, squared))
+
+
 def _bell(x: Expr) -> Expr:
     return apply("exp", -(x * x)) * (2 / math.sqrt(math.pi))
 
@@ -132,7 +138,7 @@ _op("tan", lambda g, y, x: g * (1 + y * y), cost=30)
 _op("asin", lambda g, y, x: g * apply("rsqrt", 1 - x * x), cost=22)
 _op("acos", lambda g, y, x: -g * apply("rsqrt", 1 - x * x), cost=25)
 _op("atan", lambda g, y, x: g / (1 + x * x), cost=21)
-_op("atan2", lambda g, y, a, b: g * b / (a * a + b * b), lambda g, y, a, b: -g * a / (a * a + b * b), cost=29)
+_op("atan2", lambda g, y, a, b: _over_radius(g * b, a, b), lambda g, y, a, b: _over_radius(-g * a, a, b), cost=29)
 _op("sinh", lambda g, y, x: g * apply("cosh", x), cost=28)
 _op("cosh", lambda g, y, x: g * apply("sinh", x), cost=23)
 _op("tanh", lambda g, y, x: g * (1 - y * y), cost=26)

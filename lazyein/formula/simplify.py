@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache, reduce
 from operator import add, mul
@@ -20,12 +21,11 @@ from lazyein.formula.expr import (
     Reduce,
     Var,
     apply,
-    volume,
     where,
 )
 from lazyein.formula.ranges import Linear, bounds, linear, within
 from lazyein.formula.reductions import reduce_over, total
-from lazyein.formula.walk import body_at, operands_of, operations, rewrite, substitute
+from lazyein.formula.walk import operands_of, operations, rewrite, substitute
 
 # A longer sum is not searched for terms with structure.
 MAX_TERMS = 64
@@ -123,13 +123,19 @@ def _comparison(node: Apply, a: Expr, b: Expr) -> Expr:
 
 
 def _split_extremum(node: Reduce, differentiable: bool) -> Expr:
+    """A maximum over several variables, as a maximum of maxima."""
+    *outer, inner = sorted(node.binds, key=lambda var: var.size)
+    best = value = reduce_over(node.kind, [inner], node.body)
+    for var in reversed(outer):
+        value = reduce_over(node.kind, [var], value)
     if not (differentiable and node.dtype.is_floating_point):
-        body = node.body
-        for var in sorted(node.binds, key=lambda var: var.size)[::-1]:
-            body = reduce_over(node.kind, [var], body)
-        return body
-    flat = Var("flat", 0, volume(node.binds))
-    return reduce_over(node.kind, [flat], body_at(node, *unravel(flat, [var.size for var in node.binds])))
+        return value
+    # Its own gradient would be shared by the rows that tie. Torch's is shared by the entries, so weigh the rows.
+    ties = apply("maximum", total([inner], node.body.eq(best).to(INDEX_TYPE)), 1)
+    weights = where(best.eq(value), ties, 0).to(node.dtype)
+    change = where(best.eq(value), (best - apply("detach", best)) * weights, 0)
+    exact = apply("detach", value) + total(outer, change) / apply("maximum", total(outer, weights), 1)
+    return where(abs(value) < math.inf, exact, value)
 
 
 def unravel(flat: Expr, shape: Sequence[int]) -> list[Expr]:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from lazyein.formula.expr import Apply, Binder, Expr, Read, Reduce, Source, TopK, Var, free_in, volume
+from lazyein.formula.expr import Apply, Binder, Expr, Pick, Read, Reduce, Source, TopK, Var, free_in, volume
 
 E = TypeVar("E", bound=Expr)
+
+# Above what a layer of attention or a chain of a few products has: nested reductions, and ways of reading one tensor.
+MAX_INLINED_DEPTH, MAX_INLINED_READS = 6, 26
 
 
 def postorder(roots: Iterable[Expr], enter: Callable[[Any], bool] = lambda node: True) -> Iterator[Expr]:
@@ -90,6 +94,33 @@ def seal(node: E) -> E:
     return rebind(node, _fresh(node.binds, node.args))
 
 
+def canonical(output: E) -> E:
+    """A closed array with its axes named by place, and every inner variable by the depth of binders within its own.
+
+    `seal` gives up that form when substitution or differentiation moves binders into one another.
+    """
+    depths: dict[Expr, int] = {}
+    for node in postorder([output]):
+        depths[node] = max((depths[arg] for arg in node.args), default=0) + len(node.binds)
+    done: dict[object, Expr] = {}
+
+    def renamed(node: Expr, variables: tuple[Var, ...], names: Mapping[Expr, Var]) -> Any:
+        inner = {**names, **dict(zip(node.binds, variables, strict=True))}
+
+        def visit(part: Expr) -> Expr | None:
+            if not part.binds:
+                return inner.get(part)
+            key = part, *(inner[var] for var in part.free)
+            if key not in done:
+                own = tuple(Var("bound", depths[part] - place, var.size) for place, var in enumerate(part.binds))
+                done[key] = renamed(part, own, inner)
+            return done[key]
+
+        return node.make(node.label, rewrite(node.args, before=visit), variables, node.dtype)
+
+    return renamed(output, tuple(Var("output", place, var.size) for place, var in enumerate(output.binds)), {})
+
+
 def body_at(node: Binder, *indices: Expr) -> Expr:
     """The body at the given values of the bound variables."""
     return substitute(node.body, dict(zip(node.binds, indices, strict=True)))
@@ -123,6 +154,17 @@ def operands_of(expr: Expr, op: str) -> list[Expr]:
         else:
             leaves.append(node)
     return leaves
+
+
+def is_intricate(array: Expr) -> bool:
+    """Whether a formula has grown so that writing it into others again and again would make them explode."""
+    depths: dict[Expr, int] = {}
+    ways: dict[object, set[tuple[Expr, ...]]] = defaultdict(set)
+    for node in postorder([array], lambda node: not isinstance(node, Pick)):
+        depths[node] = max((depths.get(arg, 0) for arg in node.args), default=0) + isinstance(node, Reduce)
+        if node.free and isinstance(node, Read | Pick):
+            ways[node.source if isinstance(node, Read) else node.whole].add(tuple(i for i in node.args if i.free))
+    return depths[array] > MAX_INLINED_DEPTH or max(map(len, ways.values()), default=0) > MAX_INLINED_READS
 
 
 def operations(roots: Iterable[Expr]) -> int:

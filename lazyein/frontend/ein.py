@@ -94,6 +94,10 @@ def _run(trace: Trace, f: IndexFunction, shape: Shape) -> _Run:
         messages.add_location(error, f)
         raise error from None
     except (LazyEinError, IndexError) as error:
+        if trace.is_provisional and isinstance(error, ShapeError | IndexError):  # the made-up size has got out
+            error.args = (
+                "the size of a nested index is not known where it is needed. Pass shape= to the nested call.",
+            )
         messages.add_location(error, f)
         raise
     return _Run(indices, result, known if trace.is_provisional else infer_sizes(indices, result.body, known))

@@ -19,6 +19,7 @@ from lazyein.formula.checks import Fault
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import FALSE, TRUE, Array, Expr, Program, is_inexact, where
 from lazyein.formula.reductions import reduce_over
+from lazyein.formula.walk import postorder
 from lazyein.runtime.jobs import size_in_bytes
 from lazyein.runtime.limits import check_limits, too_deep
 from lazyein.runtime.memory import budget_for
@@ -34,13 +35,21 @@ def _is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def _is_recorded() -> bool:
+    """Whether torch calls are being recorded into a graph, which a kernel's launch would be missing from."""
+    modes = torch._C._TorchDispatchModeKey
+    return torch.jit.is_tracing() or any(torch._C._get_dispatch_mode(key) for key in (modes.PROXY, modes.FAKE))
+
+
 def plan_for(program: Program, tensors: Sequence[Tensor], device: torch.device, options: Options) -> Plan:
     if _is_transformed():
         moving = frozenset(slot for slot, tensor in enumerate(tensors) if is_inexact(tensor.dtype))
     else:
         recording = torch.is_grad_enabled()
         moving = frozenset(slot for slot, tensor in enumerate(tensors) if recording and tensor.requires_grad)
-    is_addressable = all(type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ for tensor in tensors)
+    is_addressable = not _is_recorded() and all(
+        type(t).__torch_dispatch__ is Tensor.__torch_dispatch__ for t in tensors
+    )
     budget, threads = budget_for(options, device), torch.get_num_threads()
     context = Context(len(tensors), moving, device, budget, options.backend, threads, is_addressable)
     check_limits(program)
@@ -105,10 +114,11 @@ class _Running:
         self.split = None if options.group is None else split_of(step._program, options.group.size())
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        if isinstance(self.step._executable, Dense) and self.split is None:
-            return self.step._executable.run(inputs)
-        is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        return _Looped.apply(self, *inputs) if is_recorded or _is_transformed() else self.compute(inputs)
+        if not ((torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)) or _is_transformed()):
+            return self.compute(inputs)
+        if isinstance(self.step._executable, Dense) and self.split is None and self.step not in _discarding(self.plan):
+            return self.compute(inputs)
+        return _Looped.apply(self, *inputs)
 
     def compute(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.split is None:
@@ -128,6 +138,17 @@ class _Running:
         kept = [s._executable.workspace for s in steps if s.strategy == "dense" and s is not self.step]
         stored = min(stored + sum(kept), self.plan.peak_bytes - self.step._executable.workspace)
         return self.options._replace(max_memory=max(budget_for(self.options, self.device) - stored - reserved, 1))
+
+
+@lru_cache(maxsize=512)
+def _discarding(plan: Plan) -> set[Step]:
+    """The steps that may discard a read out of range. Autograd would multiply 0 by whatever stood in for it."""
+
+    def has(step: Step, op: str) -> bool:
+        return any(node.label == op and node.args[0].index_only for node in postorder(step._program))
+
+    has_guards = any(has(step, "guard") for step in plan.steps)
+    return {step for step in plan.steps if has_guards and has(step, "where") and step.strategy == "dense"}
 
 
 class _Looped(torch.autograd.Function):
@@ -154,7 +175,10 @@ class _Looped(torch.autograd.Function):
         wanted, operands = ctx.needs_input_grad[1:], [*ctx.saved_tensors, *cotangents]
         program, slots, owners = backward_program(ctx.program, wanted, tuple(g is not None for g in cotangents))
         gradients: dict[int, Tensor] = {}
-        terms = run(program, [operands[slot] for slot in slots], ctx.device, ctx.options)
+        # The batched gradients of torch.autograd.functional's `vectorize` can pass only through plain torch.
+        is_batched = any(g is not None and _functorch.is_legacy_batchedtensor(g) for g in cotangents)
+        options = ctx.options._replace(backend="dense") if is_batched else ctx.options
+        terms = run(program, [operands[slot] for slot in slots], ctx.device, options)
         for owner, term in zip(owners, terms, strict=True):
             gradients[owner] = gradients[owner] + term if owner in gradients else term
         cast = {slot: gradient.to(operands[slot].dtype) for slot, gradient in gradients.items()}
@@ -165,7 +189,10 @@ class _Looped(torch.autograd.Function):
         tangents = directions[1:]
         program, slots = forward_program(ctx.program, tuple(tangent is not None for tangent in tangents))
         operands = [*ctx.saved_tensors, *tangents]
-        results = run(program, [operands[slot] for slot in slots], ctx.device, ctx.options)
+        # Torch calls this with forward mode off, which would hide plain torch steps from any outer jvp.
+        with forward_ad._set_fwd_grad_enabled(True):
+            primals = [forward_ad.unpack_dual(operands[slot], level=0).primal for slot in slots]
+            results = run(program, primals, ctx.device, ctx.options)
         return tuple(None if number in ctx.constant else result for number, result in enumerate(results))
 
     @staticmethod

@@ -11,7 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazyein.backends.nest import INNER_LIMIT, Nest
+from lazyein.formula.checks import conditions_of_use, in_range
+from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import (
+    TRUE,
     ZERO,
     Apply,
     Array,
@@ -28,10 +31,12 @@ from lazyein.formula.expr import (
     apply,
     is_inexact,
     volume,
+    where,
+    working_type,
 )
 from lazyein.formula.ranges import linear
-from lazyein.formula.reductions import running_peak
-from lazyein.formula.walk import body_at, postorder, rebind, replace, rewrite, seal, substitute
+from lazyein.formula.reductions import running_peak, total
+from lazyein.formula.walk import body_at, canonical, postorder, rebind, replace, rewrite, sources
 from lazyein.runtime.loops import choose_channels, choose_pair
 
 
@@ -70,11 +75,11 @@ class Splitter:
 
     def result(self, output: Output) -> Source:
         """Where one of the program's own outputs will be."""
-        (output,) = rewrite([output], _normalise)
-        return self._job(output, None).target
+        (output,) = rewrite([output], _without_empty_loops)
+        (output,) = rewrite([output], self._store_whole_arrays)
+        return self._job(canonical(output), None).target
 
     def _job(self, output: Output, parent_pairs: int | None) -> Job:
-        output = _named_by_place(output)
         if output not in self._by_output:
             earlier = len(self.jobs)
             nest = self._nest(output)
@@ -92,14 +97,14 @@ class Splitter:
 
     def _stored(self, array: Array, indices: Sequence[Expr], parent_pairs: int) -> Expr | None:
         """An entry of the array, read from its own job, if there is room for that."""
-        if _named_by_place(array) not in self._by_output:
+        array = canonical(array)
+        if array not in self._by_output:
             if array.ndim and size_in_bytes(array) > self._allowance:
                 return None
             self._allowance -= size_in_bytes(array)
         return Read(self._job(array, parent_pairs).target, indices)
 
     def _nest(self, output: Output) -> Nest:
-        (output,) = rewrite([output], self._store_whole_arrays)
         body = output.body
         is_array = isinstance(output, Array)
         if is_array and not _is_plain(body) and any(var.size > 1 and var not in body.free for var in output.binds):
@@ -112,7 +117,8 @@ class Splitter:
         rank = body.rank if is_array and isinstance(body, TopK) else None
         axes = [var for var in output.binds if var.size != 1 and var is not rank]
         whole = opened if reduced is not None else output.with_args((body, *output.args[1:]))
-        lane, row = choose_pair(whole, axes, reduced, must_reduce=rank is not None)
+        must_reduce = reduced is not None and (rank is not None or reduced.size > INNER_LIMIT)
+        lane, row = choose_pair(whole, axes, reduced, must_reduce)
         reduces = row is reduced
         args = self._hoist([opened] if reduces else [body, *output.args[1:]], lane, row, reduces, is_array)
 
@@ -146,17 +152,11 @@ class Splitter:
                 return node
             if node in kept or isinstance(node, Array | Call):
                 return None
-            is_invariant = any(var not in node.free for var in loops)
-            is_long = isinstance(node, Reduce) and not 0 < node.var.size <= min(INNER_LIMIT, row.size - 1)
-            if is_invariant or (is_long and not reduces):
-                return self._stored(Array(node.free, node), node.free, lane.size * row.size)
+            if any(var not in node.free for var in loops) or _is_a_nest_itself(node, within_reduction=reduces):
+                return self._stored(Array(node.free, _zero_where_discarded(node)), node.free, lane.size * row.size)
             return None
 
         return rewrite(roots, before=visit)
-
-
-def _named_by_place(output: Output) -> Any:
-    return rebind(output, [Var("output", place, var.size) for place, var in enumerate(output.binds)])
 
 
 def _is_plain(node: Expr) -> bool:
@@ -166,12 +166,35 @@ def _is_plain(node: Expr) -> bool:
     return isinstance(node, Const | Var) or (node.index_only and isinstance(node, Apply) and not is_inexact(node.dtype))
 
 
-def _normalise(node: Expr) -> Expr:
-    if not node.binds:
+def _is_a_nest_itself(node: Expr, within_reduction: bool) -> bool:
+    """Whether an inner reduction's own loop is one of its best two, as opposed to a loop over features."""
+    if not isinstance(node, Reduce):
+        return False
+    # Even a very long sum over features stays inside a reduction, whose point is not to store the pairs.
+    is_long = node.var.size > INNER_LIMIT and not within_reduction
+    return choose_pair(node, [var for var in node.free if var.size != 1], node.var, is_long)[1] is node.var
+
+
+def _zero_where_discarded(node: Expr) -> Expr:
+    """A value that leaves the `where` which discards it takes the condition along, to keep NaN out of gradients."""
+    if isinstance(node, Read) or not is_inexact(node.dtype):
         return node
-    if not volume(node.binds):
-        # Nothing is computed over an empty range, so the other loops are dropped. Gradients stay connected.
-        values = {var: ZERO for arg in node.args for var in arg.free if var.size}
-        node = node.with_args([substitute(arg, values) for arg in node.args])
-    # A derivative may still have reductions over the variables of the nest that it came from.
-    return seal(node) if isinstance(node, Reduce) and node.var.role != "bound" else node
+    guards = [part for part, used in conditions_of_use([node]).items() if part.label == "guard" and used is TRUE]
+    return where(in_range([g for g in guards if g.index_only and set(g.free) <= set(node.free)]), node, 0)
+
+
+def _without_empty_loops(node: Expr) -> Expr:
+    if node.binds and not volume(node.binds):
+        return node.with_args([_connection_to(node.body), *[ZERO] * len(node.args[1:])])
+    return node
+
+
+def _connection_to(body: Expr) -> Expr:
+    """What stands for the body of an empty loop. It is never computed, but gives the same tensors a zero gradient."""
+    result: Expr = Const(0, working_type(body.dtype))
+    moving = varying([body], {source.slot for source in sources([body])})
+    for source in dict.fromkeys(node.source for node in moving if isinstance(node, Read)):
+        empty = [Var("empty", axis, 0) for axis, size in enumerate(source.shape) if not size]
+        indices = [ZERO if size else Var("empty", axis, 0) for axis, size in enumerate(source.shape)]
+        result = result + total(empty, Read(source, indices).to(result.dtype))
+    return result.to(body.dtype)

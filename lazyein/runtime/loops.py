@@ -32,7 +32,7 @@ def choose_pair(body: Expr, axes: Sequence[Var], reduced: Var | None, must_reduc
         return min(lane.size, LONG_LOOP) * min(row.size, LONG_LOOP) * filled / cost, lane.size * row.size
 
     pairs: list[tuple[Var, ...]] = [] if reduced is None else [(axis, reduced) for axis in axes] or [(NO_LANE, reduced)]
-    if reduced is None or not (must_reduce or reduced.size > INNER_LIMIT):
+    if reduced is None or not must_reduce:
         pairs += permutations(axes, 2)
     lane, row = max(pairs, key=merit) if pairs else ((*axes, NO_LANE)[0], NO_ROW)
     return lane, row

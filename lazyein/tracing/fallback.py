@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,14 +12,19 @@ from torch import Tensor
 
 from lazyein.errors import TraceError
 from lazyein.formula.expr import ZERO, Array, Call, Pick, Source, Var
-from lazyein.formula.opaque import Hole, TorchCall, freeze
+from lazyein.formula.opaque import Autocast, Hole, TorchCall, freeze, tensors_in
 from lazyein.formula.walk import seal
 from lazyein.tracing.arrays import build, scalar
 from lazyein.tracing.rules.registry import Invocation, ones
 from lazyein.tracing.trace import Observer
 
+# A larger stand-in is one number, expanded, which a few functions refuse.
+MAX_PROBE_ENTRIES = 2**20
 
-def call_whole(name: str, call: Invocation, entrywise: Sequence[Var] | None = None) -> Any:
+
+def call_whole(
+    name: str, call: Invocation, entrywise: Sequence[Var] | None = None, autocast: Autocast | None = None
+) -> Any:
     """The call's results as arrays. With `entrywise`, the axes of its result, it is made once for each entry."""
     operands: list[Array] = []
 
@@ -30,18 +36,18 @@ def call_whole(name: str, call: Invocation, entrywise: Sequence[Var] | None = No
         operands.append(value)
         return Hole(len(operands) - 1)
 
-    function = TorchCall(name, (), call.function, freeze((call.args, list(call.kwargs.items())), hole))
-    with _Tally() as tally:
-        example = _example(function, operands)
-    parts = [example] if isinstance(example, Tensor) else list(example)
+    function = TorchCall(name, (), call.function, freeze((call.args, list(call.kwargs.items())), hole), autocast)
+    example, parts, temporaries = _probe(function, operands)
     results = tuple(Source(slot, tuple(part.shape[1:]), part.dtype) for slot, part in enumerate(parts))
-    function = replace(function, results=results, temporaries=tally.allocated)
+    function = replace(function, results=results, temporaries=temporaries)
     node = Call(function, [_sealed(array, entrywise is None) for array in operands])
     if entrywise is None:
         arrays = [build(r.shape, lambda indices, r=r: Pick(node, r, indices)) for r in results]  # type: ignore[misc]
     else:
         arrays = [Array(entrywise, Pick(node, result, [ZERO] * len(result.shape))) for result in results]
-    return arrays[0] if isinstance(example, Tensor) else type(example)(arrays)
+    if isinstance(example, Tensor):
+        return arrays[0]
+    return type(example)([None if part is None else arrays.pop(0) for part in example])
 
 
 class _Tally(Observer):
@@ -62,17 +68,34 @@ def _sealed(array: Array, binds_its_axes: bool) -> Array:
     return seal(array if binds_its_axes else Array([Var("unit", 0, 1)] * array.ndim, array.body))
 
 
-def _example(function: TorchCall, operands: Sequence[Array]) -> Any:
-    """What the function returns for a batch of one. Running it under vmap shows that the tiled backend can."""
+def _probe(function: TorchCall, operands: Sequence[Array]) -> tuple[Any, tuple[Tensor, ...], int]:
+    """What the function returns, its tensors for a batch of one, and the bytes that it allocated.
+
+    Running it under vmap shows that the tiled backend can.
+    """
     blanks = [ones([], array.dtype).expand(1, *array.shape) for array in operands]
+    blanks = [blank.contiguous() if blank.numel() <= MAX_PROBE_ENTRIES else blank for blank in blanks]
+
+    def attempt(tensors: Sequence[Tensor]) -> tuple[Any, tuple[Tensor, ...], int]:
+        returned = []
+
+        def record(*entries: Tensor) -> tuple[Tensor, ...]:
+            returned.append(function.call(*entries))
+            if not isinstance(returned[0], Tensor | tuple | list):
+                raise TraceError(f"{function.name} gives a Python value, which cannot depend on an index.")
+            return tensors_in(returned[0])
+
+        with _Tally() as tally:
+            parts = torch.vmap(record)(*tensors)
+        return returned[0], parts, tally.allocated
+
     try:
-        return torch.vmap(function.call)(*blanks)
+        return attempt(blanks)
     except TraceError:
         raise
     except Exception as error:
-        try:  # The made-up values may be at fault, as in the inverse of a matrix of ones.
-            return torch.vmap(function.call)(*(torch.empty_like(blank, device="meta") for blank in blanks))
-        except Exception:
-            if "vmap" not in str(error) and "Batching rule" not in str(error):
-                raise error from None
+        with contextlib.suppress(Exception):  # The made-up values may be at fault, as in the inverse of all ones.
+            return attempt([torch.empty_like(blank, device="meta") for blank in blanks])
+        if "vmap" not in str(error) and "Batching rule" not in str(error):
+            raise
         raise TraceError(f"{function.name} cannot run on many entries at once: {error}") from None

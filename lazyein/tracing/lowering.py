@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 import lazyein.tracing.rules  # noqa: F401  (fills RULES)
-from lazyein.formula.expr import Array
-from lazyein.formula.opaque import thaw
+from lazyein.formula.expr import Array, Call, Pick
+from lazyein.formula.opaque import Autocast, thaw
 from lazyein.tracing.fallback import call_whole
 from lazyein.tracing.pointwise import is_pointwise, lower_pointwise
 from lazyein.tracing.rules.registry import RULES, Invocation, Unsupported, call_if_it_binds
@@ -30,6 +30,8 @@ _ALIASES = {
     "arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh",
     "clip": "clamp", "fix": "trunc", "expit": "sigmoid",
 }  # fmt: skip
+# The functions with a rule that autocast runs in lower precision.
+_AUTOCAST = frozenset({"matmul", "linalg_matmul", "mm", "bmm", "linear", "einsum"})
 _KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -41,10 +43,19 @@ class Meaning(NamedTuple):
     in_place: bool = False
     is_torch: bool = True
 
-    @property
-    def is_view(self) -> bool:
-        """Whether the result may share memory with an operand."""
-        return RULES[self.name].is_view if self.name in RULES else not is_pointwise(self.name)
+    def is_view(self, result: Any) -> bool:
+        """Whether torch's result may share memory with an operand. A call that allocates nothing must."""
+        if self.name in RULES and RULES[self.name].is_view:
+            return True
+        parts = [result] if isinstance(result, Array) else [part for part in result if part is not None]
+        calls = (part.body.whole for part in parts if isinstance(part.body, Pick))
+        return any(isinstance(call, Call) and not call.function.temporaries for call in calls)
+
+
+def autocast_of(device: torch.device) -> Autocast | None:
+    kind = device.type
+    is_on = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(kind)
+    return Autocast(kind, torch.get_autocast_dtype(kind)) if is_on else None
 
 
 def python_operator(name: str) -> Callable[..., Any]:
@@ -69,20 +80,31 @@ def meaning_of(function: Callable[..., Any]) -> Meaning:
 
 
 @lru_cache(maxsize=8192)
-def lower(function: Callable[..., Any], arguments: Any, default_dtype: torch.dtype, whole_ok: bool = True) -> Any:
+def lower(
+    function: Callable[..., Any],
+    arguments: Any,
+    default_dtype: torch.dtype,
+    whole_ok: bool = True,
+    autocast: Autocast | None = None,
+) -> Any:
     """The result of a call whose frozen (args, keyword pairs) hold arrays.
 
     Raises Unsupported if it would have to be called on whole operands, and `whole_ok` is false.
     """
-    args, pairs = thaw(arguments)
     name, swapped, _, is_torch = meaning_of(function)
+
+    def narrowed(value: Any) -> Any:
+        if autocast and name in _AUTOCAST and isinstance(value, Array) and autocast.applies_to(value.dtype):
+            return Array(value.binds, value.body.to(autocast.dtype))
+        return value
+
+    args, pairs = thaw(arguments, narrowed)
     kwargs = {_KEYWORD_ALIASES.get(key, key): value for key, value in pairs if key not in ("out", "_stacklevel")}
     if function is torch.Tensor.where and len(args) > 1:
         function, args = torch.where, (args[1], args[0], *args[2:])
     call = Invocation(function, args, kwargs)
     if name in ("max", "min") and isinstance(args[1] if len(args) > 1 else kwargs.get("other"), Array):
         name += "imum"
-    # Probes are no part of the user's computation, so its autocast does not apply.
     with torch._C._DisableAutocast():
         try:
             if is_torch and name in RULES:
@@ -93,7 +115,7 @@ def lower(function: Callable[..., Any], arguments: Any, default_dtype: torch.dty
             pass
         if not whole_ok:
             raise Unsupported
-        return call_whole(name, call)
+        return call_whole(name, call, autocast=autocast)
 
 
 class Attribute:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lazyein.errors import TraceError
@@ -20,11 +21,13 @@ from lazyein.tracing.lowering import (
     UNARY_OPERATORS,
     Attribute,
     Meaning,
+    autocast_of,
     lower,
     meaning_of,
     python_operator,
 )
-from lazyein.tracing.rules.views import detach
+from lazyein.tracing.rules.registry import RULES
+from lazyein.tracing.rules.views import CASTS, detach
 from lazyein.tracing.trace import Trace, current_trace
 
 # What depends only on a value's shape and dtype, and so can be asked of the stand-in itself.
@@ -34,6 +37,7 @@ _FACTS = frozenset({
     "is_meta", "is_cpu", "is_cuda", "is_leaf", "grad_fn", "requires_grad", "result_type", "hash",
 })  # fmt: skip
 _FACTORIES = frozenset({"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"})
+_CONVERSIONS = frozenset({"to", "type", "type_as", "as_tensor", "contiguous", "dropout", *CASTS})
 _NEEDS_NUMBERS = (
     "a value that depends on an index was used as a Python number, as by .item(), float(), range(), math.exp(), or "
     "indexing a list or a NumPy array. Use torch functions and tensors: torch.as_tensor(data)[i], torch.stack([a, b])."
@@ -130,11 +134,15 @@ def has_values(key: Any) -> bool:
 
 def trace_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Apply a torch function to traced values, tensors and lazy tensors."""
+    if function is torch.ops.aten._to_copy.default:  # what torch.as_tensor arrives as
+        function = Tensor.to
     meaning = meaning_of(function)
     name = meaning.name
     if name in _FACTS:
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
+    if name == "_is_all_true":  # how torch.distributions validates its arguments, which have no values yet
+        return torch.tensor(True)
     if name in _FACTORIES and not has_values(args[1:]):
         return function(torch.empty((), dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
     trace = current_trace()
@@ -146,7 +154,9 @@ def trace_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
         return _in_place(
             trace, meaning, function, args, {**kwargs, "inplace": False} if "inplace" in kwargs else kwargs
         )
-    if name in ("to", "cpu", "cuda"):
+    if function is torch.embedding:
+        function, args, kwargs = F.embedding, (args[1], args[0]), _embedding_options(*args[2:], **kwargs)
+    elif name in ("to", "cpu", "cuda"):
         function, args, kwargs = Tensor.to, (args[0], _dtype_after_move(trace, function, args, kwargs)), {}
     elif name == "getitem" and _needs_conversion(args[1]):
         args = (args[0], tuple(plain_key(args[0].shape, args[1])))
@@ -154,31 +164,43 @@ def trace_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
 
 
 def _apply(trace: Trace, meaning: Meaning, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    is_view = meaning.is_view
+    values: list[Value] = []
 
     def lift(argument: Any) -> Any:
         if not isinstance(argument, Value):
             return trace.lift(argument)
-        if argument.trace_of is not trace:
+        if getattr(argument, "trace_of", None) is not trace:
             raise _escaped()
-        argument.is_aliased |= is_view
+        values.append(argument)
         return argument.array
 
     arguments = freeze((args, [pair for pair in kwargs.items() if pair[0] != "inplace"]), lift)
     if meaning.name in ("getitem", "embedding"):
         first, second = arguments.content[0].content[:2]
         trace.reads.append((first, second) if meaning.name == "getitem" else (second, first))
-    result = lower(function, arguments, torch.get_default_dtype())
+    result = lower(function, arguments, torch.get_default_dtype(), autocast=autocast_of(trace.device))
     detached = not torch.is_grad_enabled() and _is_detaching()
+    if meaning.name in _CONVERSIONS and values and values[0] is args[0] and result is values[0].array:
+        return args[0]  # as torch does when there is nothing to convert
+    is_view = meaning.name not in _CONVERSIONS and meaning.is_view(result)
+    for value in values:
+        value.is_aliased |= is_view
 
-    def wrap(array: Array) -> Value:
-        return Value(detach(None, array) if detached else array, trace, is_view)
+    def wrap(array: Array | None) -> Value | None:
+        return None if array is None else Value(detach(None, array) if detached else array, trace, is_view)
 
     return wrap(result) if isinstance(result, Array) else type(result)([wrap(array) for array in result])
 
 
+def _embedding_options(padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False) -> dict[str, Any]:
+    return {"padding_idx": None if padding_idx < 0 else padding_idx, "scale_grad_by_freq": scale_grad_by_freq}
+
+
 def _escaped() -> TraceError:
-    return TraceError("a value that depends on an index was used outside the run of its index function.")
+    return TraceError(
+        "a value that depends on an index was used outside the run of its index function. "
+        "Do not keep it, and apply torch.func's transforms around the evaluation, not inside the function."
+    )
 
 
 def _is_detaching() -> bool:
@@ -215,7 +237,12 @@ def _in_place(trace: Trace, meaning: Meaning, function: Any, args: tuple[Any, ..
     plain = (
         function if not meaning.in_place else getattr(Tensor, meaning.name, None) or getattr(torch, meaning.name, None)
     )
-    if plain is None or not isinstance(target, Value) or target.is_aliased or meaning.is_view:
+    if (
+        plain is None
+        or not isinstance(target, Value)
+        or target.is_aliased
+        or (meaning.name in RULES and RULES[meaning.name].is_view)
+    ):
         raise TraceError(
             f"{meaning.name} in place would change an input, or a value that another one is a view of. "
             "Write a = a + b in place of a += b."

@@ -19,7 +19,7 @@ from lazyein.backends.llvm.primitives import PRIMITIVES
 from lazyein.backends.llvm.schedule import ALIGNMENT, MAX_ROWS, lanes_for
 from lazyein.backends.llvm.target import Target, host
 from lazyein.backends.llvm.threads import Worker, run_on_threads
-from lazyein.backends.llvm.timing import COMPILE_SECONDS, LAUNCH_SECONDS, kernel_seconds
+from lazyein.backends.llvm.timing import LAUNCH_SECONDS, compile_seconds, kernel_seconds
 from lazyein.backends.llvm.vector import DTYPES
 from lazyein.backends.nest import Nest, Refusal
 from lazyein.backends.template import Template, generalise
@@ -81,7 +81,6 @@ class Fused:
     """Runs a nest in a kernel that is compiled on first use."""
 
     strategy = "fused"
-    compile_seconds = COMPILE_SECONDS
 
     def __init__(
         self, nest: Nest, device: torch.device, budget: int, threads: int, target: Target | None = None
@@ -103,6 +102,7 @@ class Fused:
         self._dtypes = [dtype for _, dtype in self._kernel.sink.results]
         self._divide_work(budget)
         self.seconds = LAUNCH_SECONDS * (1 + self._parts // 2) + self._work / self._threads
+        self.compile_seconds = compile_seconds(nest)
         self.flops = round(nest.operations * fraction)
         self.summary = f"an LLVM kernel of {lanes} lanes, on {self._threads} thread{'s' * (self._threads > 1)}"
         if fraction < 1:

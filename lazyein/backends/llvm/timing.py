@@ -12,11 +12,16 @@ from lazyein.formula.ops import OPS
 from lazyein.formula.walk import postorder
 
 # Fitted to the benchmark's kernels on AMD Zen 5, with AVX-512 and with AVX2.
-COMPILE_SECONDS = 0.06
+COMPILE_SECONDS, COMPILE_SECONDS_PER_INSTRUCTION = 0.04, 1e-3
 LAUNCH_SECONDS = 12e-6
 SECONDS_PER_INSTRUCTION = 1e-10
 INSTRUCTIONS_PER_GATHERED_LANE = 8
 INSTRUCTIONS_PER_INSERTION_STEP = 10
+
+
+def compile_seconds(nest: Nest) -> float:
+    instructions = sum(OPS[node.op].cost for node in postorder(nest.outputs) if isinstance(node, Apply))
+    return COMPILE_SECONDS + instructions * COMPILE_SECONDS_PER_INSTRUCTION
 
 
 def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import string
 from collections.abc import Callable, Iterable, Sequence
 from functools import singledispatchmethod
 from typing import Any, NamedTuple
@@ -186,18 +185,34 @@ class TorchProgram:
 
     @_translate.register
     def _reduce(self, node: Reduce) -> Instruction:
-        if (factors := self.as_product(node)) is not None:
-            letters = dict(zip((*node.free, node.var), string.ascii_letters, strict=False))
-            left, right, result = ("".join(letters[v] for v in self._dims(part)) for part in (*factors, node))
-            equation = f"{left},{right}->{result}"
-            copies = [_size_of(factor) for factor in factors if len(factor.free) > 2 or not isinstance(factor, Read)]
-            makes = [_size_of(node), *copies]
-            return Instruction(node, lambda frame, a, b: torch.einsum(equation, a, b), factors, makes, is_product=True)
+        if (factors := self._as_product(node)) is not None:
+            return self._product(node, *factors)
         own, full = self._dims(node.body), self._order({*node.free, node.var})
         reduce, dim = REDUCTIONS[node.kind].spelling, full.index(node.var)
         return Instruction(node, lambda f, x: reduce(spread(x, own, full, f.window), dim), node.args, [_size_of(node)])
 
-    def as_product(self, node: Reduce) -> tuple[Expr, ...] | None:
+    def _product(self, node: Reduce, left: Expr, right: Expr) -> Instruction:
+        dims, left_dims, right_dims = self._dims(node), self._dims(left), self._dims(right)
+        if dims[-1] not in right.free:  # so that the result needs no transposing
+            left, right, left_dims, right_dims = right, left, right_dims, left_dims
+        batch = tuple(var for var in dims if var in left.free and var in right.free)
+        rows, columns = (tuple(var for var in dims if var not in other.free) for other in (right, left))
+
+        def matrices(x: Tensor, own: Dims, groups: Sequence[Dims], window: Window) -> Tensor:
+            sizes = [math.prod(len(span(var, window)) for var in group) for group in groups]
+            return spread(x, own, sum(groups, ()), window).reshape(sizes if batch else sizes[1:])
+
+        def run(frame: Frame, a: Tensor, b: Tensor) -> Tensor:
+            window, found = frame.window, (*batch, *rows, *columns)
+            a = matrices(a, left_dims, (batch, rows, node.binds), window)
+            b = matrices(b, right_dims, (batch, node.binds, columns), window)
+            product = torch.bmm(a, b) if batch else torch.mm(a, b)
+            return spread(product.view([len(span(var, window)) for var in found]), found, dims, window)
+
+        copies = [_size_of(factor) for factor in (left, right) if len(factor.free) > 2]
+        return Instruction(node, run, (left, right), [_size_of(node), *copies], is_product=True)
+
+    def _as_product(self, node: Reduce) -> tuple[Expr, ...] | None:
         """The two factors, if BLAS should do this sum."""
         body = node.body
         if not (node.kind == "sum" and isinstance(body, Apply) and body.op == "mul"):
@@ -267,5 +282,5 @@ def _size_of(node: Expr) -> tuple[Sequence[Var], int]:
 
 def _flatten_batch(tensor: Tensor, own: Dims, batch: Dims, sizes: Sequence[int]) -> Tensor:
     entry = tensor.shape[len(own) :]
-    aligned = tensor[tuple(slice(None) if var in own else None for var in batch)]
-    return aligned.expand(*sizes, *entry).reshape(math.prod(sizes), *entry)
+    aligned = tensor if own == batch else tensor[tuple(slice(None) if var in own else None for var in batch)]
+    return aligned.expand(*sizes, *entry).contiguous().view(math.prod(sizes), *entry)

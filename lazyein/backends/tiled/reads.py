@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyein.formula.expr import Const, Expr, Var, free_in
+from lazyein.formula.expr import Const, Expr, Var, free_in, working_type
 from lazyein.formula.ranges import linear
 
 # The part of each variable's range that is being computed. Other variables run in full.
@@ -33,6 +33,8 @@ def spread(tensor: Tensor, dims: Dims, target: Dims, window: Window) -> Tensor:
     if dims == target:
         return tensor
     ordered = tensor.permute([dims.index(var) for var in target if var in dims])
+    if len(dims) == len(target):
+        return ordered
     key = tuple(slice(None) if var in dims else None for var in target)
     return ordered[key].expand([len(span(var, window)) for var in target])
 
@@ -115,5 +117,6 @@ def _gather(tensor: Tensor, places: Sequence[Tensor]) -> Tensor:
     if count > 1 and not tensor.requires_grad:
         return tensor[tuple(places)]
     # On a CPU, the gradient of index_select adds up in a fixed order, and that of plain indexing does not.
-    rows = tensor.flatten(0, count - 1).index_select(0, flat_places(places, tensor.shape))
+    rows = tensor.flatten(0, count - 1).to(working_type(tensor.dtype) if tensor.requires_grad else tensor.dtype)
+    rows = rows.index_select(0, flat_places(places, tensor.shape)).to(tensor.dtype)
     return rows.view((*places[0].shape, *tensor.shape[count:]))

@@ -17,13 +17,13 @@ from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
 Dims = int | Sequence[int] | None
 
 
-def _chosen(array: Array, dim: Dims) -> list[Var]:
+def chosen_axes(array: Array, dim: Dims) -> list[Var]:
     """The axes that `dim` names. As in torch, none at all means every one."""
     dims = [dim] if isinstance(dim, int) else dim
     return [array.binds[d] for d in sorted(d % array.ndim for d in dims)] if dims and array.ndim else list(array.binds)
 
 
-def _rest(array: Array, gone: Sequence[Var], keepdim: bool, body: Expr) -> Array:
+def without_axes(array: Array, gone: Sequence[Var], keepdim: bool, body: Expr) -> Array:
     """The result of a reduction, over the axes that are left."""
     if keepdim:
         return Array([Var("axis", axis.number, 1) if axis in gone else axis for axis in array.binds], body)
@@ -37,8 +37,8 @@ def _widened(array: Array, dtype: torch.dtype) -> Expr:
 def _plain(kind: str, *names: str) -> None:
     @rule(*names)
     def lower(call: Invocation, input: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
-        result, axes = call.on_tiny().dtype, _chosen(input, dim)
-        return _rest(input, axes, keepdim, reduce_over(kind, axes, _widened(input, result)).to(result))
+        result, axes = call.on_tiny().dtype, chosen_axes(input, dim)
+        return without_axes(input, axes, keepdim, reduce_over(kind, axes, _widened(input, result)).to(result))
 
 
 for _kind in ("sum", "prod", "amax", "amin"):
@@ -47,15 +47,15 @@ for _kind in ("sum", "prod", "amax", "amin"):
 
 @rule("mean")
 def _mean(call: Invocation, input: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
-    result, axes = call.on_tiny().dtype, _chosen(input, dim)
-    return _rest(input, axes, keepdim, (total(axes, _widened(input, result)) / volume(axes)).to(result))
+    result, axes = call.on_tiny().dtype, chosen_axes(input, dim)
+    return without_axes(input, axes, keepdim, (total(axes, _widened(input, result)) / volume(axes)).to(result))
 
 
 @rule("any", "all")
 def _logical(call: Invocation, input: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    result, axes = call.on_tiny().dtype, [] if dim in ((), []) else _chosen(input, dim)
+    result, axes = call.on_tiny().dtype, [] if dim in ((), []) else chosen_axes(input, dim)
     kind = "amax" if call.function.__name__ == "any" else "amin"
-    return _rest(input, axes, keepdim, reduce_over(kind, axes, input.body.to(torch.bool)).to(result))
+    return without_axes(input, axes, keepdim, reduce_over(kind, axes, input.body.to(torch.bool)).to(result))
 
 
 def _position(extreme: str, axes: Sequence[Var], body: Expr) -> Expr:
@@ -70,34 +70,36 @@ def _position(extreme: str, axes: Sequence[Var], body: Expr) -> Expr:
 @rule("argmax", "argmin")
 def _argument(call: Invocation, input: Array, dim: int | None = None, keepdim: bool = False) -> Array:
     call.on_tiny()
-    axes = _chosen(input, dim)
-    return _rest(input, axes, keepdim, _position(call.function.__name__[-3:], axes, _widened(input, input.dtype)))
+    axes = chosen_axes(input, dim)
+    return without_axes(
+        input, axes, keepdim, _position(call.function.__name__[-3:], axes, _widened(input, input.dtype))
+    )
 
 
 @rule("max", "min")
 def _extreme(call: Invocation, input: Array, dim: int | None = None, keepdim: bool = False) -> Any:
     probed, extreme = call.on_tiny(), call.function.__name__
-    axes, body = _chosen(input, dim), _widened(input, input.dtype)
+    axes, body = chosen_axes(input, dim), _widened(input, input.dtype)
     if dim is None:
         return scalar(reduce_over(f"a{extreme}", axes, body).to(input.dtype))
     # Reading the value at its position sends the whole gradient there, as torch does.
     position = _position(extreme, axes, body)
     value = substitute(input.body, dict.fromkeys(axes, position))
-    return type(probed)([_rest(input, axes, keepdim, part) for part in (value, position)])
+    return type(probed)([without_axes(input, axes, keepdim, part) for part in (value, position)])
 
 
 @rule("logsumexp")
 def _logsumexp(call: Invocation, input: Array, dim: Dims, keepdim: bool = False) -> Array:
-    result, axes = _real_result(call), _chosen(input, dim)
+    result, axes = _real_result(call), chosen_axes(input, dim)
     weights, shift = shifted_exponentials(axes, _widened(input, result))
-    return _rest(input, axes, keepdim, (apply("log", total(axes, weights)) + shift).to(result))
+    return without_axes(input, axes, keepdim, (apply("log", total(axes, weights)) + shift).to(result))
 
 
 @rule("softmax", "log_softmax")
 def _softmax(call: Invocation, input: Array, dim: int, dtype: Any = None) -> Array:
     if dim is None:
         raise Unsupported
-    result, axes = _real_result(call), _chosen(input, dim)
+    result, axes = _real_result(call), chosen_axes(input, dim)
     scores = _widened(input, result)
     weights, shift = shifted_exponentials(axes, scores)
     norm = total(axes, weights)
@@ -131,7 +133,7 @@ def _norm(
 def _linalg_norm(
     call: Invocation, input: Array, ord: Any = None, dim: Dims = None, keepdim: bool = False, **options: Any
 ) -> Any:
-    if ord is not None and len(_chosen(input, dim)) != 1:
+    if ord is not None and len(chosen_axes(input, dim)) != 1:
         raise Unsupported
     return _vector_norm(call, input, 2 if ord is None else ord, dim, keepdim, **options)
 
@@ -140,17 +142,20 @@ def _linalg_norm(
 def _vector_norm(
     call: Invocation, input: Array, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Array:
-    result, axes = call.on_tiny().dtype, _chosen(input, dim)
-    if input.dtype.is_complex or not isinstance(ord, int | float) or ord < 1:
+    result, axes = call.on_tiny().dtype, chosen_axes(input, dim)
+    if input.dtype.is_complex:
         raise Unsupported
-    x = _widened(input, result)
-    if ord == 1:
-        norm = total(axes, abs(x))
-    elif ord == 2:
-        norm = apply("distance", total(axes, apply("square", x)))
-    elif ord == math.inf:
-        norm = reduce_over("amax", axes, abs(x))
-    else:
-        power = total(axes, apply("pow", abs(x), ord))
-        norm = where(power.eq(0), 0, apply("pow", where(power.eq(0), 1, power), 1 / ord))
-    return _rest(input, axes, keepdim, norm.to(result))
+    return without_axes(input, axes, keepdim, norm_over(axes, _widened(input, result), ord).to(result))
+
+
+def norm_over(axes: Sequence[Var], x: Expr, order: Any) -> Expr:
+    if not isinstance(order, int | float) or order < 1:
+        raise Unsupported
+    if order == 1:
+        return total(axes, abs(x))
+    if order == 2:
+        return apply("distance", total(axes, apply("square", x)))
+    if order == math.inf:
+        return reduce_over("amax", axes, abs(x))
+    power = total(axes, apply("pow", abs(x), order))
+    return where(power.eq(0), 0, apply("pow", where(power.eq(0), 1, power), 1 / order))

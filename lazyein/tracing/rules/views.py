@@ -92,13 +92,13 @@ def _diagonal(call: Invocation, input: Array, offset: int = 0, dim1: int = 0, di
     return build(call.on_views().shape, entry)
 
 
-@rule("contiguous", "resolve_conj", "resolve_neg", is_view=True)
-@rule("clone")
+@rule("resolve_conj", "resolve_neg", is_view=True)
+@rule("clone", "contiguous")
 def _same(call: Invocation, input: Array, **_: Any) -> Array:
     return input
 
 
-@rule("dropout", is_view=True)
+@rule("dropout")
 def _dropout(call: Invocation, input: Array, p: float = 0.5, training: bool = True) -> Array:
     if training and p:
         raise Unsupported
@@ -114,7 +114,7 @@ def detach(call: Invocation | None, input: Array) -> Array:
 CASTS = ("float", "double", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool", "cfloat", "cdouble")
 
 
-@rule("to", "type", "type_as", *CASTS, is_view=True)
+@rule("to", "type", "type_as", "as_tensor", *CASTS)
 def _cast(call: Invocation, input: Array, *_: Any, **__: Any) -> Array:
     result = call.on_tiny()
     if not isinstance(result, torch.Tensor):
