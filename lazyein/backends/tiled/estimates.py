@@ -29,7 +29,7 @@ class Rates(NamedTuple):
 CPU_RATES = Rates(
     call=4e-6, byte=4e-11, operation=2e-11, multiply_add=2e-11, uncached_slowdown=4, is_asynchronous=False
 )
-# Estimated from an A100's data sheet, and not measured. Each byte that is made is also read, at 1.5 TB/s from memory.
+# Estimated from an A100's specifications, and not measured. Each byte that is made is also read, at 1.5 TB/s.
 GPU_RATES = Rates(
     call=8e-6, byte=7e-13, operation=5e-14, multiply_add=1.2e-13, uncached_slowdown=2, is_asynchronous=True
 )

@@ -154,6 +154,8 @@ class Emitter:
         if spelled is None:
             raise NotImplementedError(f"{op} has no spelling in {dtype}")
         if isinstance(spelled, str):
+            if op in COMPARISONS and dtype.is_floating_point and not axes_of(operands):
+                spelled = f"tl.where({spelled}, True, False)"  # the interpreter would broadcast it as a float
             return self.code.map(spelled, *operands, dtype=result)
         return self.formula(spelled, operands, approximate)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from lazyein.formula.expr import HALF_TYPES, TRUE, Apply, Const, Expr, Reduce, Var, where
-from lazyein.formula.walk import operands_of, postorder
+from lazyein.formula.walk import postorder
 
 
 class Product(NamedTuple):
@@ -78,7 +78,7 @@ def _may_round(weights: Expr, dtype: torch.dtype) -> bool:
 
     They lie in [0, 1] and the largest is 1, so even float16 has the range.
     """
-    match operands_of(weights, "mul"):
-        case [Apply("exp", [Apply("sub", [scores, shift])])]:
+    match weights:
+        case Apply("exp", [Apply("sub", [scores, Apply("shift") as shift])]):
             return widened_from(scores) == dtype and any(node.label == "peak" for node in postorder([shift]))
     return False

@@ -6,7 +6,7 @@ from torch import inf, nan
 
 import lazyein as le
 from tests.support.backends import DEVICE
-from tests.support.checks import assert_matches, cases
+from tests.support.checks import assert_matches, cases, dense
 from tests.support.kernels import dense_gaussian, gaussian
 
 pytestmark = pytest.mark.usefixtures("gpu_tiles")
@@ -24,11 +24,11 @@ def indices(*sizes):
     return torch.meshgrid(*(torch.arange(size, device=DEVICE) for size in sizes), indexing="ij")
 
 
-def assert_close_with_gradients(f, dense, inputs, tolerance):
+def assert_close_with_gradients(f, reference, inputs, tolerance):
     """Against float64."""
     weights = None
     results = []
-    for function, dtype in ((f, inputs[0].dtype), (dense, torch.float64)):
+    for function, dtype in ((f, inputs[0].dtype), (reference, torch.float64)):
         leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
         output = function(*leaves)
         weights = torch.randn_like(output) if weights is None else weights.to(dtype)
@@ -199,3 +199,47 @@ def test_index_arithmetic_is_narrow_only_where_it_fits():
     assert "tl.program_id(0).to(tl.int32)" in code(small)
     assert "tl.program_id(0).to(tl.int64)" in code(large)
     assert large.evaluate().tolist() == [sum((i * 2**40 + j) % 1001 for j in range(9)) for i in range(9)]
+
+
+def tanh_scores(q, k):
+    return le.ein(lambda i, j: torch.dot(q[i], k[j]).tanh())
+
+
+@pytest.mark.parametrize(("lanes", "features"), [(1, 16), (37, 17), (5, 130), (18, 1030)])
+@cases(
+    "finish",
+    {
+        "entries": lambda t, v: t * 2,
+        "amax": lambda t, v: t.amax(1),
+        "top-k": lambda t, v: t.topk(4).values,
+        "logsumexp": lambda t, v: t.logsumexp(0),
+        "two kinds of columns": lambda t, v: t @ v[:, :9] @ v[:9, :3] + (t * t) @ v[:, 9:12],
+    },
+)
+def test_inner_products_under_every_kind_of_kernel(finish, lanes, features):
+    q, k, v = normal((lanes, features), (41, features), (41, 12))
+    assert_close_with_gradients(
+        lambda q, k: dense(finish(tanh_scores(q, k), v)),
+        lambda q, k: finish((q @ k.T).tanh(), v.double()),
+        [q / features**0.5, k],
+        1e-5,
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("channels", [(2, 3), (3, 20), (20, 40)], ids=str)
+def test_two_axes_of_channels(channels, dtype):
+    x, v = normal((35, 2), (35, *channels), dtype=dtype)
+    K = gaussian(x, x)
+    lazy = le.ein(lambda i, a, b: le.sum(lambda j: K[i, j] * v[j, a, b]))
+    assert_matches(lazy, torch.einsum("ij,jab->iab", dense_gaussian(x, x), v))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["amax", "argmin", "prod", "logsumexp"])
+def test_reductions_of_half_values(name, dtype):
+    (x,) = normal((300,), dtype=dtype)
+    x = 1 + x / 50
+    lazy = le.ein(lambda i, j: torch.where(i > j, x[:9][i], x[j]))
+    wanted = getattr(torch.where(torch.gt(*indices(9, 300)), x[:9, None], x).float(), name)(1)
+    assert_matches(getattr(lazy, name)(1), wanted if name == "argmin" else wanted.to(dtype))

@@ -81,6 +81,11 @@ def test_conversion_rounds_as_in_torch(dtype):
         assert torch.equal(actual, convert(x[:, None] * y))
 
 
+def test_condition_on_constants_meets_a_tile():
+    values = torch.tensor([-2.0, 0.0, 3.0])
+    check(lambda x, y: torch.nn.functional.logsigmoid(x + y), values, values)
+
+
 def test_sign_of_zero_survives():
     zeros = torch.zeros(2)
     check(lambda x, y: 1 / -(x + y), zeros, zeros)

@@ -56,6 +56,13 @@ def test_small_work_goes_to_torch_and_large_work_is_fused(n, strategy, pretend_g
     assert strategies(plan_on("cuda", row_sums(n))) == {strategy}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_long_attention_is_fused(dtype, pretend_gpu):
+    q = torch.zeros(16, 8192, 64, dtype=dtype)
+    output = le.ein(lambda h, i, j: torch.dot(q[h, i], q[h, j]) / 8).softmax(-1) @ le.lazify(q)
+    assert "with matrix products" in str(plan_on("cuda", output))
+
+
 def test_matrix_product_goes_to_blas(pretend_gpu):
     a = le.lazify(torch.zeros(4000, 500))
     assert strategies(plan_on("cuda", a @ a.mT)) == {"structured"}
