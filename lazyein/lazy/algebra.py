@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from lazyein.errors import ShapeError
-from lazyein.formula.expr import HALF_TYPES, Number
+from lazyein.formula.expr import HALF_TYPES, Const, Number
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.composite import Composite, promoted
@@ -63,7 +63,7 @@ def _add(plain: LazyTensor, a: Any, b: Any, alpha: Any = 1, sign: int = 1) -> La
 
 def _spread(value: Any, plain: LazyTensor) -> LazyTensor:
     if isinstance(value, Number):
-        value = lazify(torch.full((), value, dtype=plain.dtype, device=plain.device))
+        value = lazify(torch.full((), Const(value, plain.dtype).value, dtype=plain.dtype, device=plain.device))
     value = cast(value.to(plain.device), plain.dtype)
     return value.expand(*value.shape[:-2], *plain.matrix_shape)
 
@@ -131,7 +131,7 @@ _RULES: dict[str, Rule] = {
     "trace": _trace,
     "conj": _conj,
     "mH": lambda plain, input: input.mT.conj() if input.ndim > 1 else None,
-    **dict.fromkeys(CASTS, lambda plain, input, **_: cast(input, plain.dtype)),
+    **dict.fromkeys(CASTS, lambda plain, input, *_, **__: cast(input, plain.dtype)),
 }
 
 

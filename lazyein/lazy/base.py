@@ -80,14 +80,14 @@ class LazyTensor(Node):
         return DEFAULTS["transpose"](self)
 
     def _expand_batch(self, batch_shape: Sequence[int]) -> LazyTensor:
-        return DEFAULTS["derive"](Tensor.expand, self, (*batch_shape, *self.matrix_shape))
+        return DEFAULTS["expand_batch"](self, batch_shape)
 
     def _permute_batch(self, *dims: int) -> LazyTensor:
         return DEFAULTS["derive"](Tensor.permute, self, (*dims, len(dims), len(dims) + 1))
 
     def _squeeze_batch(self, dim: int) -> LazyTensor:
         """Without the batch axis `dim`, whose size is 1."""
-        return DEFAULTS["derive"](Tensor.squeeze, self, dim)
+        return DEFAULTS["squeeze_batch"](self, dim)
 
     def _diagonal(self) -> LazyTensor:
         """The main diagonal of each matrix."""
@@ -114,6 +114,10 @@ class LazyTensor(Node):
 
     def _has_own_product(self) -> bool:
         return self._route is not None
+
+    def _hides_product(self) -> bool:
+        """Whether a formula that only reads its entries would lose a faster product."""
+        return self._route is not None and self._route.is_hidden and self._has_own_product()
 
     def _has_own_t_matmul(self) -> bool:
         return type(self)._t_matmul is not LazyTensor._t_matmul

@@ -39,7 +39,7 @@ class BlockDiagLazyTensor(Composite):
 
     def _placed(self) -> list[tuple[LazyTensor, int, int]]:
         """Each block, with its first row and first column."""
-        tops, lefts = (accumulate((block.shape[axis] for block in self.blocks), initial=0) for axis in (-2, -1))
+        tops, lefts = (accumulate([block.shape[axis] for block in self.blocks], initial=0) for axis in (-2, -1))
         return list(zip(self.blocks, tops, lefts, strict=False))
 
     def _stacked(self) -> Tensor | None:

@@ -18,6 +18,9 @@ from lazyein.lazy.keys import count_of
 from lazyein.lazy.non_lazy import lazify, value_of
 from lazyein.lazy.routes import Route, route_of
 
+# Joins along one axis merge up to this many parts, so that appending in a loop builds a shallow tree.
+MAX_MERGED = 256
+
 
 class CatLazyTensor(LazyTensor):
     """`torch.cat(parts, dim)`, for parts of one dtype. `dim` counts from the end."""
@@ -120,4 +123,10 @@ def concatenate(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None
     if len({(part.ndim, part.shape[:dim], part.shape[dim + 1 :]) for part in parts}) > 1:
         raise ShapeError(f"cannot join shapes {[tuple(part.shape) for part in parts]} along axis {dim}.")
     parts = tuple(part for part in parts if part.shape[dim]) or parts[:1]
-    return parts[0] if len(parts) == 1 else CatLazyTensor(parts, dim - rank)
+    merged = [piece for part in parts for piece in _pieces(part, dim - rank)]
+    return parts[0] if len(parts) == 1 else CatLazyTensor(merged if len(merged) <= MAX_MERGED else parts, dim - rank)
+
+
+def _pieces(part: LazyTensor, dim: int) -> Sequence[LazyTensor]:
+    is_plain_join = isinstance(part, CatLazyTensor) and part.dim_from_end == dim and part._origin is None
+    return part.parts if is_plain_join else [part]

@@ -40,19 +40,18 @@ class LinearCombination(Composite, ExpressionLazyTensor):
         return self._route is not None or self._term_count > MAX_FUSED_TERMS
 
     def _has_own_product(self) -> bool:
-        return self._is_expanded()  # however tangled, since the expansion does not recurse
+        """The sums and scalings may be tangled, since their expansion does not recurse. The terms may not."""
+        if not self._is_expanded() or not self._is_tangled:
+            return self._is_expanded()
+        return not any(node._route and node._is_tangled for node in walk([self], _inside) if not _inside(node))
 
     def _weighted_terms(self) -> list[tuple[Any, LazyTensor]]:
         """Each term once, with its total weight, in time linear in the number of nodes."""
-
-        def inside(node: LazyTensor) -> list[LazyTensor]:
-            return list(node._summands()) if isinstance(node, LinearCombination) and node._is_expanded() else []
-
         weights: dict[int, Any] = {id(self): 1}
-        terms = []
-        for node in reversed(list(walk([self], inside))):
+        terms: list[tuple[Any, LazyTensor]] = []
+        for node in reversed(list(walk([self], _inside))):
             weight = weights[id(node)]
-            if summands := inside(node):
+            if summands := _inside(node):
                 weight = node._applied_to(self._as_weight(weight))
                 for key in map(id, summands):
                     weights[key] = self._as_weight(weights[key]) + weight if key in weights else weight
@@ -68,21 +67,22 @@ class LinearCombination(Composite, ExpressionLazyTensor):
 
     def _product(self, rhs: Tensor) -> Tensor:
         """Σ wₖ (Aₖ v) over the terms with a product of their own, and (Σ wₖ Aₖ) v over the others."""
-        own, plain = [], []
+        is_half = self.dtype in HALF_TYPES
+        rhs, total, plain = rhs.float() if is_half else rhs, None, []
         for weight, term in self._weighted_terms():
-            term = term.float() if self.dtype in HALF_TYPES else term
-            if term._route is None:
-                plain.append(term if _is_one(weight) else term * weight)
+            term = term.float() if is_half else term
+            if term._route and term._has_own_product():
+                total = _plus(total, weight, term._matmul(rhs))
             else:
-                own.append((weight, term))
-        own += [(1, reduce(add, plain[k : k + MAX_FUSED_TERMS])) for k in range(0, len(plain), MAX_FUSED_TERMS)]
-        rhs = rhs.float() if self.dtype in HALF_TYPES else rhs
-        total = None
-        for weight, term in own:
-            by_formula = term._route is None
-            total = _plus(total, weight, LazyTensor._matmul(term, rhs) if by_formula else term._matmul(rhs))
+                plain.append(term if _is_one(weight) else term * weight)
+        for start in range(0, len(plain), MAX_FUSED_TERMS):
+            total = _plus(total, 1, LazyTensor._matmul(reduce(add, plain[start : start + MAX_FUSED_TERMS]), rhs))
         assert total is not None
         return total.to(self.dtype)
+
+
+def _inside(node: LazyTensor) -> list[LazyTensor]:
+    return list(node._summands()) if isinstance(node, LinearCombination) and node._is_expanded() else []
 
 
 def _is_one(weight: Any) -> bool:

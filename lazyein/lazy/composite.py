@@ -11,7 +11,11 @@ from torch import Tensor
 from lazyein.errors import ShapeError
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.keys import count_of, is_whole, own_batch, submatrix, whole
+from lazyein.lazy.node import FREE_VISITS, MAX_DEPTH
 from lazyein.lazy.non_lazy import lazify
+
+# What a call into a node costs in Python, about 10 µs, in arithmetic operations.
+OPERATIONS_PER_CALL = 10_000
 
 # From a part, and the number of its last axes that are not batch axes, to the part that replaces it.
 Change = Callable[[LazyTensor, int], LazyTensor]
@@ -49,29 +53,35 @@ class Composite(LazyTensor):
         return self._product(rhs) if self._has_own_product() else super()._matmul(rhs)
 
     def _t_matmul(self, rhs: Tensor) -> Tensor:
-        return (
-            self._transposed()._matmul(rhs)
-            if self._has_own_product() and not self._is_tangled
-            else super()._t_matmul(rhs)
-        )
+        return self._transposed()._matmul(rhs) if self._has_own_t_matmul() else super()._t_matmul(rhs)
+
+    def _has_own_t_matmul(self) -> bool:
+        return self._has_own_product() and not self._is_tangled
 
     def _has_own_product(self) -> bool:
-        return self._route is not None and not self._is_tangled
+        if self._route is None or not self._is_tangled:
+            return self._route is not None
+        work = self._route.operations + self._visits * OPERATIONS_PER_CALL
+        return self._depth <= MAX_DEPTH and work < self.matrix_shape.numel()
+
+    def _is_left_whole(self) -> bool:
+        """Whether to refer to the tree, and not to rebuild it. Copies would double at each step of `a = a + a.mT`."""
+        return self._is_tangled or (self._is_associative and self._visits > FREE_VISITS)
 
     def _transpose_nonbatch(self) -> LazyTensor:
-        return super()._transpose_nonbatch() if self._is_tangled else self._transposed()
+        return super()._transpose_nonbatch() if self._is_left_whole() else self._transposed()
 
     def _diagonal(self) -> LazyTensor:
-        found = None if self._is_tangled or not self.numel() else self._main_diagonal()
+        found = None if self._is_left_whole() or not self.numel() else self._main_diagonal()
         return super()._diagonal() if found is None else found.expand(*self.batch_shape, min(self.matrix_shape))
 
     def _cast(self, dtype: torch.dtype) -> LazyTensor | None:
-        is_exact = self._copies_entries and not self._is_tangled
+        is_exact = self._copies_entries and not self._is_left_whole()
         return self._rebuilt(lambda part, _: part.to(dtype)) if is_exact else None
 
     def _getitem(self, *keys: Key) -> LazyTensor:
         *batch, rows, cols = keys
-        if self._is_tangled:
+        if self._is_left_whole():
             return super()._getitem(*keys)
         if not all(map(is_whole, batch, self.batch_shape)):
             shape = [count_of(key) for key in batch]
@@ -83,7 +93,7 @@ class Composite(LazyTensor):
         return super()._getitem(*keys) if found is None else found
 
     def _expand_batch(self, batch_shape: Sequence[int]) -> LazyTensor:
-        if self._is_tangled:
+        if self._is_left_whole():
             return super()._expand_batch(batch_shape)
         return self._rebuilt(lambda part, core: part.expand(*batch_shape, *part.shape[-core:]))
 
@@ -92,14 +102,14 @@ class Composite(LazyTensor):
             padded = part.expand(*[1] * (len(dims) + core - part.ndim), *part.shape)
             return padded.permute(*dims, *range(len(dims), padded.ndim))
 
-        return super()._permute_batch(*dims) if self._is_tangled else self._rebuilt(permute)
+        return super()._permute_batch(*dims) if self._is_left_whole() else self._rebuilt(permute)
 
     def _squeeze_batch(self, dim: int) -> LazyTensor:
         def squeeze(part: LazyTensor, core: int) -> LazyTensor:
             own = dim - len(self.batch_shape) + part.ndim - core
             return part.squeeze(own) if own >= 0 else part
 
-        return super()._squeeze_batch(dim) if self._is_tangled else self._rebuilt(squeeze)
+        return super()._squeeze_batch(dim) if self._is_left_whole() else self._rebuilt(squeeze)
 
 
 def _select_batch(part: LazyTensor, core: int, batch: Sequence[Key]) -> LazyTensor:

@@ -13,12 +13,15 @@ from lazyein.formula.opaque import freeze
 from lazyein.formula.printing import describe
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.node import common_device
+from lazyein.lazy.routes import Route
 from lazyein.tracing.lowering import lower, meaning_of
 from lazyein.tracing.operands import Operands
 
 
 class ExpressionLazyTensor(LazyTensor):
     """A node whose entries are already a formula. Its slot n holds operand n."""
+
+    _route: Route | None = None
 
     def __init__(self, array: Array, operands: Sequence[Any], device: torch.device | None = None) -> None:
         super().__init__(*operands)

@@ -25,7 +25,6 @@ class IndexLazyTensor(ExpressionLazyTensor):
         self.base = lazify(base)
         self.indices = tuple(checked_key(self.base.shape, indices))
         super().__init__(*lower_call(operator.getitem, self.base, self.indices))
-        self._route = None
         if (route := self.base._route) and self._is_submatrix() and self.dtype not in HALF_TYPES:
             operations = route.operations + sum(self.matrix_shape) + sum(self.base.matrix_shape)
             if operations < min(self.matrix_shape.numel(), self.base.matrix_shape.numel()):

@@ -21,6 +21,8 @@ from lazyein.tracing.arrays import broadcast_shapes
 
 # Products among the factors are merged into one list up to this length, so that repeated squaring stays small.
 MAX_MERGED_FACTORS = 64
+# With this many columns, two AVX2 vectors' worth, a batch of products fills BLAS's tiles without a transposed copy.
+MIN_COLUMNS_IN_PLACE = 16
 
 
 class KroneckerLazyTensor(Composite):
@@ -121,6 +123,8 @@ def _along_middle(factor: LazyTensor, x: Tensor) -> Tensor:
 def _stored_times(matrix: Tensor, x: Tensor) -> Tensor:
     if x.shape[-3] == 1:
         return (matrix @ x.squeeze(-3)).unsqueeze(-3)
+    if matrix.ndim == 2 and x.shape[-1] >= MIN_COLUMNS_IN_PLACE and not matrix.requires_grad:
+        return matrix @ x  # a gradient would be one matrix for each place on the first axis
     return torch.einsum("...ij,...bja->...bia", matrix, x)
 
 

@@ -11,11 +11,13 @@ from torch import Tensor
 from lazyein.formula.expr import Array, Expr, Pick, Read, Source, Var, volume
 from lazyein.formula.walk import body_at, rewrite, seal
 from lazyein.lazy.node import Node, walk
-from lazyein.lazy.shortcuts import Shortcuts
+from lazyein.lazy.shortcuts import Shortcuts, without_final_copy
 from lazyein.tracing.operands import Operands
 
 # Reading a lazy tensor along its own axes this many times over costs more than storing it and gathering.
 MAX_REPEATS = 2
+# Sums that nest deeper than this are stored too, or `a = a @ a` would double its formula at each step.
+MAX_NESTING = 4
 
 
 def link(roots: Sequence[Any], shortcuts: bool = False) -> tuple[tuple[Array, ...], list[Tensor]]:
@@ -31,12 +33,14 @@ def link(roots: Sequence[Any], shortcuts: bool = False) -> tuple[tuple[Array, ..
         formulas[id(node)] = node._formula() if planner is None else planner.formula_of(node)
         return [operand for operand in formulas[id(node)][1] if isinstance(operand, Node)]
 
-    tensors, linked = Operands(), {}
+    tensors = Operands()
+    linked: dict[int, Array] = {}
     for node in walk(roots, read_by):
         array, operands = formulas[id(node)]
         meanings = [linked[id(x)] if isinstance(x, Node) else tensors.source_of(x) for x in operands]
         linked[id(node)] = _resolve(array, tuple(meanings))
-    return tuple(linked[id(root)] for root in roots), tensors.items
+    program = tuple(linked[id(root)] for root in roots)
+    return program if planner is None else tuple(map(without_final_copy, program)), tensors.items
 
 
 @lru_cache(maxsize=4096)
@@ -58,4 +62,6 @@ def _is_cheaper_whole(read: Read, array: Array) -> bool:
     """Whether the read takes more entries than there are. Indices that are paired also prevent all hoisting."""
     variables: list[Var] = [var for index in read.args for var in index.free]
     are_paired = len(set(variables)) < len(variables)
+    if array.height > MAX_NESTING and volume(read.free) >= volume(array.binds) > 0:
+        return True
     return volume(read.free) > volume(array.binds) * (1 if are_paired else MAX_REPEATS) > 0

@@ -68,7 +68,8 @@ class MatmulLazyTensor(Composite):
 
     def _regrouped(self, factors: Sequence[LazyTensor], reverse: bool = False) -> LazyTensor:
         """A product that is grouped as this one is, or as its mirror image, with these factors in place of its own."""
-        supply, done = iter(factors), []
+        supply = iter(factors)
+        done: list[LazyTensor] = []
         pending: list[LazyTensor | None] = [self]
         while pending:
             node = pending.pop()

@@ -16,7 +16,9 @@ from lazyein.lazy.cached import cache
 from lazyein.lazy.cat import concatenate
 from lazyein.lazy.formula import derive
 from lazyein.lazy.index import select_along_axes
+from lazyein.lazy.non_lazy import lazify
 from lazyein.lazy.rearrangement import rearrange
+from lazyein.lazy.rebatched import expand_batch, squeeze_batch
 from lazyein.lazy.transposed import TransposedLazyTensor
 from lazyein.tracing.lowering import (
     BINARY_OPERATORS,
@@ -37,7 +39,9 @@ REDUCTIONS = ("sum", "mean", "prod", "amax", "amin", "argmax", "argmin", "logsum
 DERIVED = (*REDUCTIONS, "softmax", "log_softmax", "mH", "conj", "diagonal", "tril", "triu", *CASTS)
 # Functions of several tensors, which are not methods.
 JOINS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("cat", "concat", "concatenate"), concatenate),
+    "cat": concatenate,
+    "concat": concatenate,
+    "concatenate": concatenate,
     "kron": algebra.kron,
     "block_diag": algebra.block_diag,
     "einsum": algebra.einsum,
@@ -62,7 +66,12 @@ SPECIAL: dict[str, Callable[..., Any]] = {
 }
 
 DEFAULTS.update(
-    derive=derive, getitem=select_along_axes, product=structural.product_by_formula, transpose=TransposedLazyTensor
+    derive=derive,
+    getitem=select_along_axes,
+    product=structural.product_by_formula,
+    transpose=TransposedLazyTensor,
+    expand_batch=expand_batch,
+    squeeze_batch=squeeze_batch,
 )
 
 
@@ -81,6 +90,7 @@ def dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
         if is_torch and name in REARRANGEMENTS and args:
             return rearrange(function, *args, **kwargs)
         if is_torch and (name in DERIVED or name in REARRANGEMENTS or is_pointwise(name)):
+            args = tuple(lazify(x) if isinstance(x, Tensor) and x.layout != torch.strided else x for x in args)
             plain = derive(function, *args, **kwargs)
             structured = algebra.structured(name, plain, args[::-1] if swapped else args, kwargs)
             return plain if structured is None else structured

@@ -53,11 +53,10 @@ class ScaledLazyTensor(LinearCombination):
         return self._applied_to(torch.ones((), dtype=self.dtype, device=self.device)).to(self.dtype)
 
     def _applied_to(self, value: Any) -> Any:
-        factor = self.factor
-        if isinstance(factor, LazyTensor) or (self.divides and factor == 0):
-            factor = value_of(factor) if isinstance(factor, LazyTensor) else torch.tensor(factor)
-            return self._operation(value, factor.to(self.device, working_type(self.dtype)))
-        return self._operation(value, factor)
+        if isinstance(self.factor, Number) and not (self.divides and self.factor == 0):  # which Python refuses
+            return self._operation(value, self.factor)
+        factor = value_of(self.factor) if isinstance(self.factor, LazyTensor) else torch.tensor(self.factor)
+        return self._operation(value, factor.to(self.device, working_type(self.dtype)))
 
     def _operation(self, value: Any, factor: Any) -> Any:
         return value / factor if self.divides else value * factor

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from operator import mul
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +21,6 @@ from lazyein.formula.expr import HALF_TYPES, Array, Call, Const, Expr, Pick, Rea
 from lazyein.formula.opaque import Opaque
 from lazyein.formula.walk import body_at, compact, operands_of, postorder, rewrite, seal
 from lazyein.lazy.blueprint import Blueprint, take_apart
-from lazyein.lazy.node import Node
 from lazyein.lazy.routes import within_budget, workspace_bytes
 from lazyein.runtime.memory import budget_for
 from lazyein.tracing.arrays import build, indices_of
@@ -73,7 +72,7 @@ class Shortcuts:
         if self._is_worth_assembling(node, wanted):
             return _assembly_of(node)
         array, operands = node._formula()
-        if any(isinstance(operand, Node) and _hides_product(operand) for operand in operands):
+        if any(_hides_product(operands[slot]) for slot in _multiplied_slots(array)):
             array, operands = self._with_products(array, operands, wanted)
         for read in _reads(array):
             key = id(operands[read.source.slot])
@@ -103,7 +102,9 @@ class Shortcuts:
                 return total
             for found in _products_in(total):
                 node = slots[found.read.source.slot]
-                if isinstance(node, Node) and _hides_product(node) and self._pays(node, found, array, wanted):
+                if _hides_product(node) and node.dtype != total.dtype:  # half types are summed in float32
+                    node = node.to(total.dtype)
+                if _hides_product(node) and self._pays(node, found, array, wanted):
                     blueprint, tensors = take_apart(node)
                     return found.as_call(node, blueprint, [read_tensor(t) for t in tensors], self._budget // SHARE)
             return total
@@ -165,15 +166,15 @@ class _FoundProduct:
         call = Call(function, [seal(stored), *tensors])
         row = self.read.args[-1 if self.transposed else -2]
         whole = seal(build(shape, lambda indices: Pick(call, result, indices)))
-        return _stored(whole, [*indices_of([*extra, *batch]), row, *indices_of([column])]).to(self.total.dtype)
+        return _stored(whole, [*indices_of([*extra, *batch]), row, *indices_of([column])])
 
 
 @lru_cache(maxsize=1024)
 def _products_in(total: Reduce) -> tuple[_FoundProduct, ...]:
     inner = Var("shortcut", 0, total.var.size)
-    factors = [_unwidened(factor) for factor in operands_of(body_at(total, inner), "mul")]
+    factors = operands_of(body_at(total, inner), "mul")
     found = []
-    for place, read in enumerate(factors):
+    for place, read in enumerate(map(_unwidened, factors)):
         if not isinstance(read, Read) or len(read.args) < 2 or inner not in read.args[-2:]:
             continue
         transposed, others = read.args[-1] is not inner, factors[:place] + factors[place + 1 :]
@@ -182,10 +183,11 @@ def _products_in(total: Reduce) -> tuple[_FoundProduct, ...]:
         sizes = [index.size if isinstance(index, Var) else 1 for index in (*batch, inner)]
         is_whole = sizes == [*read.source.shape[:-2], read.source.shape[-2 if transposed else -1]]
         is_apart = len({*own, inner}) == len(own) + 1 and set(row.free).isdisjoint((*own, inner, *free_in(others)))
-        is_one_type = all(f.dtype == read.dtype for f in others) and (read.dtype not in HALF_TYPES or len(others) < 2)
-        if is_whole and is_apart and is_one_type:
-            rhs = reduce(mul, others) if others else Const(1, read.dtype)
-            columns = tuple(var for var in rhs.free if var is not inner and var not in own)
+        rhs = reduce(mul, others) if others else Const(1, total.dtype)
+        columns = tuple(var for var in rhs.free if var is not inner and var not in own)
+        # A call computes all the columns, also those in which a `where` discards a read that is out of range.
+        may_fault = bool(columns) and any(node.label == "checked" for node in postorder([rhs]))
+        if is_whole and is_apart and not may_fault:
             found.append(_FoundProduct(total, read, transposed, inner, rhs, columns))
     return tuple(found)
 
@@ -199,6 +201,16 @@ def _stored(array: Array, indices: Sequence[Expr]) -> Expr:
     return Pick(array, Source(0, array.shape, array.dtype), indices)
 
 
+@lru_cache(maxsize=1024)
+def without_final_copy(array: Array) -> Array:
+    """A result is a step of its own already, and need not be stored first."""
+    body = array.body
+    is_stored = isinstance(body, Pick) and isinstance(body.whole, Array) and body.result.shape == array.shape
+    if is_stored and list(body.args[1:]) == indices_of(array.binds):
+        return build(array.shape, lambda indices: body_at(cast(Array, body.args[0]), *indices))
+    return array
+
+
 def _assembly_of(node: Any) -> tuple[Array, Sequence[Any]]:
     blueprint, tensors = take_apart(node)
     operands, result = Operands(), Source(0, tuple(node.shape), node.dtype)
@@ -207,13 +219,19 @@ def _assembly_of(node: Any) -> tuple[Array, Sequence[Any]]:
     return build(result.shape, lambda indices: _stored(whole, indices)), operands.items
 
 
-def _hides_product(node: Any) -> bool:
-    return node._route is not None and node._route.is_hidden and node._has_own_product()
+def _hides_product(operand: Any) -> bool:
+    return not isinstance(operand, Tensor) and operand._hides_product()
 
 
 def _times_computed(part: Expr, array: Array, wanted: int) -> int:
     """For how many values of its variables a part of the array's formula is needed, if so many entries are."""
     return min(volume(part.free), wanted * volume(var for var in part.free if var not in array.binds))
+
+
+@lru_cache(maxsize=4096)
+def _multiplied_slots(array: Array) -> set[int]:
+    sums = (node for node in postorder([array]) if isinstance(node, Reduce) and node.kind == "sum")
+    return {found.read.source.slot for total in sums for found in _products_in(total)}
 
 
 @lru_cache(maxsize=4096)

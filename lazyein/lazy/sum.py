@@ -33,7 +33,6 @@ class SumLazyTensor(LinearCombination):
             raise ShapeError(f"cannot add matrices of shapes {[tuple(term.shape) for term in self._addends]}.")
         operands = Operands()
         super().__init__(_added(tuple(map(operands.read, self._addends))), operands.items)
-        self._route = None
         if any(term._route for term in self._addends):
             routes = [route_of(term) for term in self._addends]
             # The total so far, the next term's product and their sum are held at once, however long the sum is.

@@ -13,7 +13,6 @@ from lazyein.formula.expr import is_inexact
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.composite import Change, Composite, promoted
 from lazyein.lazy.convolution import by_fft, by_shifts, fast_length
-from lazyein.lazy.index import is_inspectable
 from lazyein.lazy.keys import count_of, submatrix, whole
 from lazyein.lazy.non_lazy import lazify, value_of
 from lazyein.lazy.routes import Route, carries_derivatives
@@ -105,7 +104,7 @@ class ToeplitzLazyTensor(Composite):
             return self
         if not self.numel():
             return super()._transposed()
-        column = torch.cat([self.column[..., :1], self.row[..., 1:]], -1)  # type: ignore[list-item]
+        column = torch.cat([self.column[..., :1], self.row[..., 1:]], -1)
         entries = None if self._entries is None else self._entries.mT
         return ToeplitzLazyTensor(column, self.column)._knowing(self._reach[::-1], entries)
 
@@ -139,10 +138,16 @@ class ToeplitzLazyTensor(Composite):
 def _leading(vector: LazyTensor, reach: int) -> Tensor:
     """The first `reach` entries, without trailing zeros if those are constants."""
     values = value_of(vector if reach == vector.shape[-1] else vector[..., :reach])
-    if is_inspectable(values) and values.is_cpu and not carries_derivatives(values) and not values[..., -1].any():
+    if _is_constant(values) and not values[..., -1].any():
         used = values.ne(0).reshape(-1, reach).any(0).nonzero()
         return values[..., : int(used[-1]) + 1 if len(used) else 1]
     return values
+
+
+def _is_constant(values: Tensor) -> bool:
+    """Whether a route may depend on these values: not while a graph is recorded, nor at the cost of a GPU's wait."""
+    is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing()
+    return type(values) is Tensor and values.is_cpu and not is_traced and not carries_derivatives(values)
 
 
 def toeplitz(column: Any, row: Any = None) -> ToeplitzLazyTensor:

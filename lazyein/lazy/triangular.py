@@ -30,12 +30,11 @@ class TriangularLazyTensor(Composite, ExpressionLazyTensor):
             raise ShapeError(f"a triangular matrix must be square, not of shape {tuple(self.base.shape)}.")
         super().__init__(*lower_call(torch.triu if upper else torch.tril, self.base))
         size = self.shape[-1]
+        # Any other base multiplies by the formula, in which the planner skips what the mask discards.
         if isinstance(self.base, ToeplitzLazyTensor):
             self._route = self.base._route
         elif self.base._is_stored and size and self.dtype not in HALF_TYPES:
             self._route = Route(size * size // 2, size + min(size, PANEL) ** 2, is_hidden=False)
-        else:
-            self._route = None  # the planner skips what the mask discards
 
     def _product(self, rhs: Tensor) -> Tensor:
         if isinstance(self.base, ToeplitzLazyTensor):

@@ -1,0 +1,51 @@
+"""A node with its batch axes expanded or squeezed, when it has a product of its own but no rule for that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.formula import ExpressionLazyTensor, derive, lower_call
+from lazyein.tracing.arrays import broadcast_shapes
+
+
+class RebatchedLazyTensor(ExpressionLazyTensor):
+    """`base` without its axis `dropped`, of size 1, if that is given, and otherwise expanded to `batch_shape`."""
+
+    def __init__(self, base: LazyTensor, batch_shape: Sequence[int] = (), dropped: int | None = None) -> None:
+        if dropped is None:
+            super().__init__(*lower_call(Tensor.expand, base, (*batch_shape, *base.matrix_shape)))
+        else:
+            super().__init__(*lower_call(Tensor.squeeze, base, dropped))
+        self.base, self._route = base, base._route
+        self._dropped = None if dropped is None else dropped - base.ndim
+
+    def _has_own_product(self) -> bool:
+        return not self._is_tangled
+
+    def _has_own_t_matmul(self) -> bool:
+        return not self._is_tangled and self.base._has_own_t_matmul()
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return super()._matmul(rhs) if self._is_tangled else self._through(self.base._matmul, rhs)
+
+    def _t_matmul(self, rhs: Tensor) -> Tensor:
+        return super()._t_matmul(rhs) if self._is_tangled else self._through(self.base._t_matmul, rhs)
+
+    def _through(self, multiply: Callable[[Tensor], Tensor], rhs: Tensor) -> Tensor:
+        batch = broadcast_shapes(self.batch_shape, rhs.shape[:-2])
+        if self._dropped is None:
+            return multiply(rhs).expand(*batch, -1, -1).contiguous()
+        return multiply(rhs.expand(*batch, -1, -1).unsqueeze(self._dropped)).squeeze(self._dropped)
+
+
+def expand_batch(base: LazyTensor, batch_shape: Sequence[int]) -> LazyTensor:
+    if base._hides_product():
+        return RebatchedLazyTensor(base, batch_shape)
+    return derive(Tensor.expand, base, (*batch_shape, *base.matrix_shape))
+
+
+def squeeze_batch(base: LazyTensor, dim: int) -> LazyTensor:
+    return RebatchedLazyTensor(base, dropped=dim) if base._hides_product() else derive(Tensor.squeeze, base, dim)
