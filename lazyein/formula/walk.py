@@ -10,8 +10,8 @@ from lazyein.formula.expr import Apply, Binder, Expr, Pick, Read, Reduce, Source
 
 E = TypeVar("E", bound=Expr)
 
-# Above what a layer of attention or a chain of a few products has: nested reductions, and ways of reading one tensor.
-MAX_INLINED_DEPTH, MAX_INLINED_READS = 6, 26
+# Above what a deep module or a 5 × 5 stencil has: nested reductions, and ways of reading one tensor.
+MAX_INLINED_DEPTH, MAX_INLINED_READS = 24, 26
 
 
 def postorder(roots: Iterable[Expr], enter: Callable[[Any], bool] = lambda node: True) -> Iterator[Expr]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from lazyein.errors import LimitError
-from lazyein.formula.expr import Expr, Program, Reduce
+from lazyein.formula.expr import Array, Expr, Pick, Program, Reduce
 from lazyein.formula.walk import postorder
 
 # Planning takes some tens of microseconds a node.
@@ -19,6 +19,8 @@ def check_limits(program: Program) -> None:
     depths: dict[Expr, int] = {}
     for node in postorder(program):
         depths[node] = max((depths[arg] for arg in node.args), default=0) + isinstance(node, Reduce)
+        if isinstance(node, Pick) and isinstance(node.whole, Array):  # it is planned on its own
+            depths[node] = max((depths[index] for index in node.indices), default=0)
         if depths[node] > MAX_NESTED_REDUCTIONS:
             raise too_deep(f"it has more than {MAX_NESTED_REDUCTIONS} reductions or products inside one another")
         if len(depths) > MAX_NODES:

@@ -35,6 +35,6 @@ def _total_memory(device: torch.device) -> int:
 def over_budget(what: str, needed: int, budget: int) -> MemoryBudgetError:
     return MemoryBudgetError(
         f"{what} needs {format_bytes(needed)}, and max_memory is {format_bytes(budget)}. "
-        "Write a large result with .save(path), .blocks() or .evaluate(out=...), evaluate a slice or a reduction of it, "
+        "Write a large result with .save(path), .blocks() or .evaluate(out=...), evaluate a slice or a reduction, "
         "or set a larger budget with le.options(max_memory=...)."
     )

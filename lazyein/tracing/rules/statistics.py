@@ -1,0 +1,68 @@
+"""Rules for distances and spreads, which torch has in one piece."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from lazyein.formula.composites import clamp
+from lazyein.formula.expr import Array, Const, apply, volume, working_type
+from lazyein.formula.reductions import total
+from lazyein.tracing.arrays import axes_of, broadcast_shapes
+from lazyein.tracing.rules.reductions import Dims, chosen_axes, norm_over, without_axes
+from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
+
+
+def _aligned(call: Invocation, *arrays: Array) -> tuple[torch.dtype, list[Array]]:
+    """The result's dtype, and the operands broadcast and cast for computing it."""
+    dtype, axes = call.on_tiny().dtype, axes_of(broadcast_shapes(*(array.shape for array in arrays)))
+    if any(array.dtype.is_complex for array in arrays):
+        raise Unsupported
+    return dtype, [Array(axes, array.body.to(working_type(dtype))) for array in arrays]
+
+
+@rule("linalg_vecdot")
+def _vecdot(call: Invocation, x: Array, y: Array, *, dim: int = -1) -> Array:
+    dtype, (x, y) = _aligned(call, x, y)
+    axes = chosen_axes(x, dim)
+    return without_axes(x, axes, False, total(axes, x.body * y.body).to(dtype))
+
+
+@rule("dist")
+def _dist(call: Invocation, input: Array, other: Array, p: float = 2) -> Array:
+    dtype, (a, b) = _aligned(call, input, other)
+    return Array((), norm_over(a.binds, a.body - b.body, p).to(dtype))
+
+
+@rule("pairwise_distance")
+def _pairwise(call: Invocation, x1: Array, x2: Array, p: float = 2, eps: float = 1e-6, keepdim: bool = False) -> Array:
+    dtype, (a, b) = _aligned(call, x1, x2)
+    axes = chosen_axes(a, -1)
+    return without_axes(a, axes, keepdim, norm_over(axes, a.body - b.body + eps, p).to(dtype))
+
+
+@rule("normalize")
+def _normalize(call: Invocation, input: Array, p: float = 2, dim: Dims = 1, eps: float = 1e-12) -> Array:
+    dtype, (x,) = _aligned(call, input)
+    return Array(x.binds, (x.body / clamp(norm_over(chosen_axes(x, dim), x.body, p), Const(eps, x.dtype))).to(dtype))
+
+
+@rule("cosine_similarity")
+def _cosine(call: Invocation, x1: Array, x2: Array, dim: int = 1, eps: float = 1e-8) -> Array:
+    dtype, (a, b) = _aligned(call, x1, x2)
+    axes = chosen_axes(a, dim)
+    first, second = (x.body / clamp(norm_over(axes, x.body, 2), Const(eps, x.dtype)) for x in (a, b))
+    return without_axes(a, axes, False, total(axes, first * second).to(dtype))
+
+
+@rule("var", "std")
+def _spread(call: Invocation, input: Array, dim: Any = None, *, correction: float = 1, keepdim: bool = False) -> Array:
+    axes = chosen_axes(input, None if isinstance(dim, bool) else dim)
+    if isinstance(dim, bool) or correction is None or volume(axes) <= correction or not input.dtype.is_floating_point:
+        raise Unsupported
+    call._replace(kwargs={**call.kwargs, "correction": 0}).on_tiny()
+    x = input.body.to(working_type(input.dtype))
+    variance = total(axes, apply("square", x - total(axes, x) / volume(axes))) / (volume(axes) - correction)
+    body = variance if call.function.__name__ == "var" else apply("distance", variance)
+    return without_axes(input, axes, keepdim, body.to(input.dtype))
