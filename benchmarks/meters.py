@@ -32,6 +32,16 @@ def _warm_time(build: Callable[[], Workload], contender: str) -> Reading:
     return Reading(seconds, error, cores)
 
 
+def _one_run_time(build: Callable[[], Workload], contender: str) -> Reading:
+    """For calls that take long enough to time once. The workload's preparation does the warming up."""
+    workload = build()
+    call = workload.prepare(contender)
+    start, cpu_start = time.perf_counter(), time.process_time()
+    result = call()
+    seconds, busy = time.perf_counter() - start, time.process_time() - cpu_start
+    return Reading(seconds, workload.error(result), busy / seconds)
+
+
 def _first_call_time(build: Callable[[], Workload], contender: str) -> Reading:
     call = call_in_fresh_process(build, contender)
     return Reading(call.seconds, call.error)
@@ -49,5 +59,6 @@ def _show_seconds(seconds: float) -> str:
 
 
 WARM_TIME = Meter(_warm_time, _show_seconds)
+ONE_RUN_TIME = Meter(_one_run_time, _show_seconds)
 FIRST_CALL_TIME = Meter(_first_call_time, _show_seconds)
 PEAK_MEMORY = Meter(_peak_memory, lambda size: f"{size / 1e6:.0f} MB")

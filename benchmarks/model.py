@@ -65,6 +65,7 @@ class Speedup:
 
     factor: float
     over: tuple[str, ...]
+    floor: float = 0.0  # No target applies where lazyein's own reading is below this.
 
 
 @dataclass(frozen=True)

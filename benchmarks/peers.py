@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -29,6 +29,14 @@ def keops() -> ModuleType:
 def keops_points(x: Tensor, y: Tensor) -> tuple[Any, Any]:
     """KeOps's `x[i]` and `y[j]`."""
     return keops().LazyTensor(x[:, None]), keops().LazyTensor(y[None])
+
+
+@contextlib.contextmanager
+def linear_operator_solving_to(residual: float) -> Iterator[None]:
+    """By default its conjugate gradients stop at a residual of 1."""
+    settings = importlib.import_module("linear_operator").settings
+    with settings.cg_tolerance(residual), settings.max_cg_iterations(10_000):
+        yield
 
 
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

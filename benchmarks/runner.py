@@ -40,7 +40,8 @@ def run(case: Case, settings: Settings) -> list[Row]:
             row.target = f"< {case.meter.show(case.limit)}"
             row.met = row.value is not None and row.value < case.limit
     for speedup in case.speedups:
-        _judge(speedup, [rows[name] for name in speedup.over if name in rows])
+        if own is None or own >= speedup.floor:
+            _judge(speedup, [rows[name] for name in speedup.over if name in rows])
     return list(rows.values())
 
 

@@ -1,7 +1,7 @@
 """The suites, in the order in which they run. To add one, write a module that defines `SUITE` and list it here."""
 
-from . import attention, gradients, latency, memory, neighbours, planner, products, sinkhorn
+from importlib import import_module
 
-SUITES = tuple(
-    module.SUITE for module in (products, latency, planner, sinkhorn, neighbours, gradients, attention, memory)
-)
+_NAMES = "products latency planner sinkhorn neighbours gradients attention memory algebra solve budgets scale"
+
+SUITES = tuple(import_module(f"{__name__}.{name}").SUITE for name in _NAMES.split())
