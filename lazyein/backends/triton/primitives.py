@@ -116,9 +116,9 @@ _FLOAT64: dict[str, Spelling] = {
     "trunc_divide": lambda a, b: apply("trunc", a / b),
     "floor_divide": _floor_divide_floats,
 }
-_FLOAT32 = _FLOAT64 | {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+_FLOAT32: dict[str, Spelling] = _FLOAT64 | {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
 # The hardware's own approximations: within 2 ulp, after one more rounding of an exponential's argument.
-_APPROXIMATE_FLOAT32 = _FLOAT64 | {
+_APPROXIMATE_FLOAT32: dict[str, Spelling] = _FLOAT64 | {
     "exp2": "intrinsics.exp2({})",
     "exp": lambda x: apply("exp2", x * math.log2(math.e)),
 }
@@ -136,4 +136,4 @@ def spelling(op: str, dtype: torch.dtype, approximate: bool) -> Spelling | None:
         table = _APPROXIMATE_FLOAT32 if approximate else _FLOAT32
     else:
         table = _FLOAT64 if dtype.is_floating_point else _INTEGER
-    return table[op] if op in table else OPS[op].expand
+    return table.get(op) or OPS[op].expand
