@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lazyein.linalg.progress import closing_in
 from lazyein.linalg.vectors import Operator, dot, nonzero, norm
 
 # x, r, p, A p, the preconditioned residual, and up to three temporaries.
@@ -33,19 +34,22 @@ def conjugate_gradients(
     energy, active = dot(r, p), dot(r, r) > tol**2
     steps: list[Tensor] = []
     turns: list[Tensor] = []
-    while active.any() and len(steps) < max_iter:
-        image = multiply(p)
-        curvature = dot(p, image)
-        if not ((curvature > 0) & (curvature < torch.inf) & (energy > 0) | ~active).all():
-            return Iterate(x.mul_(scale), False, False, steps, turns)
-        step = torch.where(active, energy / curvature, 0)
-        x.addcmul_(p, step)
-        r.addcmul_(image, step, value=-1)
-        z = precondition(r)
-        previous, energy = energy, dot(r, z)
-        active = active & ((energy if z is r else dot(r, r)) > tol**2)
-        turn = torch.where(active, energy / previous, 0)
-        torch.addcmul(z, p, turn, out=p)
-        steps.append(step)
-        turns.append(turn)
+    with closing_in("conjugate gradients") as report:
+        while active.any() and len(steps) < max_iter:
+            image = multiply(p)
+            curvature = dot(p, image)
+            if not ((curvature > 0) & (curvature < torch.inf) & (energy > 0) | ~active).all():
+                return Iterate(x.mul_(scale), False, False, steps, turns)
+            step = torch.where(active, energy / curvature, 0)
+            x.addcmul_(p, step)
+            r.addcmul_(image, step, value=-1)
+            z = precondition(r)
+            previous, energy = energy, dot(r, z)
+            excess = (energy if z is r else dot(r, r)) / tol**2
+            active = active & (excess > 1)
+            turn = torch.where(active, energy / previous, 0)
+            torch.addcmul(z, p, turn, out=p)
+            report(excess)
+            steps.append(step)
+            turns.append(turn)
     return Iterate(x.mul_(scale), not active.any(), True, steps, turns)

@@ -16,6 +16,7 @@ from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.toeplitz import ToeplitzLazyTensor
 from lazyein.lazy.transposed import TransposedLazyTensor
+from lazyein.linalg.structure import is_too_deep
 
 # Reading an entry from memory: a core streams about 2.5 billion a second, and multiplies at about 50 GFLOP/s.
 READ_COST = 20
@@ -30,7 +31,7 @@ COLUMNS_PER_PASS = 16
 def product_cost(A: LazyTensor) -> float:
     """The cost of a product with one column, for one matrix of the batch."""
     rows, cols = A.matrix_shape
-    match A:
+    match None if is_too_deep(A) else A:
         case DiagLazyTensor():
             return READ_COST * rows
         case ScaledLazyTensor() | TransposedLazyTensor():

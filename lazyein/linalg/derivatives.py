@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +12,13 @@ from torch import Tensor
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.node import walk
 from lazyein.lazy.routes import is_transformed
+
+
+@contextmanager
+def undifferentiated() -> Iterator[None]:
+    """As `torch.no_grad`, which alone would let forward-mode derivatives through."""
+    with torch.no_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(False):
+        yield
 
 
 def rebuilt(A: LazyTensor, tensors: Sequence[Tensor]) -> LazyTensor:

@@ -70,7 +70,7 @@ def inv_quad_logdet(
     can_ride = is_shared and b.shape[:-2] == A.batch_shape and b.shape[-1] <= PROBES
     value, error = _logdet(system, generator, b.detach() if can_ride else None)
     guess = system.solver.carried if isinstance(system.solver, IterativeSolver) else None
-    system = system.for_solves() if is_shared else System(A, request._replace(method=None))
+    system = System(A, request._replace(method=None), system.solver if is_shared else None)
     quadratic = (b.conj() * solve_system(system, b, tol, max_iter, guess)).sum((-2, -1))
     return (quadratic, value, error) if return_error else (quadratic, value)
 
@@ -104,5 +104,5 @@ def _logdet(
 
 def _as_torch_gives_it(found: LogDet, batch: torch.Size) -> tuple[Tensor, Tensor]:
     sign, magnitude, error = found
-    value = magnitude + sign.log() if sign.is_complex() else torch.where(sign < 0, math.nan, magnitude)
+    value = magnitude + (sign.log() if sign.is_complex() else torch.zeros_like(sign).masked_fill(sign < 0, math.nan))
     return value.expand(batch).clone(), magnitude.new_zeros(batch) + error

@@ -19,10 +19,11 @@ from lazyein.lazy.non_lazy import lazify
 from lazyein.lazy.triangular import TriangularLazyTensor
 from lazyein.linalg.arguments import as_count, as_matrix
 from lazyein.linalg.dense import bytes_to_factorise
-from lazyein.linalg.derivatives import may_vary
+from lazyein.linalg.derivatives import may_vary, undifferentiated
 from lazyein.linalg.pivoting import greedy_pivots, rows_at
-from lazyein.linalg.structure import diagonal_entries, is_square, terms_of, value_of
+from lazyein.linalg.structure import diagonal_entries, is_square, is_too_deep, terms_of, value_of
 from lazyein.linalg.symmetry import require_symmetric
+from lazyein.linalg.vectors import holds
 from lazyein.runtime.memory import budget_for, over_budget
 
 
@@ -37,7 +38,7 @@ def cholesky(A: Any) -> LazyTensor:
 
 def _cholesky(A: LazyTensor) -> LazyTensor:
     if (entries := diagonal_entries(A)) is not None:
-        if not ((entries > 0) & entries.isfinite()).all():
+        if not holds((entries > 0) & entries.isfinite()):
             raise ConvergenceError("cholesky failed: A is not positive definite: its diagonal has NaN or an entry ≤ 0.")
         return DiagLazyTensor(entries.sqrt())
     with suppress(ConvergenceError):  # (−A) ⊗ (−B) is positive definite, though its factors are not
@@ -49,9 +50,9 @@ def _cholesky(A: LazyTensor) -> LazyTensor:
     matrix = value_of(A)
     require_symmetric(matrix, "cholesky")
     lower, failures = torch.linalg.cholesky_ex(matrix)
-    if failures.any():
+    if not holds(failures == 0):
         raise ConvergenceError(
-            f"cholesky failed: A is not positive definite to working precision, from row {int(failures.max()) - 1}. "
+            "cholesky failed: A is not positive definite to working precision. "
             "Add a multiple of le.eye(n), work in float64, or use pivoted_cholesky."
         )
     return TriangularLazyTensor(lower, upper=False)
@@ -60,14 +61,14 @@ def _cholesky(A: LazyTensor) -> LazyTensor:
 def root_by_parts(A: LazyTensor, root: Callable[[LazyTensor], LazyTensor], power: float) -> LazyTensor | None:
     """A root of a Kronecker product, of a block diagonal matrix or of a positive multiple of one, from its parts'."""
     terms = terms_of(A)
-    if len(terms) != 1:
+    if len(terms) != 1 or is_too_deep(A):
         return None
     scale = terms[0].scale(torch.ones(1, 1, dtype=A.dtype, device=A.device))
     found: LazyTensor
     match terms[0].matrix:
-        case KroneckerLazyTensor(factors=parts) if is_square(*parts) and (scale > 0).all():
+        case KroneckerLazyTensor(factors=parts) if is_square(*parts) and holds(scale > 0):
             found = KroneckerLazyTensor(*map(root, parts))
-        case BlockDiagLazyTensor(blocks=parts) if is_square(*parts) and (scale > 0).all():
+        case BlockDiagLazyTensor(blocks=parts) if is_square(*parts) and holds(scale > 0):
             found = BlockDiagLazyTensor(*map(root, parts))
         case _:
             return None
@@ -88,7 +89,7 @@ def pivoted_cholesky(A: Any, rank: int) -> LazyTensor:
     if not rank or not A.numel():
         return lazify(torch.zeros(*A.shape[:-1], rank, dtype=A.dtype, device=A.device))
     require_symmetric(A, "pivoted_cholesky")
-    with torch.no_grad():
+    with undifferentiated():
         rows, pivots, used = greedy_pivots(A, rank)
     if may_vary(A):
         smooth = _factor_at(A, pivots, used)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from lazyein.linalg.progress import closing_in
 from lazyein.linalg.vectors import Operator, eps_of, nonzero, norm
 
 # Besides the basis: x, r, the new direction, and temporaries.
@@ -20,20 +23,24 @@ def gmres(
     x, r = torch.zeros_like(b), b
     length = norm(b)
     target = tol * length
-    while max_iter > 0:
-        update, count, is_reached = _cycle(lambda v: multiply(precondition(v)), r, target, min(restart, max_iter))
-        x += precondition(update)
-        if is_reached:
-            return x, False
-        max_iter -= count
-        r = b - multiply(x)
-        previous, length = length, norm(r)
-        if max_iter > 0 and not ((length > target) & (length < STALLED * previous)).any():
-            return x, False
+    with closing_in("GMRES") as report:
+        while max_iter > 0:
+            size = min(restart, max_iter)
+            update, count, is_reached = _cycle(lambda v: multiply(precondition(v)), r, target, size, report)
+            x += precondition(update)
+            if is_reached:
+                return x, False
+            max_iter -= count
+            r = b - multiply(x)
+            previous, length = length, norm(r)
+            if max_iter > 0 and not ((length > target) & (length < STALLED * previous)).any():
+                return x, False
     return x, True
 
 
-def _cycle(multiply: Operator, r: Tensor, target: Tensor, size: int) -> tuple[Tensor, int, bool]:
+def _cycle(
+    multiply: Operator, r: Tensor, target: Tensor, size: int, report: Callable[[Tensor], None]
+) -> tuple[Tensor, int, bool]:
     """Minimise the residual over one Krylov space. Each column of `r` is a batch entry here, and vectors are rows."""
     length = norm(r)
     *lanes, n = r.mT.shape
@@ -68,7 +75,9 @@ def _cycle(multiply: Operator, r: Tensor, target: Tensor, size: int) -> tuple[Te
         )
         triangle[..., :j, j] = torch.where(active[..., None], column[..., :j], 0)
         triangle[..., j, j], used[..., j] = torch.where(active, radius, 1), active
-        active = active & (rotations[..., count, 0].abs() * length > target)
+        excess = rotations[..., count, 0].abs() * length / target
+        active = active & (excess > 1)
+        report(excess)
     image = torch.where(used[..., :count], rotations[..., :count, 0] * length[..., None], 0)
     weights = torch.linalg.solve_triangular(triangle[..., :count, :count], image.unsqueeze(-1), upper=True)
     return (weights.mT @ basis[..., :count, :]).squeeze(-2).mT, count, not active.any()

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.diag import DiagLazyTensor
@@ -17,9 +15,9 @@ from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.permutation import PermutationLazyTensor
 from lazyein.lazy.routes import is_transformed
 from lazyein.linalg.arguments import as_matrix
-from lazyein.linalg.routes import Inverse
+from lazyein.linalg.iterative import IterativeSolver
 from lazyein.linalg.solving import request_for, solve_system
-from lazyein.linalg.structure import is_square, value_of
+from lazyein.linalg.structure import Inverse, is_square, is_too_deep, value_of
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import is_finite
 from lazyein.tracing.arrays import broadcast_shapes
@@ -41,18 +39,22 @@ class InverseLazyTensor(Inverse):
         return self.base.dtype
 
     def _matmul(self, rhs: Tensor) -> Tensor:
+        return self._solve(rhs, transposed=False)
+
+    def _t_matmul(self, rhs: Tensor) -> Tensor:
+        return self._solve(rhs, transposed=True)
+
+    def _solve(self, rhs: Tensor, transposed: bool) -> Tensor:
+        """Kept factors may predate a change that no version counter shows. The residual then sends it to new ones."""
         rhs = rhs.expand(*broadcast_shapes(self.batch_shape, rhs.shape[:-2]), -1, -1)
         request, kept = request_for(self.base, rhs, False), self._system
         if is_transformed():
-            return solve_system(System(self.base, request), rhs)
-        if kept is not None and kept.request == request:
-            with suppress(ConvergenceError):  # The factors may be from before a change that no version counter shows.
-                return solve_system(kept, rhs)
-        self._system = System(self.base, request)
-        return solve_system(self._system, rhs)
-
-    def _t_matmul(self, rhs: Tensor) -> Tensor:
-        return self._transpose_nonbatch()._matmul(rhs)
+            return solve_system(System(self.base, request), rhs, transposed=transposed)
+        # Whether to iterate, and in how much memory, depends on the request. Finished factors suit any.
+        is_suited = kept and (kept.request == request or not isinstance(kept.solver, IterativeSolver))
+        self._system = system = System(self.base, request, kept.solver if kept and is_suited else None)
+        del kept
+        return solve_system(system, rhs, transposed=transposed)
 
     def _transpose_nonbatch(self) -> LazyTensor:
         return InverseLazyTensor(self.base.mT)
@@ -67,7 +69,7 @@ def inv(A: Any) -> LazyTensor:
 
 
 def _inverse(A: LazyTensor) -> LazyTensor:
-    match A:
+    match None if is_too_deep(A) else A:
         case InverseLazyTensor():
             return A.base
         case PermutationLazyTensor():

@@ -1,18 +1,20 @@
-"""The matrix-free route: CG, then GMRES, and stochastic Lanczos quadrature, all within a memory budget."""
+"""The matrix-free route: CG, MINRES or GMRES, and stochastic Lanczos quadrature, all within a memory budget."""
 
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from lazyein._options import options
+from lazyein._options import current_options, options
+from lazyein.errors import MemoryBudgetError
 from lazyein.lazy.base import LazyTensor
-from lazyein.linalg import cg, gmres
+from lazyein.linalg import cg, gmres, minres
 from lazyein.linalg.costs import product_cost
-from lazyein.linalg.derivatives import first_order, may_vary
+from lazyein.linalg.derivatives import first_order, may_vary, undifferentiated
 from lazyein.linalg.preconditioners import Preconditioner, general_preconditioner, positive_preconditioner
 from lazyein.linalg.quadrature import log_quadrature
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
@@ -20,12 +22,14 @@ from lazyein.linalg.symmetry import is_symmetric
 from lazyein.linalg.vectors import (
     Operator,
     default_tolerance,
+    eps_of,
     fixed_generator,
+    gaussian,
     is_finite,
     joined,
     with_batch_as_columns,
 )
-from lazyein.runtime.memory import over_budget
+from lazyein.runtime.memory import budget_for, over_budget
 
 # As many as a fused product takes at little more than the cost of one. The standard error is then about 0.001 a row.
 PROBES = 16
@@ -49,8 +53,13 @@ def product_with(A: LazyTensor, room: int) -> Operator:
     """A product that allocates at most `room` bytes, for columns in any precision."""
 
     def multiply(b: Tensor) -> Tensor:
-        with options(max_memory=max(room, 1)):
-            return (A @ b.to(A.dtype)).to(b.dtype)
+        try:
+            with options(max_memory=max(room, 1)):
+                return (A @ b.to(A.dtype)).to(b.dtype)
+        except MemoryBudgetError as error:
+            raise MemoryBudgetError(
+                f"within the share of max_memory that a solver gives its products, {error}"
+            ) from None
 
     return multiply
 
@@ -59,7 +68,8 @@ def columns_that_fit(b: Tensor, bytes_per_entry: int, room: int, what: str) -> i
     """How many columns of `b` can be worked on at once."""
     needed = max(b.shape[:-1].numel() * bytes_per_entry, 1)
     if needed > room:
-        raise over_budget(what, needed, room)
+        budget = budget_for(current_options(), b.device)
+        raise over_budget(what, needed + max(budget - room, 0), budget)
     return room // needed
 
 
@@ -85,8 +95,9 @@ class IterativeSolver(Solver):
 
     @cached_property
     def preconditioner(self) -> Preconditioner:
-        with torch.no_grad(), options(max_memory=max(self.room // 2, 1)):
+        with undifferentiated(), options(max_memory=max(self.room // 2, 1)), suppress(MemoryBudgetError):
             return positive_preconditioner(self.A, 2 * self.room // 5)
+        return Preconditioner()
 
     @cached_property
     def working_dtype(self) -> torch.dtype:
@@ -107,6 +118,8 @@ class IterativeSolver(Solver):
             del runs, self.preconditioner
         if self.is_indefinite:
             goal.findings.append(NOT_DEFINITE)
+            if self.is_symmetric:
+                return self._minres(b, goal, limit)
         return self._gmres(self.A.mT if transposed else self.A, b, goal, limit)
 
     def _conjugate_gradients(self, b: Tensor, tol: float | Tensor, limit: int) -> list[cg.Iterate]:
@@ -124,6 +137,15 @@ class IterativeSolver(Solver):
                 break
         return runs
 
+    def _minres(self, b: Tensor, goal: Goal, limit: int) -> Tensor:
+        entry = minres.VECTORS * self.working_dtype.itemsize
+        multiply, parts = product_with(self.A, self.room // 2), []
+        for part in b.split(columns_that_fit(b, 2 * entry, self.room, "MINRES on one column"), -1):
+            x, is_cut_short = minres.minres(multiply, part.to(self.working_dtype), goal.tol, limit, eps_of(b.dtype))
+            goal.is_cut_short |= is_cut_short
+            parts.append(x.to(b.dtype))
+        return joined(parts)
+
     def _gmres(self, A: LazyTensor, b: Tensor, goal: Goal, limit: int) -> Tensor:
         n, room = A.shape[-1], 4 * self.room // 5
         columns_that_fit(b, (gmres.VECTORS + 4) * b.itemsize * 5 // 4, self.room, "GMRES on one column")
@@ -132,12 +154,12 @@ class IterativeSolver(Solver):
         fitting = int((math.sqrt(n * n + 8 * (entries - gmres.VECTORS * n)) - n) / 4)
         restart = max(1, min(fitting, MAX_RESTART, n))
         width = max(1, entries // ((restart + gmres.VECTORS) * n + 2 * restart**2))
-        multiply, preconditioner = product_with(A, self.room // 5), general_preconditioner(A)
+        multiply, preconditioner = product_with(A, self.room // 5), Preconditioner()
+        with suppress(MemoryBudgetError):
+            preconditioner = general_preconditioner(A)
         parts = []
         for part in b.split(width, -1):
-            x, is_cut_short = gmres.gmres(
-                multiply, (preconditioner or Preconditioner()).solve, part, goal.tol, limit, restart
-            )
+            x, is_cut_short = gmres.gmres(multiply, preconditioner.solve, part, goal.tol, limit, restart)
             goal.is_cut_short |= is_cut_short
             parts.append(x)
         return joined(parts)
@@ -149,12 +171,12 @@ class IterativeSolver(Solver):
         polynomial has positive roots, so it cannot shrink a probe's component along an eigenvalue that is not positive.
         """
         A, n = self.A, self.A.shape[-1]
-        with torch.no_grad():
+        with undifferentiated():
             if not self.is_symmetric:
                 raise Unsuitable("A is not real and symmetric, which an estimate needs")
             generator = generator or fixed_generator()
-            bits = torch.randint(2, (n, PROBES), generator=generator, device=generator.device, dtype=A.dtype)
-            probes = self.preconditioner.root(bits.to(A.device).mul_(2).sub_(1).expand(*A.batch_shape, -1, -1))
+            bits = gaussian((n, PROBES), A.dtype, A.device, generator).signbit().to(A.dtype)
+            probes = self.preconditioner.root(bits.mul_(2).sub_(1).expand(*A.batch_shape, -1, -1))
             solved, samples = self._solve_probes(probes)
             magnitude = (self.preconditioner.logdet() + samples.mean(-1)).to(A.dtype)
             error = (samples.std(-1) / math.sqrt(PROBES)).to(A.dtype)

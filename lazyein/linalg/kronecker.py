@@ -16,7 +16,7 @@ from lazyein.linalg.derivatives import first_order
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.structure import Term, diagonal_column, is_square, value_of
 from lazyein.linalg.symmetry import is_symmetric_to_rounding
-from lazyein.linalg.vectors import Operator, is_finite
+from lazyein.linalg.vectors import Operator, holds, is_finite
 
 # A symmetric eigendecomposition in float64 holds its input, its vectors and LAPACK's workspace of two more.
 EIGH_BYTES_PER_ENTRY = 40
@@ -77,7 +77,7 @@ class ShiftedKroneckerSolver(Solver):
     def _decompose(self) -> tuple[Tensor, Tensor]:
         """The eigenvalues as a column, differentiable by all but the diagonal, and that diagonal."""
         shift = diagonal_column(self.diagonal)
-        if not (shift == shift[..., :1, :]).all():
+        if not holds(shift == shift[..., :1, :]):
             raise Unsuitable
         self.bases, values = diagonalise(self.product)
         values = values + shift.detach()

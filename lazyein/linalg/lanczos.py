@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lazyein.errors import ConvergenceError
+from lazyein.linalg.progress import closing_in
 from lazyein.linalg.vectors import Operator, default_tolerance, eps_of, fixed_generator, gaussian, nonzero, norm
 
 # The basis, its image, and a copy of one of them at a restart.
@@ -30,31 +31,34 @@ def block_lanczos(
     basis, image = (like.new_empty(*like.shape[:-2], size, like.shape[-2]).mT for _ in range(2))
     projected = like.new_zeros(*like.shape[:-2], size, size, dtype=torch.float64)
     count, fresh, scale = 0, noise(), like.new_zeros(())
-    for _ in range(max_iter):
-        new = slice(count, count + block)
-        basis[..., new] = _orthonormal(fresh, basis[..., :count], noise())
-        image[..., new] = multiply(basis[..., new])
-        count += block
-        projected[..., new, :count] = image[..., new].mT @ basis[..., :count]
-        values, mix = torch.linalg.eigh(projected[..., :count, :count])  # which reads the lower triangle
-        values, mix = values.flip(-1).unsqueeze(-2).to(like.dtype), mix.flip(-1).to(like.dtype)
-        vectors = basis[..., :count] @ mix[..., :block]
-        fresh = image[..., :count] @ mix[..., :block] - vectors * values[..., :block]
-        scale = torch.maximum(scale, values.abs().amax(-1, keepdim=True))
-        allowed = torch.maximum(
-            default_tolerance(like.dtype) * values[..., :k].abs(), RESIDUAL_ROUNDINGS * eps_of(like.dtype) * scale
-        )
-        if (norm(fresh[..., :k]) <= allowed / 2).all():
-            wanted = vectors[..., :k]
-            if (norm(multiply(wanted) - wanted * values[..., :k]) <= allowed).all():
-                return values[..., 0, :k], wanted.clone()
-            count, fresh = 0, vectors  # the stored image has drifted, so start again from these
-        elif count + block > size:
-            kept = max(block, min(size // 2, size - 2 * block))
-            basis[..., :kept] = basis[..., :count] @ mix[..., :kept]
-            image[..., :kept] = image[..., :count] @ mix[..., :kept]
-            projected[..., :kept, :kept] = image[..., :kept].mT @ basis[..., :kept]
-            count = kept
+    with closing_in("Lanczos") as report:
+        for _ in range(max_iter):
+            new = slice(count, count + block)
+            basis[..., new] = _orthonormal(fresh, basis[..., :count], noise())
+            image[..., new] = multiply(basis[..., new])
+            count += block
+            projected[..., new, :count] = image[..., new].mT @ basis[..., :count]
+            values, mix = torch.linalg.eigh(projected[..., :count, :count])  # which reads the lower triangle
+            values, mix = values.flip(-1).unsqueeze(-2).to(like.dtype), mix.flip(-1).to(like.dtype)
+            vectors = basis[..., :count] @ mix[..., :block]
+            fresh = image[..., :count] @ mix[..., :block] - vectors * values[..., :block]
+            scale = torch.maximum(scale, values.abs().amax(-1, keepdim=True))
+            allowed = torch.maximum(
+                default_tolerance(like.dtype) * values[..., :k].abs(), RESIDUAL_ROUNDINGS * eps_of(like.dtype) * scale
+            )
+            lengths = norm(fresh[..., :k])
+            report(2 * lengths / allowed)
+            if (lengths <= allowed / 2).all():
+                wanted = vectors[..., :k]
+                if (norm(multiply(wanted) - wanted * values[..., :k]) <= allowed).all():
+                    return values[..., 0, :k], wanted.clone()
+                count, fresh = 0, vectors  # the stored image has drifted, so start again from these
+            elif count + block > size:
+                kept = max(block, min(size // 2, size - 2 * block))
+                basis[..., :kept] = basis[..., :count] @ mix[..., :kept]
+                image[..., :kept] = image[..., :count] @ mix[..., :kept]
+                projected[..., :kept, :kept] = image[..., :kept].mT @ basis[..., :kept]
+                count = kept
     raise ConvergenceError(
         f"Lanczos did not converge in {max_iter} iterations: the wanted eigenvalues are too close to the next. "
         "Raise max_memory, or for the smallest ones use the largest of le.linalg.inv(A)."

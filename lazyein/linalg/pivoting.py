@@ -25,7 +25,8 @@ def randomly_pivoted_cholesky(A: LazyTensor, diagonal: Tensor, rank: int) -> tup
     """
     *batch, n = diagonal.shape
     rows, left, count = diagonal.new_empty(*batch, rank, n), diagonal.clamp(min=0), 0
-    noise, generator = NOISE_ROUNDINGS * eps_of(A.dtype) * left, fixed_generator()
+    noise = NOISE_ROUNDINGS * eps_of(A.dtype) * left
+    generator = fixed_generator(stream=1)  # an estimate is unbiased only if its probes are independent of the pivots
     while count < rank:
         weights = torch.where(left > noise, left / nonzero(left.sum(-1, keepdim=True)), 0).reshape(-1, n).sum(0)
         size = min(-(-rank // ROUNDS), rank - count, int(weights.count_nonzero()))

@@ -145,17 +145,17 @@ def positive_preconditioner(A: LazyTensor, room: int) -> Preconditioner:
     return Preconditioner() if (diagonal == diagonal[..., :1, :]).all() else Jacobi(diagonal)
 
 
-def general_preconditioner(A: LazyTensor) -> Preconditioner | None:
-    """One for any real matrix, if there is reason to think that it helps."""
+def general_preconditioner(A: LazyTensor) -> Preconditioner:
+    """One for any matrix, which is the identity unless there is reason to think that another helps."""
     if A.dtype.is_complex:
-        return None
+        return Preconditioner()
     if (spectrum := _circulant_spectrum(A)) is not None:
         sizes = spectrum.abs()
         is_invertible = (sizes > eps_of(A.dtype) * sizes.amax(-1, keepdim=True)).all()
-        return Circulant(spectrum, A.shape[-1]) if is_invertible else None
+        return Circulant(spectrum, A.shape[-1]) if is_invertible else Preconditioner()
     if has_cheap_entries(A) and ((diagonal := A.diag().unsqueeze(-1)) * diagonal[..., :1, :] > 0).all():
         return Jacobi(diagonal)
-    return None
+    return Preconditioner()
 
 
 def _nystrom(A: LazyTensor, diagonal: Tensor, rank: int) -> LowRankPlusDiagonal:

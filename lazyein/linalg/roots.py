@@ -16,14 +16,22 @@ from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.non_lazy import lazify
 from lazyein.linalg import costs
 from lazyein.linalg.arguments import as_columns, as_count, as_matrix
-from lazyein.linalg.derivatives import first_order, may_vary
+from lazyein.linalg.derivatives import first_order, may_vary, undifferentiated
 from lazyein.linalg.factors import cholesky, root_by_parts
 from lazyein.linalg.iterative import columns_that_fit, iteration_limit, product_with
 from lazyein.linalg.shifted_cg import inverse_root_rule, shifted_solves
 from lazyein.linalg.solving import solve
 from lazyein.linalg.structure import diagonal_entries, value_of
 from lazyein.linalg.symmetry import require_symmetric
-from lazyein.linalg.vectors import default_tolerance, eps_of, estimate_norm, joined, nonzero, with_batch_as_columns
+from lazyein.linalg.vectors import (
+    default_tolerance,
+    eps_of,
+    estimate_norm,
+    holds,
+    joined,
+    nonzero,
+    with_batch_as_columns,
+)
 from lazyein.runtime.memory import budget_for, over_budget
 
 # Rounding moves the zero eigenvalues of a kernel matrix by up to about 2 eps ‖A‖. Anything lower is truly negative.
@@ -88,7 +96,7 @@ def _root_times(A: LazyTensor, b: Tensor, inverse: bool, tol: float) -> Tensor:
 def _structured_root(A: LazyTensor, inverse: bool) -> LazyTensor | None:
     power = -0.5 if inverse else 0.5
     if (entries := diagonal_entries(A)) is not None:
-        if not (((entries > 0) if inverse else (entries >= 0)) & entries.isfinite()).all():
+        if not holds(((entries > 0) if inverse else (entries >= 0)) & entries.isfinite()):
             raise ConvergenceError("A has no square root: its diagonal has NaN or a negative entry.")
         return DiagLazyTensor(entries**power)
     return root_by_parts(A, partial(_part_root, inverse=inverse), power)
@@ -108,9 +116,9 @@ def _dense_root(A: LazyTensor, inverse: bool) -> Tensor:
     require_symmetric(matrix, "the square root")
     values, Q = torch.linalg.eigh(matrix.detach())
     rounding = eps_of(A.dtype) * values.abs().amax(-1, keepdim=True)
-    if (values < -EIGENVALUE_ROUNDINGS * rounding).any():
+    if not holds(values >= -EIGENVALUE_ROUNDINGS * rounding):
         raise ConvergenceError(f"A is not positive semidefinite: it has the eigenvalue {float(values.min()):.3g}.")
-    if inverse and (values <= rounding).any():
+    if inverse and not holds(values > rounding):
         raise ConvergenceError("A has no inverse root: it is singular to working precision.")
     roots = values.clamp(min=0).sqrt()
     root = (Q * (roots.reciprocal() if inverse else roots).unsqueeze(-2)) @ Q.mT
@@ -137,8 +145,8 @@ class _ShiftedRoot:
     def __init__(self, A: LazyTensor, like: Tensor, tol: float, room: int) -> None:
         self.A, self.tol, self.room, self.options = A, tol, room, current_options()
         self.multiply = product_with(A, room // 4)
-        with torch.no_grad():
-            size = nonzero(estimate_norm([self.multiply] * POWER_STEPS, like)).double()
+        with undifferentiated():
+            size = nonzero(estimate_norm(self.multiply, like, POWER_STEPS)).double()
         # The least shift must outweigh the negative eigenvalues that rounding gives a singular matrix.
         shifts, weights = inverse_root_rule(eps_of(A.dtype) * EIGENVALUE_ROUNDINGS / NORM_MARGIN, tol / 2)
         shape, highest = (-1, *[1] * A.ndim), NORM_MARGIN * size
@@ -150,7 +158,7 @@ class _ShiftedRoot:
         count, kept = len(self.shifts), keep * 3 * len(self.shifts) * b.numel() * b.itemsize
         width = columns_that_fit(b, (3 * count + 5) * 8, max(3 * self.room // 4 - kept, 0), "a square root's vectors")
         results, solutions = [], []
-        with torch.no_grad(), options(**self.options._asdict()):
+        with undifferentiated(), options(**self.options._asdict()):
             for part in b.split(width, -1):
                 limit = iteration_limit(b.shape[-2])
                 y, x = shifted_solves(self.multiply, part.double(), self.shifts, self.weights, self.tol / 2, limit)
@@ -162,7 +170,7 @@ class _ShiftedRoot:
         y, x = self.run(b, may_vary(self.A))
         if x is None and not (torch.is_grad_enabled() and b.requires_grad):
             return y
-        image = None if x is None else with_batch_as_columns(self.multiply, x, self.A.ndim - 2)
+        image = None if x is None else with_batch_as_columns(product_with(self.A, self.room // 2), x, self.A.ndim - 2)
         return first_order(_RootDerivative.apply(self, y, b, image), "a square root")
 
 
@@ -181,6 +189,6 @@ class _RootDerivative(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         root, g = ctx.root, gradients[0]
         by_b, solved = root.run(g.detach(), ctx.needs_input_grad[3])
-        link = 0 * g.sum()  # keeps the guard against second derivatives in the graph
+        link = 0 * g.sum()  # Through this a second derivative reaches the guard, which raises.
         by_image = None if solved is None else solved * (root.weights * root.shifts).to(g.dtype) + link
         return None, None, by_b + link, by_image

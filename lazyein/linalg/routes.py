@@ -32,7 +32,16 @@ from lazyein.linalg.elementary import (
 from lazyein.linalg.iterative import PROBES, IterativeSolver
 from lazyein.linalg.kronecker import KroneckerSolver, ShiftedKroneckerSolver, can_diagonalise
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
-from lazyein.linalg.structure import Term, is_low_rank, is_square, split_diagonal, sum_of, value_of
+from lazyein.linalg.structure import (
+    Inverse,
+    Term,
+    is_low_rank,
+    is_square,
+    is_too_deep,
+    split_diagonal,
+    sum_of,
+    value_of,
+)
 from lazyein.linalg.triangular import TriangularSolver
 from lazyein.linalg.woodbury import WoodburySolver
 from lazyein.runtime.memory import over_budget
@@ -106,6 +115,8 @@ def _structured(A: LazyTensor, request: Request) -> Solver | None:
 
 def _by_node(A: LazyTensor, request: Request) -> Solver | None:
     n = A.shape[-1]
+    if is_too_deep(A):
+        return None
     match A:
         case TriangularLazyTensor():
             return TriangularSolver(A.base, A.upper, request.room)
@@ -160,8 +171,7 @@ def _woodbury(A: LazyTensor, diagonal: list[Term], others: list[Term], request: 
         return None
     if len(rest) == len(diagonal):
         return WoodburySolver(DiagonalSolver(diagonal, n), rest, updates, A.batch_shape)
-    # The base is applied several times and must be accurate, so it may not iterate.
-    method = request.method and "exact"
+    method = request.method and "exact"  # a determinant has no residual to expose an inexact base
     base = _structured(sum_of(rest), Request(request.room - needed, request.columns + rank, False, method))
     return None if base is None else WoodburySolver(base, rest, updates, A.batch_shape)
 
@@ -197,12 +207,6 @@ class _PartSolver(Solver):
             except Unsuitable:
                 if not self._advance():
                     raise
-
-
-class Inverse(LazyTensor):
-    """A node that stands for the inverse of `base`. Its products are solves, so they are defined above this module."""
-
-    base: LazyTensor
 
 
 class _InverseSolver(Solver):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lazyein.errors import ConvergenceError
+from lazyein.linalg.progress import closing_in
 from lazyein.linalg.vectors import Operator, dot, nonzero, norm
 
 
@@ -52,25 +53,28 @@ def shifted_solves(
     energy = dot(r, r)
     zeta, ratio = (torch.ones_like(gaps * energy) for _ in range(2))
     memory, target, active = torch.zeros_like(energy), None, energy > 0
-    for _ in range(max_iter):
-        image = multiply(p[0]).addcmul_(p[0], shifts[0])
-        curvature = dot(p[0], image)
-        if not ((curvature > 0) | ~active).all():
-            raise ConvergenceError("A has no square root: it is not positive semidefinite to working precision.")
-        if target is None:
-            target = tol * curvature.clamp(min=0).sqrt()  # ‖A^½ b‖² = bᵀ A b
-        step = torch.where(active, energy / curvature, 0)
-        ratio = 1 / (1 + step * (gaps + memory * (1 - ratio)))
-        zeta = zeta * ratio
-        x.addcmul_(p, step * ratio)
-        r.addcmul_(image, step, value=-1)
-        previous, energy = energy, dot(r, r)
-        active = active & ((weights * zeta).sum(0) * energy.sqrt() > target)
-        if not active.any():
-            return multiply((weights * x).sum(0)) * scale, x.mul_(scale)
-        turn = torch.where(active, energy / previous, 0)
-        memory = turn / nonzero(step)
-        p.mul_(turn * ratio**2).addcmul_(zeta, r)
+    with closing_in("square root") as report:
+        for _ in range(max_iter):
+            image = multiply(p[0]).addcmul_(p[0], shifts[0])
+            curvature = dot(p[0], image)
+            if not ((curvature > 0) | ~active).all():
+                raise ConvergenceError("A has no square root: it is not positive semidefinite to working precision.")
+            if target is None:
+                target = tol * curvature.clamp(min=0).sqrt()  # ‖A^½ b‖² = bᵀ A b
+            step = torch.where(active, energy / curvature, 0)
+            ratio = 1 / (1 + step * (gaps + memory * (1 - ratio)))
+            zeta = zeta * ratio
+            x.addcmul_(p, step * ratio)
+            r.addcmul_(image, step, value=-1)
+            previous, energy = energy, dot(r, r)
+            excess = (weights * zeta).sum(0) * energy.sqrt() / target
+            active = active & (excess > 1)
+            report(excess)
+            if not active.any():
+                return multiply((weights * x).sum(0)) * scale, x.mul_(scale)
+            turn = torch.where(active, energy / previous, 0)
+            memory = turn / nonzero(step)
+            p.mul_(turn * ratio**2).addcmul_(zeta, r)
     raise ConvergenceError(
         f"the square root of A did not converge in {max_iter} iterations: A is singular or very ill-conditioned. "
         "Add a multiple of le.eye(n), or raise max_memory so that a factorisation fits."

@@ -14,7 +14,14 @@ from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.routes import is_transformed
 from lazyein.linalg.arguments import as_columns, as_matrix, check_limits, is_declared_positive
-from lazyein.linalg.derivatives import first_order, may_vary, pullback, reads_other_parameters, rebuilt
+from lazyein.linalg.derivatives import (
+    first_order,
+    may_vary,
+    pullback,
+    reads_other_parameters,
+    rebuilt,
+    undifferentiated,
+)
 from lazyein.linalg.iterative import IterativeSolver
 from lazyein.linalg.routes import Request
 from lazyein.linalg.system import System
@@ -65,17 +72,22 @@ def request_for(A: LazyTensor, b: Tensor, is_positive: bool, method: str | None 
 
 
 def solve_system(
-    system: System, b: Tensor, tol: float | None = None, max_iter: int | None = None, guess: Tensor | None = None
+    system: System,
+    b: Tensor,
+    tol: float | None = None,
+    max_iter: int | None = None,
+    guess: Tensor | None = None,
+    transposed: bool = False,
 ) -> Tensor:
     """A differentiable solve that reuses the system's factors."""
-    A, task = system.A, _Task(system, tol, max_iter, current_options(), guess=guess)
+    A, task = system.A, _Task(system, tol, max_iter, current_options(), transposed, guess)
     if not b.numel() or not (may_vary(A) or (torch.is_grad_enabled() and b.requires_grad)):
         return task.run(b)
     if not reads_other_parameters(A):
         return _Solve.apply(task, b, *A._tensors())
     # Such parameters are reached only through a product with the tree itself: dx = A⁻¹ (db − dA x).
     x = task.run(b)
-    residual = b - A @ x
+    residual = b - (A.mT if transposed else A) @ x
     constants = [tensor.detach() for tensor in A._tensors()]
     change = _Solve.apply(replace(task, guess=None), residual - residual.detach(), *constants)
     return first_order(x + change, "a solve with a node that reads parameters which it does not hold")
@@ -97,14 +109,14 @@ class _Task:
                 return self._in_groups(b, spare - b.numel() * b.itemsize)
             return self.system.solve(b, self.tol, self.max_iter, self.transposed, self.guess)
 
-    @torch.no_grad()
+    @undifferentiated()
     def _in_groups(self, b: Tensor, spare: int) -> Tensor:
         x, width = torch.zeros_like(b), max(1, spare // (COPIES_OF_B * b[..., :1].numel() * b.itemsize))
         for part, target in zip(b.split(width, -1), x.split(width, -1), strict=True):
             try:
                 target.copy_(self.system.solve(part, self.tol, self.max_iter, self.transposed))
             except ConvergenceError as error:
-                target.copy_(error.solution)  # type: ignore[arg-type]
+                target.copy_(error.solution)
                 error.solution = x
                 raise
         return x

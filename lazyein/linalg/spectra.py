@@ -16,7 +16,7 @@ from lazyein.lazy.base import LazyTensor
 from lazyein.linalg import costs, lanczos
 from lazyein.linalg.arguments import as_count, as_matrix
 from lazyein.linalg.cg import conjugate_gradients
-from lazyein.linalg.derivatives import first_order, may_vary
+from lazyein.linalg.derivatives import first_order, may_vary, undifferentiated
 from lazyein.linalg.iterative import iteration_limit, product_with
 from lazyein.linalg.structure import diagonal_entries, value_of
 from lazyein.linalg.symmetry import is_provably_symmetric, require_finite, require_symmetric
@@ -51,12 +51,12 @@ def eigsh(A: Any, k: int, *, largest: bool = True) -> Pairs:
         return product(v) if largest else -product(v)
 
     def dense() -> Pairs:
-        matrix = value_of(A)
+        matrix = value_of(A).detach()
         require_symmetric(matrix, "eigsh")
         values, vectors = torch.linalg.eigh(matrix if largest else -matrix)
         return values[..., -k:].flip(-1), vectors[..., -k:].flip(-1)
 
-    with torch.no_grad():
+    with undifferentiated():
         values, vectors = _largest(A, A.shape[-1], k, multiply, dense, partial(require_symmetric, A, "eigsh"))
     if may_vary(A):
         image = multiply(vectors)
@@ -83,7 +83,7 @@ def svds(A: Any, k: int) -> tuple[Tensor, Tensor, Tensor]:
         return S[..., :k].clone(), torch.cat([U[..., :k], V[..., :k]], -2) / math.sqrt(2)
 
     def dense() -> Pairs:
-        matrix = value_of(A)
+        matrix = value_of(A).detach()
         require_finite(matrix, "svds")
         U, S, Vh = torch.linalg.svd(matrix, full_matrices=False)
         return stacked(U, S, Vh.mT)
@@ -94,7 +94,7 @@ def svds(A: Any, k: int) -> tuple[Tensor, Tensor, Tensor]:
         U, S, Wh = torch.linalg.svd(forward(V), full_matrices=False)
         return stacked(U, S, V @ Wh.mT)
 
-    with torch.no_grad():
+    with undifferentiated():
         values, vectors = _largest(A, rows + cols, k, multiply, dense, partial(require_finite, A, "svds"), separate)
     if may_vary(A):
         values, vectors = _with_derivatives(multiply, values, vectors, multiply(vectors), "svds")
@@ -151,6 +151,8 @@ def _with_derivatives(multiply: Operator, values: Tensor, vectors: Tensor, image
 class _Eigenvectors(torch.autograd.Function):
     """dvᵢ = (λᵢ − A)⁺ dA vᵢ. Outside the vectors found, λᵢ − A is positive definite, and CG inverts it."""
 
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(multiply: Operator, settings: Options, values: Tensor, vectors: Tensor, image: Tensor) -> Tensor:
         return vectors.clone()
@@ -159,10 +161,15 @@ class _Eigenvectors(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.multiply, ctx.options, values, vectors, _ = inputs
         ctx.save_for_backward(values, vectors)
+        ctx.save_for_forward(values, vectors)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (values, V), g = ctx.saved_tensors, gradients[0]
+        return None, None, None, None, _Eigenvectors.jvp(ctx, *gradients)  # the map is symmetric
+
+    @staticmethod
+    def jvp(ctx: Any, *directions: Tensor) -> Tensor:
+        (values, V), g = ctx.saved_tensors, directions[-1]
         values, overlap = values.unsqueeze(-2), V.mT @ g
         gaps = values - values.mT
         inside = V @ torch.where(gaps == 0, 0, overlap / gaps)
@@ -177,9 +184,9 @@ class _Eigenvectors(torch.autograd.Function):
             part = outside(v)
             return outside(values * part - ctx.multiply(part)) + weight * (v - part)
 
-        with torch.no_grad(), options(**ctx.options._asdict()):
+        with undifferentiated(), options(**ctx.options._asdict()):
             tol, limit = default_tolerance(g.dtype) / 10, iteration_limit(g.shape[-2])
             run = conjugate_gradients(multiply, lambda r: r, outside(g), tol, limit)
         if not run.is_converged:
             raise ConvergenceError("the vectors have no derivative: value k is repeated in the next. Change k.")
-        return None, None, None, None, inside + outside(run.solution)
+        return inside + outside(run.solution)

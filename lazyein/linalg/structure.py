@@ -12,11 +12,18 @@ from lazyein.lazy import non_lazy
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.matmul import MatmulLazyTensor
-from lazyein.lazy.node import walk
+from lazyein.lazy.node import MAX_DEPTH, walk
 from lazyein.lazy.non_lazy import NonLazyTensor
+from lazyein.lazy.routes import carries_derivatives
 from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.zero import ZeroLazyTensor
+
+
+class Inverse(LazyTensor):
+    """A node that stands for the inverse of `base`. Its products are solves, so a later module defines them."""
+
+    base: LazyTensor
 
 
 class Term(NamedTuple):
@@ -42,6 +49,17 @@ def value_of(A: LazyTensor | Tensor) -> Tensor:
 
 def is_square(*matrices: LazyTensor) -> bool:
     return all(matrix.shape[-1] == matrix.shape[-2] for matrix in matrices)
+
+
+def is_too_deep(A: LazyTensor) -> bool:
+    """Whether rules must not recurse into the tree. Nested sums add no depth, since their terms come flat."""
+    if A._is_tangled or A._visits <= MAX_DEPTH:
+        return A._is_tangled
+    depths: dict[int, int] = {}
+    for node in walk([A]):
+        below = max((depths[id(child)] for child in node._children()), default=0)
+        depths[id(node)] = below + (not isinstance(node, SumLazyTensor))
+    return depths[id(A)] > MAX_DEPTH
 
 
 def terms_of(A: LazyTensor) -> list[Term]:
@@ -81,7 +99,7 @@ def diagonal_column(terms: list[Term]) -> Tensor:
 
     def column(term: Term) -> Tensor:
         entries = value_of(term.matrix.entries).unsqueeze(-1)
-        is_repeated = entries.stride(-2) == 0 and not entries.requires_grad
+        is_repeated = entries.stride(-2) == 0 and not carries_derivatives(entries)
         return term.scale(entries[..., :1, :] if is_repeated else entries)
 
     return reduce(add, map(column, terms))
@@ -101,10 +119,10 @@ def has_cheap_entries(A: LazyTensor) -> bool:
     """Whether a diagonal or a few rows cost less than a product: not so for a node that can only multiply."""
     return not any(
         type(node)._get_indices is LazyTensor._get_indices
-        or (isinstance(node, MatmulLazyTensor) and node.left.shape[-1] >= A.shape[-1] and not is_stored(node))
+        or (isinstance(node, MatmulLazyTensor) and node.left.shape[-1] >= A.shape[-1] and not _is_stored(node))
         for node in walk([A])
     )
 
 
-def is_stored(product: MatmulLazyTensor) -> bool:
+def _is_stored(product: MatmulLazyTensor) -> bool:
     return isinstance(product.left, NonLazyTensor) and isinstance(product.right, NonLazyTensor)

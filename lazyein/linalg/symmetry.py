@@ -17,19 +17,23 @@ from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.linking import link
 from lazyein.lazy.matmul import MatmulLazyTensor
+from lazyein.lazy.node import walk
 from lazyein.lazy.non_lazy import NonLazyTensor
 from lazyein.lazy.routes import is_transformed
 from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.lazy.sparse import SparseLazyTensor
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.toeplitz import ToeplitzLazyTensor
-from lazyein.linalg.structure import has_cheap_entries, is_square
-from lazyein.linalg.vectors import eps_of, fixed_generator, gaussian, is_finite, norm
+from lazyein.linalg.derivatives import undifferentiated
+from lazyein.linalg.structure import Inverse, has_cheap_entries, is_square, is_too_deep
+from lazyein.linalg.vectors import default_tolerance, eps_of, fixed_generator, gaussian, holds, is_finite, norm
 
 # How many roundings two entries may differ by. Products such as Q D Qᵀ, computed whole, differ by up to about 3.
 ENTRY_ROUNDINGS = 16
-# The same for products with the matrix and its transpose, whose sums run in different orders and differ by 1 to 10.
+# The same for uᵀ A v and vᵀ A u, on the scale of ‖A v‖. They differ by 1 to 10.
 PRODUCT_ROUNDINGS = 128
+# Four vectors make six pairs, which all but rules out agreement by chance.
+PROBES = 4
 # The side of a tile that stays in the cache while it is compared with its transposed partner.
 TILE = 256
 
@@ -42,7 +46,7 @@ def is_provably_symmetric(A: LazyTensor) -> bool:
     """Whether `A` equals its transpose whatever its tensors hold."""
     if A.ndim < 2 or not is_square(A) or A.dtype.is_complex:
         return False
-    match A:
+    match None if is_too_deep(A) else A:
         case DiagLazyTensor():
             return True
         case NonLazyTensor() | SparseLazyTensor():
@@ -51,7 +55,7 @@ def is_provably_symmetric(A: LazyTensor) -> bool:
             return A.row is None
         case MatmulLazyTensor(left=NonLazyTensor(tensor=left), right=NonLazyTensor(tensor=right)):
             return not is_transformed() and left.is_set_to(right.mT)
-        case ScaledLazyTensor():
+        case ScaledLazyTensor() | Inverse():
             return is_provably_symmetric(A.base)
         case SumLazyTensor(terms=parts) | KroneckerLazyTensor(factors=parts) | BlockDiagLazyTensor(blocks=parts):
             return all(map(is_provably_symmetric, parts))
@@ -86,40 +90,44 @@ def _normal_form(node: Expr, args: list[tuple[int, int]]) -> tuple[int, Hashable
             return 1, (op, keys[0], *args[1:])
         if op in _ODD or op == "cast" or node.label == "sum":
             return signs[0], (node.label, node.binds, node.dtype, keys[0])
-    return 1, (type(node), node.label, node.binds, node.dtype, *(sorted(args) if op in _COMMUTATIVE else args))
+    return 1, (type(node).__name__, node.label, node.binds, node.dtype, *(sorted(args) if op in _COMMUTATIVE else args))
 
 
-def is_symmetric_to_rounding(matrix: Tensor) -> bool:
+def is_symmetric_to_rounding(matrix: Tensor, tol: float | None = None) -> bool:
     """Whether entries (i, j) and (j, i) agree, on the scale of the larger of themselves and √|aᵢᵢ aⱼⱼ|."""
     if matrix.is_complex():
         return False
-    matrix, n = matrix.detach(), matrix.shape[-1]
+    matrix, n, tol = matrix.detach(), matrix.shape[-1], tol or ENTRY_ROUNDINGS * eps_of(matrix.dtype)
     roots = matrix.diagonal(0, -2, -1).abs().sqrt()
     for top in range(0, n, TILE):
         for left in range(0, top + 1, TILE):
             rows, cols = slice(top, top + TILE), slice(left, left + TILE)
             tile, partner = matrix[..., rows, cols], matrix[..., cols, rows].mT
-            if not torch.equal(tile, partner):
+            if is_transformed() or not torch.equal(tile, partner):
                 scale = torch.maximum(roots[..., rows, None] * roots[..., None, cols], tile.abs())
-                if not ((tile - partner).abs() <= ENTRY_ROUNDINGS * eps_of(matrix.dtype) * scale).all():
+                if not holds((tile - partner).abs() <= tol * scale):
                     return False
     return True
 
 
-@torch.no_grad()
-def is_symmetric(A: LazyTensor) -> bool:
-    """By proof, or else because A v = Aᵀ v for a random v, which an asymmetric matrix passes with probability 0."""
+@undifferentiated()
+def is_symmetric(A: LazyTensor, tol: float | None = None) -> bool:
+    """By proof, or else because uᵀ A v = vᵀ A u for random vectors, which takes one product and no transpose."""
     if A.dtype.is_complex:
         return False
     if is_provably_symmetric(A):
         return True
-    probe = gaussian((A.shape[-1], 1), A.dtype, A.device, fixed_generator())
-    product = A @ probe
-    return bool((norm(product - A.mT @ probe) <= PRODUCT_ROUNDINGS * eps_of(A.dtype) * norm(product)).all())
+    tol = tol or PRODUCT_ROUNDINGS * eps_of(A.dtype)
+    if any(isinstance(node, Inverse) for node in walk([A])):  # its products are only as accurate as a solve
+        tol = PRODUCT_ROUNDINGS * default_tolerance(A.dtype)
+    probes = gaussian((A.shape[-1], PROBES), A.dtype, A.device, fixed_generator())
+    images = A @ probes
+    forms = probes.double().mT @ images.double()
+    return holds((forms - forms.mT).abs() <= tol * norm(images).amax(-1, keepdim=True))
 
 
 def require_finite(A: LazyTensor | Tensor, caller: str) -> None:
-    with torch.no_grad():
+    with undifferentiated():
         n = A.shape[-1]
         values = A if isinstance(A, Tensor) else A @ torch.full((n, 1), 1 / n, dtype=A.dtype, device=A.device)
     if not is_finite(values):
@@ -127,6 +135,8 @@ def require_finite(A: LazyTensor | Tensor, caller: str) -> None:
 
 
 def require_symmetric(A: LazyTensor | Tensor, caller: str) -> None:
+    """To the default tolerance, not to rounding: a difference such as a posterior covariance has lost digits."""
     require_finite(A, caller)
-    if not (is_symmetric_to_rounding(A) if isinstance(A, Tensor) else is_symmetric(A)):
+    tol = default_tolerance(A.dtype)
+    if not (is_symmetric_to_rounding(A, tol) if isinstance(A, Tensor) else is_symmetric(A, tol)):
         raise ConvergenceError(f"{caller} failed: A is not symmetric. If it should be, pass (A + A.mT) / 2.")

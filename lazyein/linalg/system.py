@@ -11,9 +11,11 @@ from torch import Tensor
 
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.lazy.base import LazyTensor
+from lazyein.linalg.derivatives import undifferentiated
 from lazyein.linalg.iterative import product_with
 from lazyein.linalg.routes import Request, routes
 from lazyein.linalg.solver import Goal, Solver, Unsuitable
+from lazyein.linalg.structure import has_cheap_entries
 from lazyein.linalg.symmetry import is_symmetric
 from lazyein.linalg.vectors import (
     Operator,
@@ -38,10 +40,10 @@ POWER_STEPS = 4
 class System:
     """A matrix, and the route that has worked for it so far. It keeps that route's factors for later solves."""
 
-    def __init__(self, A: LazyTensor, request: Request) -> None:
-        self.A, self.request = A, request
-        self.solver: Solver | None = None
-        self._remaining: Iterator[Solver] = iter(())
+    def __init__(self, A: LazyTensor, request: Request, solver: Solver | None = None) -> None:
+        """`solver` has factors from earlier work, and is tried first."""
+        self.A, self.request, self.solver = A, request, solver
+        self._remaining = routes(A, request)
         self._lock = threading.Lock()
 
     def solvers(self) -> Iterator[Solver]:
@@ -54,20 +56,15 @@ class System:
             self.solver = None
             self.solver = next(self._remaining, None)
 
-    def for_solves(self) -> System:
-        """After a determinant: a system that starts from its factors, and falls back on the routes of a solve."""
-        system = System(self.A, self.request._replace(method=None))
-        system.solver, system._remaining = self.solver, routes(self.A, system.request)
-        self.solver, self._remaining = None, iter(())
-        return system
-
-    @torch.no_grad()
+    @undifferentiated()
     def solve(
         self, b: Tensor, tol: float | None, max_iter: int | None, transposed: bool = False, guess: Tensor | None = None
     ) -> Tensor:
         """A⁻¹ b or A⁻ᵀ b with every column's relative residual within the tolerance, or a `ConvergenceError`."""
         if not b.numel():
             return torch.zeros_like(b)
+        if transposed and not has_cheap_entries(self.A) and is_symmetric(self.A):
+            transposed = False  # a node that can only multiply would need n products for one with its transpose
         attempt = _Attempt(self.A.mT if transposed else self.A, b, tol, max_iter, transposed, self.request.room)
         if guess is not None:
             attempt.offer(guess)
@@ -144,8 +141,7 @@ class _Attempt:
 
     def _rounding_level(self) -> tuple[Tensor, Tensor]:
         """eps ‖A‖, and the relative residual that rounding alone would leave in each column."""
-        pair = [self.multiply, lambda v: (self.A.mT @ v.conj()).conj()]
-        noise = eps_of(self.b.dtype) * estimate_norm(pair * (POWER_STEPS // 2), self.b)
+        noise = eps_of(self.b.dtype) * estimate_norm(self.multiply, self.b, POWER_STEPS)
         return noise, DENSE_ROUNDINGS * noise * norm(self.solution()) / self.length
 
     def _is_as_good_as_dense(self, solver: Solver) -> bool:
@@ -156,9 +152,10 @@ class _Attempt:
             return False
         if self.worst() < SUSPICIOUS_RESIDUAL:
             return True
+        # x points along the smallest singular vectors. Only if A is regular can that direction be solved for too.
         direction = self.solution() / nonzero(norm(self.solution()))
-        inverse_norm = norm(solver.solve(direction, Goal(0.1, self.max_iter), not self.transposed))
-        if (noise * inverse_norm < 1).all():
+        y = solver.solve(direction, Goal(0.1, self.max_iter), self.transposed)
+        if ((noise * norm(y) < 1) & (norm(direction - self.multiply(y)) < 0.5)).all():
             return True
         self.findings.append("A is singular to working precision")
         return False

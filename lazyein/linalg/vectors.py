@@ -21,7 +21,7 @@ def norm(a: Tensor) -> Tensor:
     """The length of each column, even if its square is out of range."""
     squared = dot(a, a).real
     limits = torch.finfo(squared.dtype)
-    if not a.numel() or ((squared > limits.tiny / limits.eps) & (squared < limits.max)).all():
+    if not a.numel() or holds((squared > limits.tiny / limits.eps) & (squared < limits.max)):
         return squared.sqrt()
     scale = nonzero(a.abs().amax(-2, keepdim=True))
     scaled = a / scale
@@ -33,8 +33,15 @@ def nonzero(divisor: Tensor) -> Tensor:
     return torch.where(divisor == 0, 1, divisor)
 
 
+def holds(condition: Tensor) -> bool:
+    """Whether it is true everywhere, which under `vmap` means in every call."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(condition):
+        condition = torch._C._functorch.get_unwrapped(condition)
+    return bool(condition.all())
+
+
 def is_finite(a: Tensor) -> bool:
-    return bool(a.sum().isfinite() or a.isfinite().all())  # the sum is one quick pass, but may overflow
+    return holds(a.sum().isfinite()) or holds(a.isfinite())  # the sum is one quick pass, but may overflow
 
 
 def eps_of(dtype: torch.dtype) -> float:
@@ -45,21 +52,24 @@ def default_tolerance(dtype: torch.dtype) -> float:
     return 1e-4 if dtype.to_real() == torch.float32 else 1e-8
 
 
-def fixed_generator() -> torch.Generator:
+def fixed_generator(stream: int = 0) -> torch.Generator:
     """Draws that repeat on every call and device, and leave the global generator alone."""
-    return torch.Generator().manual_seed(DEFAULT_SEED)
+    return torch.Generator().manual_seed(DEFAULT_SEED + stream)
 
 
 def gaussian(shape: Sequence[int], dtype: torch.dtype, device: torch.device, generator: torch.Generator) -> Tensor:
-    return torch.randn(tuple(shape), dtype=dtype, device=generator.device, generator=generator).to(device)
+    with torch._C._DisableFuncTorch():  # `vmap` has no say in a solver's own draws
+        return torch.randn(tuple(shape), dtype=dtype, device=generator.device, generator=generator).to(device)
 
 
-def estimate_norm(operators: Sequence[Operator], like: Tensor) -> Tensor:
-    """A lower bound on ‖A‖ by power iteration, given products with A and its adjoint in turn."""
+def estimate_norm(multiply: Operator, like: Tensor, steps: int) -> Tensor:
+    """A lower bound on ‖A‖, by power iteration."""
     v = gaussian((like.shape[-2], 1), like.dtype, like.device, fixed_generator())
-    for operator in operators:
-        v = operator(v / nonzero(norm(v)))
-    return norm(v)
+    lengths = [norm(v)]
+    for _ in range(steps):
+        v = multiply(v / nonzero(lengths[-1]))
+        lengths.append(norm(v))
+    return torch.stack(lengths[1:]).amax(0)
 
 
 def with_batch_as_columns(operator: Operator, b: Tensor, kept: int) -> Tensor:

@@ -8,12 +8,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from lazyein.lazy.routes import is_transformed
 from lazyein.linalg.dense import Factors
-from lazyein.linalg.derivatives import first_order, may_vary
+from lazyein.linalg.derivatives import first_order, may_vary, undifferentiated
 from lazyein.linalg.elementary import DiagonalSolver
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.structure import Term, diagonal_column, sum_of, value_of
-from lazyein.linalg.vectors import default_tolerance, eps_of, is_finite, joined, with_batch_as_columns
+from lazyein.linalg.vectors import default_tolerance, eps_of, holds, is_finite, joined, with_batch_as_columns
 
 # A determinant has no residual to check, so the formula is refused if rounding could change it by more than this share.
 MAX_DETERMINANT_ERROR = 1e-3
@@ -35,7 +36,7 @@ class WoodburySolver(Solver):
     def _capacitance(self, U: Tensor, V: Tensor, goal: Goal, dtype: torch.dtype) -> Tensor:
         identity = torch.eye(U.shape[-1], dtype=dtype, device=U.device)
         if not isinstance(self.base, DiagonalSolver):
-            with torch.no_grad():
+            with undifferentiated():
                 solved = self.base.solve(U, goal, False)
             return identity + V.to(dtype) @ solved.to(dtype)
         diagonal = diagonal_column(self.base_terms).to(dtype)
@@ -60,6 +61,8 @@ class WoodburySolver(Solver):
         return with_batch_as_columns(solve, b, len(self.batch))
 
     def slogdet(self, generator: torch.Generator | None) -> LogDet:
+        if is_transformed() and not isinstance(self.base, DiagonalSolver):  # the base's solves are outside autograd
+            raise Unsuitable
         base = self.base.slogdet(generator)
         if not is_finite(base.magnitude):
             raise Unsuitable
@@ -71,7 +74,7 @@ class WoodburySolver(Solver):
             raise Unsuitable
         spectrum = torch.linalg.svdvals(capacitance.detach())
         rounding = eps_of(wide if is_diagonal else U.dtype) * spectrum[..., :1].clamp(min=1)
-        if (rounding > MAX_DETERMINANT_ERROR * spectrum).any():
+        if not holds(rounding <= MAX_DETERMINANT_ERROR * spectrum):
             raise Unsuitable
         if not is_diagonal:
             capacitance = self._with_derivative(capacitance, U, V, goal)
@@ -83,7 +86,7 @@ class WoodburySolver(Solver):
         B = sum_of(self.base_terms)
         if not (may_vary(B) or U.requires_grad or V.requires_grad):
             return capacitance
-        with torch.no_grad():
+        with undifferentiated():
             X, Y = self.base.solve(U, goal, False), self.base.solve(V.mT, goal, True)
         change = Y.mT @ (U - B @ X)
         return first_order(capacitance + (change - change.detach()), "the logdet of a low-rank update")

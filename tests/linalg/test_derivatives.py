@@ -121,3 +121,34 @@ def test_torch_func(transform):
 
     x, b = randn(2, 6), randn(2, 6)
     assert_matches(transform(lazy, x, b), transform(dense, x, b), 1e-8)
+
+
+ONES = torch.ones(N, dtype=torch.float64)
+VMAPPABLE = {
+    "eigenvalues": lambda M: eigsh(M, 2)[0].sum(),
+    "eigenvectors": lambda M: eigsh(M, 2)[1].pow(4).sum(),
+    "svds": lambda M: svds(M, 2)[0].pow(4).sum(),
+    "sqrt_matmul": lambda M: sqrt_matmul(M, ONES, inverse=True).sum(),
+    "cholesky": lambda M: le.linalg.cholesky(M).evaluate().sum(),
+    "inv": lambda M: (le.linalg.inv(M) @ ONES).sum(),
+    "inv_quad_logdet": lambda M: sum(le.linalg.inv_quad_logdet(M, ONES)),
+    "woodbury": lambda M: logdet(le.diag(M.diagonal()) + le.lazify(M[:, :2]) @ le.lazify(M[:2])),
+    "shifted_kronecker": lambda M: logdet(torch.kron(le.lazify(M[:3, :3]), le.lazify(M)) + le.eye(3 * N) * M[0, 0]),
+}
+DIFFERENTIABLE = VMAPPABLE | {
+    "pivoted_cholesky": lambda M: le.linalg.pivoted_cholesky(M, 3).evaluate().sum(),
+    "estimate": lambda M: logdet(M, method="estimate"),
+}
+
+
+@cases("f", DIFFERENTIABLE)
+def test_forward_mode_agrees_with_reverse_mode(f):
+    matrix, direction = make("positive").dense, make("positive").dense
+    expected = (torch.func.grad(f)(matrix) * direction).sum()
+    assert_matches(torch.func.jvp(f, (matrix,), (direction,))[1], expected, 1e-6)
+
+
+@cases("f", VMAPPABLE)
+def test_vmap_agrees_with_a_loop(f):
+    matrices = make("positive", (2,)).dense
+    assert_matches(torch.func.vmap(f)(matrices), torch.stack([f(matrix) for matrix in matrices]))

@@ -8,6 +8,7 @@ import lazyein as le
 from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor
 from lazyein.linalg import cholesky, inv, pivoted_cholesky
 from lazyein.linalg.dense import Factors
+from lazyein.testing import check_lazy
 from tests.linalg.catalogue import N, every_kind, every_positive_kind, make, matern
 from tests.support.checks import assert_matches, assert_matches_with_gradients, randn
 
@@ -80,13 +81,17 @@ def test_the_inverse_is_a_lazy_tensor_like_any_other():
     assert_matches(inv(inverse), dense)
 
 
+def test_the_inverse_conforms():
+    A, dense, _ = make("general", (2,), requires_grad=True)
+    check_lazy(inv(A), torch.linalg.inv(dense))
+
+
 def test_the_inverse_factorises_once_and_still_pickles(monkeypatch):
     A, dense, _ = make("kernel")
     calls, original = [], Factors.__init__
     monkeypatch.setattr(Factors, "__init__", lambda *args: calls.append(1) or original(*args))
     inverse, b = inv(A), randn(N)
-    for _ in range(3):
-        inverse @ b
+    inverse @ b, b @ inverse, inverse @ randn(N, 3)
     assert len(calls) == 1
     for other in (pickle.loads(pickle.dumps(inverse)), copy.deepcopy(inverse)):
         assert_matches(other @ b, torch.linalg.solve(dense, b))

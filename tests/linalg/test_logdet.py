@@ -19,7 +19,7 @@ def test_exact_value_and_gradient_match_torch(kind, batch):
     A, dense, leaves = make(kind, batch, requires_grad=True)
     value, error = logdet(A, return_error=True)
     assert_matches(error, torch.zeros(batch, dtype=torch.float64))
-    if leaves and not dense.logdet().isnan().any():
+    if leaves:
         assert_matches_with_gradients(value, dense.logdet(), leaves, 1e-7)
     assert_matches(value, dense.logdet(), 1e-8)
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse
 import torch
 
 import lazyein as le
@@ -195,3 +196,18 @@ def test_inputs_may_be_dense_or_numpy():
     b = randn(N)
     assert_matches(solve(dense.numpy(), b.numpy()), torch.linalg.solve(dense, b))
     assert_matches(solve(dense, le.lazify(b)), torch.linalg.solve(dense, b))
+
+
+def test_an_indefinite_sparse_matrix_converges_without_room_for_a_basis():
+    line = scipy.sparse.diags([-1, 1.75, -1], [-1, 0, 1], shape=(30, 30))
+    helmholtz, b = scipy.sparse.kronsum(line, line).tocsr(), randn(900)
+    with le.options(max_memory="300KB"):
+        x = solve(helmholtz, b)
+    assert residual(torch.from_numpy(helmholtz.toarray()), x, b) <= 1e-8
+
+
+def test_a_long_chain_of_products():
+    A = le.lazify(torch.eye(4))
+    for _ in range(600):
+        A = A @ le.lazify(torch.eye(4) * 1.001)
+    assert_matches(solve(A, torch.ones(4)), torch.full((4,), 1.001**-600), 1e-3)
