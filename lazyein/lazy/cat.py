@@ -99,6 +99,19 @@ class CatLazyTensor(LazyTensor):
         ]
         return concatenate(parts, self.dim_from_end)
 
+    def _diagonal(self) -> LazyTensor:
+        """Each part has a stretch of it, so that no entry is computed for more than one."""
+        dim = self.dim_from_end
+        if self._is_tangled or not self.numel():
+            return super()._diagonal()
+        if dim < -2:
+            return concatenate([part._diagonal() for part in self.parts], dim + 1)
+        starts = accumulate(self._lengths(), initial=0)
+        places = [
+            (part, start) for part, start in zip(self.parts, starts, strict=False) if start < min(self.matrix_shape)
+        ]
+        return concatenate([part.diagonal(start if dim == -2 else -start, -2, -1) for part, start in places], -1)
+
     def _cast(self, dtype: torch.dtype) -> LazyTensor | None:
         return None if self._is_tangled else CatLazyTensor([part.to(dtype) for part in self.parts], self.dim_from_end)
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.formula import ExpressionLazyTensor, derive, lower_call
+from lazyein.lazy.keys import count_of, own_batch, whole
 from lazyein.tracing.arrays import broadcast_shapes
 
 
@@ -33,6 +34,16 @@ class RebatchedLazyTensor(ExpressionLazyTensor):
 
     def _t_matmul(self, rhs: Tensor) -> Tensor:
         return super()._t_matmul(rhs) if self._is_tangled else self._through(self.base._t_matmul, rhs)
+
+    def _getitem(self, *keys: Key) -> LazyTensor:
+        *batch, rows, cols = keys
+        if self._is_tangled:
+            return super()._getitem(*keys)
+        if self._dropped is None:
+            part = self.base._getitem(*own_batch(self.base.batch_shape, batch, whole(1)), rows, cols)
+            return part.expand([count_of(key) for key in keys])
+        batch.insert(self.base.ndim + self._dropped, whole(1))
+        return self.base._getitem(*batch, rows, cols).squeeze(self._dropped)
 
     def _through(self, multiply: Callable[[Tensor], Tensor], rhs: Tensor) -> Tensor:
         batch = broadcast_shapes(self.batch_shape, rhs.shape[:-2])

@@ -26,6 +26,8 @@ from lazyein.tracing.operands import from_numpy
 def getitem(base: Any, key: Any) -> LazyTensor:
     base = lazify(base)
     items = checked_key(base.shape, key)
+    if base._route and items[0] is None and all(item is None or type(item) in (int, slice) for item in items):
+        return getitem(base, tuple(items[1:])).unsqueeze(0)  # a new batch axis
     vectors = [item for item in items if is_inspectable(item) and item.ndim == 1]
     if len(vectors) > 1 or any(not (type(i) in (int, slice) or any(i is v for v in vectors)) for i in items):
         return IndexLazyTensor(base, *items)
