@@ -28,7 +28,7 @@ class Row:
 def run(case: Case, settings: Settings) -> list[Row]:
     workload = case.build(settings)
     rows = {
-        name: _measure(case, settings, name, PEER_TOLERANCE if is_peer(name) else workload.tolerance)
+        name: _measure(case, settings, name, max(workload.tolerance, PEER_TOLERANCE if is_peer(name) else 0))
         for name in workload.contenders
         if settings.peers or not is_peer(name)
     }

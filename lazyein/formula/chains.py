@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import mul
 
-import opt_einsum
-
 from lazyein.formula.expr import Expr, Reduce, Var, free_in, volume
 from lazyein.formula.reductions import total
 from lazyein.formula.walk import body_at, operands_of
@@ -41,6 +39,8 @@ def reorder_chain(node: Reduce) -> Expr:
 
 
 def _contract(factors: list[Expr], summed: Sequence[Var], kept: Sequence[Var]) -> tuple[Expr, int]:
+    import opt_einsum  # here, since most programs have no chain
+
     work = 0
     left = list(summed)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 from typing import Any
 
 from lazyein.formula.expr import Apply, Array, Call, Const, Expr, Pick, Read, Reduce, Source, Var
@@ -37,3 +38,7 @@ def load(stored: tuple[int, list[Any]]) -> Any:
             parts = tuple(nodes[arg] for arg in args), tuple(Var(*var) for var in binds)
             nodes.append(kind.make(Source(*label) if kind in (Read, Pick) else label, *parts, dtype))
     return nodes[-1]
+
+
+for _kind in _CLASSES.values():
+    copyreg.pickle(_kind, lambda expr: (load, (dump(expr),)))

@@ -10,8 +10,9 @@ from lazyein.formula.expr import Apply, Binder, Expr, Pick, Read, Reduce, Source
 
 E = TypeVar("E", bound=Expr)
 
-# Above what a deep module or a 5 × 5 stencil has: nested reductions, and ways of reading one tensor.
-MAX_INLINED_DEPTH, MAX_INLINED_READS = 24, 26
+# The depth of nested reductions, times the ways in which one tensor is read. A 5 × 5 stencil, a module of a dozen
+# layers on a pair of points, and a layer of attention all stay below it.
+MAX_INTRICACY = 30
 
 
 def postorder(roots: Iterable[Expr], enter: Callable[[Any], bool] = lambda node: True) -> Iterator[Expr]:
@@ -164,7 +165,7 @@ def is_intricate(array: Expr) -> bool:
         depths[node] = max((depths.get(arg, 0) for arg in node.args), default=0) + isinstance(node, Reduce)
         if node.free and isinstance(node, Read | Pick):
             ways[node.source if isinstance(node, Read) else node.whole].add(tuple(i for i in node.args if i.free))
-    return depths[array] > MAX_INLINED_DEPTH or max(map(len, ways.values()), default=0) > MAX_INLINED_READS
+    return max(depths[array], 1) * max(map(len, ways.values()), default=1) > MAX_INTRICACY
 
 
 def operations(roots: Iterable[Expr]) -> int:

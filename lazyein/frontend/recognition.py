@@ -156,7 +156,8 @@ def _product(array: Array, routed: Slots) -> Structure | None:
     inner = Var("inner", 0, body.var.size)
     left: list[Expr] = []
     right: list[Expr] = []
-    for place, factor in enumerate(_factors(unrounded(body_at(body, inner)), array.dtype) or ()):
+    term = unrounded(body_at(body, inner)) if array.dtype in HALF_TYPES else body_at(body, inner)
+    for place, factor in enumerate(_factors(term, array.dtype) or ()):
         is_left = col not in factor.free and (row in factor.free or col.size > 1 or not place)
         (left if is_left else right).append(factor)
     if not all(any(inner in f.free for f in side) for side in (left, right)) or any(row in f.free for f in right):

@@ -4,6 +4,9 @@ import importlib
 import sys
 from typing import Any
 
+import numpy as np
+
+from lazyein.interop.mapped import from_mapped_file
 from lazyein.lazy import LazyTensor
 from lazyein.lazy.non_lazy import CONVERTERS
 
@@ -18,6 +21,8 @@ def _adapter(library: str) -> Any:
 
 
 def _from_library(value: Any) -> LazyTensor | None:
+    if isinstance(value, np.ndarray):
+        return None
     converted = (_adapter(library).to_lazy(value) for library in _ADAPTERS if library in sys.modules)
     return next((lazy for lazy in converted if lazy is not None), None)
 
@@ -32,6 +37,6 @@ def to_linear_operator(self: LazyTensor) -> Any:
     return _adapter("linear_operator").from_lazy(self)
 
 
-CONVERTERS.append(_from_library)
+CONVERTERS.extend([from_mapped_file, _from_library])
 for _method in (to_scipy, to_linear_operator):
     setattr(LazyTensor, _method.__name__, _method)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lazyein.errors import ShapeError
 from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, LazyTensor, NonLazyTensor, ToeplitzLazyTensor
+from lazyein.lazy.blueprint import Blueprint, take_apart
 from lazyein.lazy.formula import DerivedLazyTensor
 from lazyein.lazy.linking import link
 
@@ -48,25 +49,6 @@ class ForeignLazyTensor(LazyTensor):
         return self.assemble(*self.parts).mT @ rhs
 
 
-class _Hole:
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
-class _Blueprint:
-    """A tree without its tensors. linear_operator copies an operator by passing those to its constructor again."""
-
-    def __init__(self, lazy: LazyTensor, tensors: list[Tensor]) -> None:
-        def take_out(tensor: Tensor) -> _Hole:
-            tensors.append(tensor)
-            return _Hole(len(tensors) - 1)
-
-        self.hollow = lazy._map_tensors(take_out)
-
-    def build(self, tensors: Sequence[Tensor]) -> LazyTensor:
-        return self.hollow._map_tensors(lambda hole: tensors[hole.number], leaf=_Hole)
-
-
 def from_lazy(lazy: LazyTensor) -> LazyLinearOperator:
     if lazy.ndim < 2:
         raise ShapeError(f"a linear operator needs two axes, and this has shape {tuple(lazy.shape)}.")
@@ -75,15 +57,14 @@ def from_lazy(lazy: LazyTensor) -> LazyLinearOperator:
         # It reads parameters that it does not hold. They must be arguments, or they would get no gradient.
         (array,), read = link([lazy])
         lazy = DerivedLazyTensor("linked", array, read)
-    tensors: list[Tensor] = []
-    blueprint = _Blueprint(lazy, tensors)
+    blueprint, tensors = take_apart(lazy)  # linear_operator copies an operator by passing its tensors in again
     return LazyLinearOperator(*tensors or [torch.empty(0, dtype=lazy.dtype, device=lazy.device)], blueprint=blueprint)
 
 
 class LazyLinearOperator(LinearOperator):
     """A lazy tensor, to linear_operator. That package's own solvers run on it."""
 
-    def __init__(self, *tensors: Tensor, blueprint: _Blueprint) -> None:
+    def __init__(self, *tensors: Tensor, blueprint: Blueprint) -> None:
         super().__init__(*tensors, blueprint=blueprint)
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -21,8 +22,11 @@ from lazyein.lazy.columns import entry_by_products
 from lazyein.lazy.linking import link
 from lazyein.lazy.node import MAX_DEPTH, Node, common_device, walk
 from lazyein.lazy.routes import Route
+from lazyein.runtime.destinations import fill
 from lazyein.runtime.execution import plan_for, run
 from lazyein.runtime.plan import Plan
+from lazyein.runtime.saving import save
+from lazyein.runtime.streaming import Stream
 from lazyein.tracing.entries import trace_entry
 
 Key = slice | Tensor
@@ -215,11 +219,37 @@ class LazyTensor(Node):
 
     # Evaluation
 
-    def evaluate(self, **options: Any) -> Tensor:
-        """The dense value, as a new tensor. `options` are those of `le.options`."""
-        return evaluate(self, **options)[0]
+    def evaluate(self, out: Any = None, **options: Any) -> Any:
+        """The dense value, as a new tensor. `options` are those of `le.options`.
+
+        With `out`, a tensor or a NumPy, Zarr or HDF5 array, it is written there in blocks, and `out` is returned.
+        """
+        if out is None:
+            return evaluate(self, **options)[0]
+        with _setting(options):
+            (array,), tensors = _program_of([self])
+            fill(out, array, tensors, self.device, current_options())
+        return out
 
     to_dense = evaluate
+
+    def save(self, path: str | os.PathLike[str], **options: Any) -> None:
+        """Write the dense value to a `.npy` file, in blocks. If that fails, an earlier file there stays whole."""
+        with _setting(options):
+            (array,), tensors = _program_of([self])
+            save(path, array, tensors, self.device, current_options())
+
+    def blocks(self, **options: Any) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
+        """(slices, the dense value there), for blocks that cover the array once."""
+        with _setting(options):
+            (array,), tensors = _program_of([self])
+            stream = Stream(array, tensors, self.device, current_options())
+
+        def block(slices: tuple[slice, ...]) -> Tensor:
+            self._check_fresh()  # the caller's own code runs between blocks
+            return stream.block(slices)
+
+        return ((slices, block(slices)) for slices in stream)
 
     def explain(self, **options: Any) -> Plan:
         """What `evaluate` would do. Nothing is computed or compiled."""
@@ -279,12 +309,17 @@ def evaluate(*tensors: LazyTensor, **options: Any) -> tuple[Tensor, ...]:
     for tensor in tensors:
         if not isinstance(tensor, LazyTensor):
             raise TypeError(f"evaluate() takes lazy tensors, not a {type(tensor).__name__}. See le.lazify.")
-        tensor._check_fresh()
     device = common_device(tensors) or torch.device("cpu")
     with _setting(options):
-        for node in walk([tensor for tensor in tensors if tensor._needs_preparing]):
-            node._prepare()
-        return tuple(run(*link(tensors, shortcuts=True), device, current_options()))
+        return tuple(run(*_program_of(tensors), device, current_options()))
+
+
+def _program_of(tensors: Sequence[LazyTensor]) -> tuple[tuple[Array, ...], list[Tensor]]:
+    for tensor in tensors:
+        tensor._check_fresh()
+    for node in walk([tensor for tensor in tensors if tensor._needs_preparing]):
+        node._prepare()
+    return link(tensors, shortcuts=True)
 
 
 def _setting(changes: dict[str, Any]) -> AbstractContextManager[None]:

@@ -9,15 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from lazyein.formula.expr import Array, Expr, Pick, Read, Source, Var, volume
-from lazyein.formula.walk import body_at, rewrite, seal
+from lazyein.formula.walk import body_at, is_intricate, rewrite, seal
 from lazyein.lazy.node import Node, walk
 from lazyein.lazy.shortcuts import Shortcuts, without_final_copy
+from lazyein.tracing.arrays import indices_of
 from lazyein.tracing.operands import Operands
 
 # Reading a lazy tensor along its own axes this many times over costs more than storing it and gathering.
 MAX_REPEATS = 2
-# Sums that nest deeper than this are stored too, or `a = a @ a` would double its formula at each step.
-MAX_NESTING = 4
 
 
 def link(roots: Sequence[Any], shortcuts: bool = False) -> tuple[tuple[Array, ...], list[Tensor]]:
@@ -62,6 +61,7 @@ def _is_cheaper_whole(read: Read, array: Array) -> bool:
     """Whether the read takes more entries than there are. Indices that are paired also prevent all hoisting."""
     variables: list[Var] = [var for index in read.args for var in index.free]
     are_paired = len(set(variables)) < len(variables)
-    if array.height > MAX_NESTING and volume(read.free) >= volume(array.binds) > 0:
-        return True
+    is_moved = list(read.args) != indices_of(array.binds)
+    if is_moved and volume(read.free) >= volume(array.binds) > 0 and is_intricate(array):
+        return True  # or `a = a @ a` would double its formula at each step
     return volume(read.free) > volume(array.binds) * (1 if are_paired else MAX_REPEATS) > 0

@@ -86,7 +86,7 @@ def lazify(a: Any) -> LazyTensor:
         return a
     if isinstance(a, Tensor) and a.layout != torch.strided:
         return SparseLazyTensor(a)
-    if not isinstance(a, Tensor | np.ndarray):
+    if not isinstance(a, Tensor):
         for convert in CONVERTERS:
             if (converted := convert(a)) is not None:
                 return converted

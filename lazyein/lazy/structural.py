@@ -20,6 +20,7 @@ from lazyein.lazy.non_lazy import lazify
 from lazyein.lazy.routes import within_budget
 from lazyein.runtime.memory import budget_for, over_budget
 from lazyein.tracing.arrays import broadcast_shapes
+from lazyein.tracing.lowering import autocast_of
 from lazyein.tracing.operands import from_numpy
 
 
@@ -50,6 +51,8 @@ def matmul(left: Any, right: Any) -> Any:
     left, right = (from_numpy(side) if isinstance(side, np.ndarray) else side for side in (left, right))
     if not all(isinstance(side, Tensor | LazyTensor) for side in (left, right)):
         raise TypeError(f"cannot multiply a {type(left).__name__} by a {type(right).__name__} with @.")
+    if (autocast := autocast_of(left.device)) is not None:
+        left, right = (side.to(autocast.dtype) if autocast.applies_to(side.dtype) else side for side in (left, right))
     shape = check_product(left, right)
     if isinstance(left, LazyTensor) and isinstance(right, LazyTensor):
         product = MatmulLazyTensor(left if left.ndim > 1 else left[None], right if right.ndim > 1 else right[:, None])

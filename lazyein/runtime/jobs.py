@@ -6,7 +6,7 @@ Whatever does not depend on both of a job's loops is hoisted: it becomes an earl
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,12 +66,13 @@ class Splitter:
     Args:
         first_slot: The first slot that no input has.
         allowance: The bytes that hoisted values may take. What does not fit stays in its loop.
+        stays: Picks out values that the backend would rather compute than read.
     """
 
-    def __init__(self, first_slot: int, allowance: int) -> None:
+    def __init__(self, first_slot: int, allowance: int, stays: Callable[[Expr], object] | None) -> None:
         self.jobs: list[Job] = []
         self._by_output: dict[Expr, Job] = {}
-        self._first_slot, self._allowance = first_slot, allowance
+        self._first_slot, self._allowance, self._stays = first_slot, allowance, stays
 
     def result(self, output: Output) -> Source:
         """Where one of the program's own outputs will be."""
@@ -150,7 +151,7 @@ class Splitter:
         def visit(node: Expr) -> Expr | None:
             if _is_plain(node):
                 return node
-            if node in kept or isinstance(node, Array | Call):
+            if node in kept or isinstance(node, Array | Call) or (self._stays is not None and self._stays(node)):
                 return None
             if any(var not in node.free for var in loops) or _is_a_nest_itself(node, within_reduction=reduces):
                 return self._stored(Array(node.free, _zero_where_discarded(node)), node.free, lane.size * row.size)
@@ -177,10 +178,11 @@ def _is_a_nest_itself(node: Expr, within_reduction: bool) -> bool:
 
 def _zero_where_discarded(node: Expr) -> Expr:
     """A value that leaves the `where` which discards it takes the condition along, to keep NaN out of gradients."""
-    if isinstance(node, Read) or not is_inexact(node.dtype):
+    if isinstance(node, Read) or not is_inexact(node.dtype) or (isinstance(node, Reduce) and node.kind != "sum"):
         return node
     guards = [part for part, used in conditions_of_use([node]).items() if part.label == "guard" and used is TRUE]
-    return where(in_range([g for g in guards if g.index_only and set(g.free) <= set(node.free)]), node, 0)
+    is_used = in_range([guard for guard in guards if guard.index_only and set(guard.free) <= set(node.free)])
+    return node.with_args([where(is_used, node.body, 0)]) if isinstance(node, Reduce) else where(is_used, node, 0)
 
 
 def _without_empty_loops(node: Expr) -> Expr:

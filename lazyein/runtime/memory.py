@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cache
 from pathlib import Path
 
-import psutil
 import torch
 
 from lazyein._options import Options, format_bytes
@@ -23,6 +22,8 @@ def budget_for(options: Options, device: torch.device) -> int:
 def _total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
+    import psutil  # here, so that a machine that only computes on a GPU needs none
+
     limits = [psutil.virtual_memory().total]
     for path in map(Path, _CONTAINER_LIMITS):
         try:

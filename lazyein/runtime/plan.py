@@ -36,7 +36,7 @@ class Step:
         return self._executable.flops
 
     def code(self) -> str:
-        """What the step executes: LLVM IR if it is fused, and otherwise its formula."""
+        """What the step executes: LLVM IR or Triton source if it is fused, and otherwise its formula."""
         return self._executable.code()
 
     def _follows(self, backend: str) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from lazyein.backends.triton.products import widened_from
 from lazyein.errors import BackendError
 from lazyein.formula.checks import make_safe
 from lazyein.formula.derivatives import varying
-from lazyein.formula.expr import Array, Expr, Program, volume
+from lazyein.formula.expr import Program, volume
 from lazyein.formula.simplify import simplify
 from lazyein.formula.walk import compact, postorder
 from lazyein.runtime.grouping import group_jobs
@@ -43,13 +43,6 @@ class Context(NamedTuple):
     is_addressable: bool  # whether the inputs are plain memory, as kernels need
 
 
-class _HalfReadingSplitter(Splitter):
-    """Stores no float32 copy of a half-precision value: tensor cores take the value as it is."""
-
-    def _stored(self, array: Array, indices: Sequence[Expr], parent_pairs: int) -> Expr | None:
-        return None if widened_from(array.body) else super()._stored(array, indices, parent_pairs)
-
-
 def _compiler(context: Context) -> str | None:
     """The backend whose kernels are among the candidates."""
     if context.backend == "auto":
@@ -59,7 +52,7 @@ def _compiler(context: Context) -> str | None:
 
 def _kernel(name: str, nest: Nest, context: Context, room: int, is_forced: bool) -> Executable:
     if not context.is_addressable:
-        raise Refusal("an input is a tensor subclass without memory of its own")
+        raise Refusal("torch is recording a graph, or an input is a tensor subclass without memory of its own")
     if name == "triton":
         return FusedOrTiled(nest, context.device, room, is_forced, on_failure=make_plan.cache_clear)
     try:  # on first use, so that a machine that only runs GPU kernels needs no llvmlite
@@ -76,8 +69,9 @@ def make_plan(program: Program, context: Context) -> Plan:
         shapes = " and ".join(str(output.shape) for output in program)
         raise over_budget(f"a result of shape {shapes}", result_bytes, context.budget)
     program, faults = make_safe(program)
-    kind = _HalfReadingSplitter if _compiler(context) == "triton" else Splitter
-    splitter = kind(context.slots, allowance=(context.budget - result_bytes) // 2)
+    # Tensor cores take a half-precision value as it is, so on a GPU no float32 copy of one is stored.
+    stays = widened_from if _compiler(context) == "triton" else None
+    splitter = Splitter(context.slots, allowance=(context.budget - result_bytes) // 2, stays=stays)
     results = tuple(splitter.result(output) for output in simplify(program, bool(context.differentiable)))
     groups = [(group, group.nest) for group in group_jobs(splitter.jobs)]
     held = sum(size_in_bytes(output) for _, nest in groups for output in nest.outputs)
@@ -121,7 +115,9 @@ def _choose(nest: Nest, context: Context, held: int, is_core: bool, differentiab
             verdicts[name] = f"{name} cannot run it ({refusal})"
             continue
         least = min(least or candidate.workspace, candidate.workspace)
-        if candidate.workspace <= room:
+        # What autograd keeps of a dense step stays, and the later steps need room beside it.
+        is_kept = candidate is dense and differentiable and not is_forced
+        if candidate.workspace <= (room // 2 if is_kept else room):
             fitting[name] = candidate
         else:
             verdicts[name] = f"{name} needs {format_bytes(candidate.workspace)}"

@@ -19,7 +19,6 @@ import torch
 from torch import Tensor
 
 from lazyein._options import Options, format_bytes
-from lazyein._options import options as set_options
 from lazyein._progress import showing, tracked
 from lazyein.formula.expr import Array
 from lazyein.runtime.destinations import numpy_dtype
@@ -45,7 +44,7 @@ def save(
         with torch.no_grad(), showing("saving", options.progress):
             stream = Stream(array, tensors, device, options)
             stream.options = stream.options._replace(group=None)
-            with together(), set_options(group=None), partial.open("r+b") as file:
+            with together(), partial.open("r+b") as file:
                 _write_blocks(file, len(header), stream, rank, count)
         with together():
             if rank == 0:
@@ -77,7 +76,7 @@ def _create(partial: Path, target: Path, header: bytes, size: int) -> None:
 
 
 def _write_blocks(file: BinaryIO, start: int, stream: Stream, rank: int, count: int) -> None:
-    """One block is written while the next is computed. Each is one run of bytes, since it is whole rows or part of one."""
+    """One block is written while the next is computed. Being whole rows or part of one, each is a run of bytes."""
 
     def write(offset: int, block: np.ndarray) -> None:
         file.seek(offset)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import Options
+from lazyein._options import options as set_options
 from lazyein.formula.expr import Array
 from lazyein.runtime.execution import plan_for, run, run_steps
 from lazyein.runtime.jobs import size_in_bytes
@@ -59,7 +60,8 @@ class Stream:
 
     def block(self, slices: Slices) -> Tensor:
         parts = {axis: range(part.start, part.stop) for axis, part in zip(self._last.binds, slices, strict=True)}
-        return run(*restrict((self._last,), parts, self._inputs), self._device, self.options)[0]
+        with set_options(**self.options._asdict()):  # for the evaluations that a node's own route starts
+            return run(*restrict((self._last,), parts, self._inputs), self._device, self.options)[0]
 
 
 def _block_shape(shape: Sequence[int], chunks: Sequence[int] | None, entries: int) -> list[int]:

@@ -38,7 +38,7 @@ def check_lazy(lazy: LazyTensor, dense: Tensor) -> None:
     with torch.no_grad():
         for backend in ("auto", "tiled"):
             with options(backend=backend):
-                for name, operation in (*_selections(dense), *_products(dense, draw)):
+                for name, operation in (("evaluate()", lambda a: a), *_products(dense, draw), *_selections(dense)):
                     _compare(f"{name}, with the {backend} backend", _dense(operation(lazy)), operation(dense))
     if dense.requires_grad:
         with torch.enable_grad():
@@ -46,7 +46,6 @@ def check_lazy(lazy: LazyTensor, dense: Tensor) -> None:
 
 
 def _selections(dense: Tensor) -> Iterator[tuple[str, Operation]]:
-    yield "evaluate()", lambda a: a
     yield "sum()", lambda a: a.sum()
     yield "expand()", lambda a: a.expand(2, *dense.shape)
     for axis, size in enumerate(dense.shape):
@@ -76,8 +75,8 @@ def _products(dense: Tensor, draw: Callable[..., Tensor]) -> Iterator[tuple[str,
     yield "a product with a matrix", lambda a: a @ matrix
     yield "a product with a larger batch", lambda a: a @ batched
     yield "a product from the left", lambda a: left @ a
-    yield "a product of the transpose", lambda a: a.mT @ left.mT
-    yield "a product of a slice", lambda a: a[..., 1:, ::2] @ matrix[::2]
+    yield "a product of mT", lambda a: a.mT @ left.mT
+    yield "a product after indexing", lambda a: a[..., 1:, ::2] @ matrix[::2]
 
 
 def _check_gradients(lazy: LazyTensor, dense: Tensor, draw: Callable[..., Tensor]) -> None:

@@ -69,3 +69,7 @@ def assert_matches_with_gradients(actual, expected, inputs, tolerance=None):
 
 def strategies(plan):
     return {step.strategy for step in plan.steps}
+
+
+def points(n, d=3, **options):
+    return randn(n, d, **options)

@@ -28,11 +28,11 @@ class Outer(le.LazyTensor):
 
 MISTAKES = {
     "_get_indices": (lambda self, row, col: self.a[col] * self.b[row], "evaluate"),
-    "_getitem": (lambda self, rows, cols: Outer(self.a[rows].flip(0), self.b[cols]), "indexing axis 0"),
+    "_getitem": (lambda self, rows, cols: Outer(self.a[rows].flip(0), self.b[cols]), "indexing"),
     "_matmul": (lambda self, rhs: torch.outer(self.b, self.a) @ rhs, "product with a vector"),
     "_t_matmul": (lambda self, rhs: torch.outer(self.a, self.b) @ rhs, "from the left"),
     "_transpose_nonbatch": (lambda self: self, "mT"),
-    "_expand_batch": (lambda self, batch: -le.lazify(self.evaluate().expand(*batch, 4, 4)), "expand"),
+    "_expand_batch": (lambda self, batch: -le.lazify(self.evaluate().expand(*batch, 4, 4)), "expand|larger batch"),
     "_quad_form_derivative": (lambda self, left, right: (self.a, self.b), "_quad_form_derivative"),
 }
 

@@ -272,7 +272,8 @@ class TorchProgram:
         operands = [
             (batch if arg.free else (), math.prod(v.size for v in arg.binds) * arg.dtype.itemsize) for arg in node.args
         ]
-        temporaries = [(variables, size * CALL_TEMPORARIES) for variables, size in [(batch, results), *operands]]
+        unseen = CALL_TEMPORARIES if function.is_formula else 1  # a node's own route states what it takes
+        temporaries = [(variables, size * unseen) for variables, size in [(batch, results), *operands]]
         return Instruction(node, run, node.args, [(batch, results), (batch, function.temporaries), *temporaries])
 
 

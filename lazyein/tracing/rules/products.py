@@ -8,7 +8,6 @@ from operator import mul
 from typing import Any
 
 import torch
-from opt_einsum.parser import parse_einsum_input
 
 from lazyein.errors import ShapeError
 from lazyein.formula.expr import Array, Expr, Var, working_type
@@ -73,6 +72,8 @@ def _linear(call: Invocation, input: Array, weight: Array, bias: Array | None = 
 
 @rule("einsum")
 def _einsum(call: Invocation, equation: Any, *operands: Any) -> Array:
+    from opt_einsum.parser import parse_einsum_input  # here, since most programs have no einsum
+
     dtype = call.on_tiny().dtype
     arrays: Sequence[Array] = operands[0] if isinstance(operands[0], list | tuple) else operands
     if not isinstance(equation, str) or dtype == torch.bool:

@@ -48,11 +48,10 @@ def permute(array: Array, dims: Sequence[int]) -> Array:
 
 
 @rule("reshape", "reshape_as", "view", "view_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze", is_view=True)
-def _reshape(call: Invocation, input: Array, *_: Any, **__: Any) -> Array:
-    result = call.on_views()
-    if result.dtype != input.dtype:
+def _reshape(call: Invocation, input: Array, *args: Any, **kwargs: Any) -> Array:
+    if any(isinstance(argument, torch.dtype) for argument in (*args, *kwargs.values())):
         raise Unsupported
-    return reshape(input, result.shape)
+    return reshape(input, call.on_views().shape)
 
 
 @rule("expand", "expand_as", "broadcast_to", is_view=True)

@@ -1,0 +1,103 @@
+"""Derivatives in corners, and the plans of backward passes."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.func import jacfwd, jvp, linearize
+from torch.testing import assert_close
+
+import lazyein as le
+from lazyein.runtime import execution
+from tests.support.checks import points
+from tests.support.kernels import dense_gaussian, gaussian
+
+
+def backward_plans(result, monkeypatch):
+    plans, plan_for = [], execution.plan_for
+    monkeypatch.setattr(execution, "plan_for", lambda *args: plans.append(plan_for(*args)) or plans[-1])
+    result.sum().backward()
+    return plans
+
+
+@pytest.mark.parametrize("backend", ["llvm", "tiled"])
+def test_forward_over_forward_follows_a_moving_tangent(backend):
+    x, y = points(4), points(5)
+
+    def hessian(f):
+        return jacfwd(jacfwd(lambda x: f(x.tanh()).sum()))(x)
+
+    with le.options(backend=backend):
+        found = hessian(lambda x: gaussian(x, y).sum(1).evaluate())
+    assert_close(found, hessian(lambda x: dense_gaussian(x, y).sum(1)))
+
+
+def test_a_gathered_half_gradient_accumulates_in_float32():
+    w = torch.zeros(3, dtype=torch.bfloat16, requires_grad=True)
+    p, z = torch.zeros(1000, dtype=torch.int64), torch.ones(1000)
+    le.ein(lambda i: w[p[i]] * z[i]).sum().evaluate().backward()
+    assert w.grad[0] == 1000
+
+
+def test_a_discarded_read_out_of_range_spreads_no_nan_to_a_parameter():
+    r, c, s = torch.tensor([0.0, 1, 2]), torch.ones(3), torch.tensor(1.5, requires_grad=True)
+    le.ein_arr(lambda i, j: c[i] * c[j] + torch.where(i + 1 < 3, s * r[i + 1].log() * c[j], 0)).sum().backward()
+    assert_close(s.grad, torch.tensor(3 * math.log(2)))
+
+
+def test_attention_over_no_keys_has_a_zero_gradient():
+    x, y = points(3, requires_grad=True), points(0)
+    (gaussian(x, y).softmax(1) @ y).sum().backward()
+    assert_close(x.grad, torch.zeros_like(x))
+
+
+@pytest.mark.parametrize("backend", ["llvm", "tiled"])
+def test_atan2_has_torchs_gradient_at_the_origin(backend):
+    x = points(4, 2, requires_grad=True)
+    with le.options(backend=backend):
+        angles = le.ein_arr(lambda i, j: torch.atan2(x[i, 0] - x[j, 0], x[i, 1] - x[j, 1]))
+    expected = torch.atan2(*(x[:, None] - x).unbind(-1))
+    assert_close(*(torch.autograd.grad(a.sum(), x) for a in (angles, expected)))
+
+
+@pytest.mark.parametrize("backend", ["llvm", "tiled"])
+def test_a_vectorised_jacobian_works(backend):
+    x, y = points(4), points(5)
+    jacobian = torch.autograd.functional.jacobian
+    with le.options(backend=backend):
+        found = jacobian(lambda x: gaussian(x, y).softmax(1) @ y, x, vectorize=True)
+    assert_close(found, jacobian(lambda x: dense_gaussian(x, y).softmax(1) @ y, x))
+
+
+@pytest.mark.parametrize("kind", ["mahalanobis", "mixture", "mlp", "amax"])
+def test_a_backward_pass_stores_nothing_of_the_full_size(kind, monkeypatch):
+    x, y = torch.randn(300, 3, requires_grad=True), torch.randn(400, 3, requires_grad=True)
+    M, scales = torch.eye(3, requires_grad=True), torch.rand(5, requires_grad=True)
+    net = nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, 1))
+    K = {
+        "mahalanobis": lambda: le.ein(lambda i, j: (-(x[i] - y[j]) @ M @ (x[i] - y[j])).exp()).sum(1),
+        "mixture": lambda: le.ein(lambda i, j: (-(x[i] - y[j]).square().sum() * scales).exp().sum()).sum(1),
+        "mlp": lambda: le.ein(lambda i, j: net(x[i] - y[j])[0]).sum(1),
+        "amax": lambda: gaussian(x, y).amax(),
+    }[kind]()
+    with le.options(backend="llvm"):
+        plans = backward_plans(K.evaluate(), monkeypatch)
+    assert max(math.prod(out.shape) for plan in plans for step in plan.steps for out in step._program) < 300 * 400
+
+
+def test_the_gradient_of_a_minimum_takes_few_passes(monkeypatch):
+    x, y = torch.randn(300, 3, requires_grad=True), torch.randn(400, 3, requires_grad=True)
+    with le.options(backend="llvm"):
+        nearest = le.ein(lambda i, j: (x[i] - y[j]).square().sum()).amin(1).evaluate()
+        plans = backward_plans(nearest, monkeypatch)
+    assert sum(step.flops > 300 * 400 for plan in plans for step in plan.steps) <= 4
+
+
+def test_linearize_records_the_whole_evaluation():
+    x, y, t = points(300), points(400), points(300)
+
+    def f(x):
+        return gaussian(x, y).sum(1).evaluate()
+
+    assert_close(linearize(f, x)[1](t), jvp(lambda x: dense_gaussian(x, y).sum(1), (x,), (t,))[1])
