@@ -112,7 +112,9 @@ def kronecker(n: int, shift: float = 0.0) -> Structure:
     shifted = {
         LAZYEIN: lambda: builders[LAZYEIN]() + shift * le.eye(n),
         LINEAR_OPERATOR: lambda: builders[LINEAR_OPERATOR]().add_diagonal(torch.tensor([shift])),
-        COLA: lambda: _cola().PSD(_cola().ops.Sum(builders[COLA](), _cola().ops.ScalarMul(shift, (n, n), a.dtype))),
+        COLA: lambda: _cola().PSD(
+            _cola().ops.Sum(builders[COLA](), _cola().ops.ScalarMul(shift, (n, n), a.dtype, a.device))
+        ),
     }
     return Structure(
         n,

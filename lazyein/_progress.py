@@ -87,7 +87,7 @@ def _advancing(work: _Work, items: Iterable[T], shares: Iterator[float]) -> Iter
 
 @contextmanager
 def converging(label: str, wanted: bool | None) -> Iterator[Any]:
-    """For work of unknown length. It yields a function that takes the fraction done; inner loops do not move the bar."""
+    """For work of unknown length: yields a function that takes the fraction done. Inner loops leave the bar alone."""
     with showing(label, wanted):
         work = _state.work
         assert work is not None

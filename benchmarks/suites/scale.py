@@ -80,7 +80,8 @@ def _saving(settings: Settings) -> Workload:
         COMPUTING: compute_alone,
         DASK: to_disk(by_dask),
     }
-    return Workload(contenders, error)
+    # A file system's first large file after a pause takes several times as long, so each is written once before.
+    return Workload(contenders, error, preparations={name: contenders[name] for name in (LAZYEIN, WRITING)})
 
 
 def _rank(rank: int, count: int, n: int, folder: str) -> None:

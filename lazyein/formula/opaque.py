@@ -46,13 +46,15 @@ class Frozen(NamedTuple):
 
 def freeze(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
     """Nested arguments made hashable, with `leaf` applied to whatever is not a container or a number."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, Tensor):  # the commonest case first: this runs for every call that is traced
+        return leaf(value)
+    if isinstance(value, (tuple, list)):
         return Frozen(list if isinstance(value, list) else tuple, tuple([freeze(part, leaf) for part in value]))
     if isinstance(value, float):
         return Frozen(float, float(value).hex())
     if isinstance(value, slice):
         return Frozen(slice, tuple([freeze(part, leaf) for part in (value.start, value.stop, value.step)]))
-    if isinstance(value, bool | complex):
+    if isinstance(value, (bool, complex)):
         return Frozen(type(value), value)
     return leaf(value)
 

@@ -14,7 +14,8 @@ from lazyein.lazy.cat import concatenate, share_of
 from lazyein.lazy.composite import Change, Composite, as_matrices
 from lazyein.lazy.keys import count_of, own_batch, submatrix
 from lazyein.lazy.non_lazy import NonLazyTensor, value_of
-from lazyein.lazy.routes import Route, is_transformed, route_of
+from lazyein.lazy.routes import Route, route_of
+from lazyein.runtime.autograd import is_transformed
 from lazyein.tracing.arrays import broadcast_shapes
 
 

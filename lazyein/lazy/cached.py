@@ -14,7 +14,8 @@ from lazyein.formula.expr import Array, Program
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.linking import link
 from lazyein.lazy.non_lazy import NonLazyTensor
-from lazyein.lazy.routes import Route, is_transformed
+from lazyein.lazy.routes import Route
+from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.execution import run
 from lazyein.tracing.operands import Operands
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from lazyein.formula import storage
 from lazyein.formula.expr import Array
 from lazyein.formula.opaque import freeze
 from lazyein.formula.printing import describe
@@ -42,12 +41,6 @@ class ExpressionLazyTensor(LazyTensor):
 
     def _get_indices(self, *indices: Any) -> Any:
         return self[indices]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_array": storage.dump(self._array)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_array": storage.load(state["_array"])})
 
 
 class FormulaLazyTensor(ExpressionLazyTensor):

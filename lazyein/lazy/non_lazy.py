@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lazyein.backends.tiled.program import LONGEST_DOT, SKINNY_ENTRIES
 from lazyein.formula.expr import Array
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.routes import Route
@@ -57,10 +58,10 @@ class NonLazyTensor(LazyTensor):
         return super()._getitem(*keys)
 
     def _matmul(self, rhs: Tensor) -> Tensor:
-        return self.tensor @ rhs
+        return super()._matmul(rhs) if _is_skinny(self.tensor, rhs) else self.tensor @ rhs
 
     def _t_matmul(self, rhs: Tensor) -> Tensor:
-        return self.tensor.mT @ rhs
+        return super()._t_matmul(rhs) if _is_skinny(self.tensor.mT, rhs) else self.tensor.mT @ rhs
 
     def _transpose_nonbatch(self) -> LazyTensor:
         return self._viewed(lambda tensor: tensor.mT)
@@ -73,6 +74,11 @@ class NonLazyTensor(LazyTensor):
 
     def _diagonal(self) -> LazyTensor:
         return self._viewed(lambda tensor: tensor.diagonal(0, -2, -1))
+
+
+def _is_skinny(left: Tensor, right: Tensor) -> bool:
+    """Whether this is a few very long sums, for which the planner may know better than BLAS."""
+    return left.shape[-1] > LONGEST_DOT and left.shape[-2] * right.shape[-1] <= SKINNY_ENTRIES
 
 
 def value_of(node: LazyTensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lazyein._options import current_options, options
 from lazyein.formula.expr import working_type
+from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.memory import budget_for
 
 if TYPE_CHECKING:
@@ -68,11 +69,6 @@ def within_budget(
             result = piece.new_empty(shape) if result is None else result
             result[..., start : start + step] = piece
     return result
-
-
-def is_transformed() -> bool:
-    """Whether this runs under torch.func or forward-mode autograd, where `requires_grad` does not tell all."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def carries_derivatives(tensor: Tensor) -> bool:

@@ -10,12 +10,12 @@ from torch import Tensor
 from lazyein._options import options
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.non_lazy import NonLazyTensor
-from lazyein.lazy.routes import is_transformed
 from lazyein.linalg.costs import bytes_of
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.structure import value_of
 from lazyein.linalg.symmetry import is_symmetric_to_rounding
 from lazyein.linalg.vectors import with_batch_as_columns
+from lazyein.runtime.autograd import is_transformed
 
 
 def bytes_to_factorise(A: LazyTensor, with_inverse: bool) -> int:

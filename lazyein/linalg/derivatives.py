@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.node import walk
-from lazyein.lazy.routes import is_transformed
+from lazyein.runtime.autograd import is_transformed
 
 
 @contextmanager

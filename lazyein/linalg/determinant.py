@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lazyein._options import current_options
 from lazyein.errors import ConvergenceError
-from lazyein.lazy.routes import is_transformed
 from lazyein.linalg.arguments import as_columns, as_matrix, check_limits, is_declared_positive
 from lazyein.linalg.iterative import PROBES, IterativeSolver
 from lazyein.linalg.routes import Request
@@ -18,6 +17,7 @@ from lazyein.linalg.solver import LogDet, Unsuitable
 from lazyein.linalg.solving import request_for, solve_system
 from lazyein.linalg.symmetry import require_finite
 from lazyein.linalg.system import System
+from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.memory import budget_for
 
 METHODS = ("auto", "exact", "estimate")

@@ -13,13 +13,13 @@ from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.permutation import PermutationLazyTensor
-from lazyein.lazy.routes import is_transformed
 from lazyein.linalg.arguments import as_matrix
 from lazyein.linalg.iterative import IterativeSolver
 from lazyein.linalg.solving import request_for, solve_system
 from lazyein.linalg.structure import Inverse, is_square, is_too_deep, value_of
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import is_finite
+from lazyein.runtime.autograd import is_transformed
 from lazyein.tracing.arrays import broadcast_shapes
 
 

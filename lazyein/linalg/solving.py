@@ -12,7 +12,6 @@ from torch import Tensor
 from lazyein._options import Options, current_options, options
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.routes import is_transformed
 from lazyein.linalg.arguments import as_columns, as_matrix, check_limits, is_declared_positive
 from lazyein.linalg.derivatives import (
     first_order,
@@ -26,6 +25,7 @@ from lazyein.linalg.iterative import IterativeSolver
 from lazyein.linalg.routes import Request
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import default_tolerance, dot, nonzero, norm
+from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.memory import budget_for, over_budget
 
 # Arrays of b's size that checking a solve holds: the best solution, its residual, a rival and its residual.

@@ -19,7 +19,6 @@ from lazyein.lazy.linking import link
 from lazyein.lazy.matmul import MatmulLazyTensor
 from lazyein.lazy.node import walk
 from lazyein.lazy.non_lazy import NonLazyTensor
-from lazyein.lazy.routes import is_transformed
 from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.lazy.sparse import SparseLazyTensor
 from lazyein.lazy.sum import SumLazyTensor
@@ -27,6 +26,7 @@ from lazyein.lazy.toeplitz import ToeplitzLazyTensor
 from lazyein.linalg.derivatives import undifferentiated
 from lazyein.linalg.structure import Inverse, has_cheap_entries, is_square, is_too_deep
 from lazyein.linalg.vectors import default_tolerance, eps_of, fixed_generator, gaussian, holds, is_finite, norm
+from lazyein.runtime.autograd import is_transformed
 
 # How many roundings two entries may differ by. Products such as Q D Qᵀ, computed whole, differ by up to about 3.
 ENTRY_ROUNDINGS = 16

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
-from torch.autograd import forward_ad
 
 from lazyein._options import Options
 from lazyein._options import options as set_options
 from lazyein._progress import showing, tracked
 from lazyein.backends.tiled.dense import Dense
 from lazyein.formula.checks import Fault
-from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import FALSE, TRUE, Array, Expr, Program, is_inexact, where
 from lazyein.formula.reductions import reduce_over
 from lazyein.formula.walk import postorder
+from lazyein.runtime.autograd import Looped, is_transformed
 from lazyein.runtime.jobs import size_in_bytes
 from lazyein.runtime.limits import check_limits, too_deep
 from lazyein.runtime.memory import budget_for
@@ -27,12 +25,6 @@ from lazyein.runtime.plan import Plan, Step
 from lazyein.runtime.planner import Context, make_plan
 from lazyein.runtime.ranks import Ranks
 from lazyein.runtime.sharing import exchange_bytes, run_shared, split_of
-from lazyein.runtime.transforms import backward_program, batched_program, forward_program, peaks_of
-
-
-def _is_transformed() -> bool:
-    """Whether this runs under torch.func or forward-mode autograd, where `requires_grad` does not tell all."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _is_recorded() -> bool:
@@ -42,7 +34,7 @@ def _is_recorded() -> bool:
 
 
 def plan_for(program: Program, tensors: Sequence[Tensor], device: torch.device, options: Options) -> Plan:
-    if _is_transformed():
+    if is_transformed():
         moving = frozenset(slot for slot, tensor in enumerate(tensors) if is_inexact(tensor.dtype))
     else:
         recording = torch.is_grad_enabled()
@@ -111,14 +103,15 @@ class _Running:
 
     def __init__(self, plan: Plan, step: Step, device: torch.device, options: Options) -> None:
         self.plan, self.step, self.device, self.options = plan, step, device, options
+        self.run = partial(run, device=device)  # for the programs that derivatives and ranks make of the step
         self.split = None if options.group is None else split_of(step._program, options.group.size())
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        if not ((torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)) or _is_transformed()):
+        if not ((torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)) or is_transformed()):
             return self.compute(inputs)
         if isinstance(self.step._executable, Dense) and self.split is None and self.step not in _discarding(self.plan):
             return self.compute(inputs)
-        return _Looped.apply(self, *inputs)
+        return Looped.apply(self, *inputs)
 
     def compute(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.split is None:
@@ -127,7 +120,7 @@ class _Running:
         options = self.within_the_rest(exchange_bytes(program, self.split, ranks.count))._replace(group=None)
         options = options._replace(backend=options.backend if self.step._follows(options.backend) else "auto")
         with set_options(group=None):  # a node's own route may evaluate too, and only this rank runs this part
-            return run_shared(program, inputs, self.split, ranks, partial(run, device=self.device, options=options))
+            return run_shared(program, inputs, self.split, ranks, partial(self.run, options=options))
 
     def within_the_rest(self, reserved: int = 0) -> Options:
         """The options for work that runs while this evaluation's stored values are still held."""
@@ -149,61 +142,3 @@ def _discarding(plan: Plan) -> set[Step]:
 
     has_guards = any(has(step, "guard") for step in plan.steps)
     return {step for step in plan.steps if has_guards and has(step, "where") and step.strategy == "dense"}
-
-
-class _Looped(torch.autograd.Function):
-    """A fused, tiled or shared step. Its derivatives are programs too, so every order is planned the same way."""
-
-    @staticmethod
-    def forward(running: _Running, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(running.compute(inputs))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        running, *tensors = inputs
-        step, ctx.device, ctx.options = running.step, running.device, running.within_the_rest()
-        ctx.program = step._program
-        ctx.constant = _constant_outputs(step._program, len(tensors))
-        saved = [*tensors, *(output[number] for number in peaks_of(step._program))]
-        ctx.save_for_backward(*saved)
-        ctx.save_for_forward(*saved)
-        ctx.mark_non_differentiable(*(output[number] for number in ctx.constant))
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
-        wanted, operands = ctx.needs_input_grad[1:], [*ctx.saved_tensors, *cotangents]
-        program, slots, owners = backward_program(ctx.program, wanted, tuple(g is not None for g in cotangents))
-        gradients: dict[int, Tensor] = {}
-        # The batched gradients of torch.autograd.functional's `vectorize` can pass only through plain torch.
-        is_batched = any(g is not None and _functorch.is_legacy_batchedtensor(g) for g in cotangents)
-        options = ctx.options._replace(backend="dense") if is_batched else ctx.options
-        terms = run(program, [operands[slot] for slot in slots], ctx.device, options)
-        for owner, term in zip(owners, terms, strict=True):
-            gradients[owner] = gradients[owner] + term if owner in gradients else term
-        cast = {slot: gradient.to(operands[slot].dtype) for slot, gradient in gradients.items()}
-        return None, *map(cast.get, range(len(wanted)))
-
-    @staticmethod
-    def jvp(ctx: Any, *directions: Any) -> tuple[Tensor | None, ...]:
-        tangents = directions[1:]
-        program, slots = forward_program(ctx.program, tuple(tangent is not None for tangent in tangents))
-        operands = [*ctx.saved_tensors, *tangents]
-        # Torch calls this with forward mode off, which would hide plain torch steps from any outer jvp.
-        with forward_ad._set_fwd_grad_enabled(True):
-            primals = [forward_ad.unpack_dual(operands[slot], level=0).primal for slot in slots]
-            results = run(program, primals, ctx.device, ctx.options)
-        return tuple(None if number in ctx.constant else result for number, result in enumerate(results))
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[tuple[Tensor, ...], int]:
-        running, *inputs = arguments
-        program = batched_program(running.step._program, tuple(dim is not None for dim in in_dims[1:]), info.batch_size)
-        moved = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(inputs, in_dims[1:], strict=True)]
-        return tuple(run(program, moved, running.device, running.options)), 0
-
-
-@lru_cache(maxsize=512)
-def _constant_outputs(program: Program, inputs: int) -> list[int]:
-    moving = varying(program, range(inputs))
-    return [number for number, output in enumerate(program) if output not in moving]

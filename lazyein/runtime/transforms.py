@@ -14,7 +14,7 @@ def peaks_of(program: Program) -> list[int]:
     return [number for number, output in enumerate(program) if output.body.label == "peak"]
 
 
-def _reading_peaks(program: Program, first_slot: int) -> Program:
+def reading_peaks(program: Program, first_slot: int) -> Program:
     peaks = [program[number] for number in peaks_of(program)]
     reads = {p.body: Read(Source(first_slot + n, p.shape, p.dtype), p.binds) for n, p in enumerate(peaks)}
     return replace(program, reads)
@@ -31,7 +31,7 @@ def backward_program(
     first = len(wanted) + len(peaks_of(program))
     cotangents = [Source(first + n, out.shape, out.dtype) if given[n] else None for n, out in enumerate(program)]
     slots = {slot for slot, is_wanted in enumerate(wanted) if is_wanted}
-    terms = pullback(_reading_peaks(program, len(wanted)), cotangents, slots)
+    terms = pullback(reading_peaks(program, len(wanted)), cotangents, slots)
     return *compact([term for _, term in terms]), tuple(slot for slot, _ in terms)
 
 
@@ -40,7 +40,7 @@ def forward_program(program: Program, given: tuple[bool, ...]) -> tuple[Program,
     """The outputs' tangents, and the operands that they read: inputs, peaks, then the tangent of each input."""
     first = len(given) + len(peaks_of(program))
     tangents = {s.slot: s._replace(slot=first + s.slot) for s in sources(program) if given[s.slot]}
-    return compact(pushforward(_reading_peaks(program, len(given)), tangents))
+    return compact(pushforward(reading_peaks(program, len(given)), tangents))
 
 
 @lru_cache(maxsize=512)

@@ -86,3 +86,14 @@ def test_unfusable_vector_result_keeps_its_axis(points):
     x, y = points
     result = pairwise(lambda d: d.argsort(), x, y).evaluate(backend="tiled")
     assert_matches(result, (x[:, None] - y).argsort())
+
+
+@pytest.mark.parametrize("reduce", [lambda k: k, lambda k: k.logsumexp(1), lambda k: k.tril().sum(0)])
+def test_recomputed_tiles_and_derivative_formulas_give_the_same_gradient(points, reduce):
+    x, y = points
+    lazy = reduce(le.ein(lambda i, j: (x[i] - y[j]).sort().values.cumsum(0).square().sum()))
+    expected = reduce((x[:, None] - y).sort().values.cumsum(-1).square().sum(-1))
+    for create_graph in (False, True):
+        result = lazy.evaluate(backend="tiled", max_memory="256KB")
+        found = torch.autograd.grad(result.square().sum(), [x, y], create_graph=create_graph)
+        torch.testing.assert_close(found, torch.autograd.grad(expected.square().sum(), [x, y], retain_graph=True))

@@ -52,7 +52,7 @@ class TestSquare(GradientsReallyCompared, shipped.LinearOperatorTestCase, unitte
             kernel = torch.exp(-0.5 * ((x[*batch, i] - x[*batch, j]) ** 2).sum())
             return kernel + torch.where(i == j, noise[*batch, i], 0)
 
-        return le.ein(entry, shape=noise.shape + (5,)).to_linear_operator()
+        return le.ein(entry, shape=(*noise.shape, 5)).to_linear_operator()
 
     def dense(self, *tensors):
         x, noise = sorted(tensors, key=lambda tensor: -tensor.ndim)

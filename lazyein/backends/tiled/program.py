@@ -26,6 +26,7 @@ from lazyein.formula.expr import (
     TopK,
     Var,
     is_inexact,
+    volume,
 )
 from lazyein.formula.ops import OPS
 from lazyein.formula.reductions import REDUCTIONS
@@ -35,6 +36,8 @@ from lazyein.formula.walk import postorder
 SHORT_AXIS = 16
 # BLAS sums a matrix-vector product in one pass, which is only accurate enough up to about this length.
 LONGEST_DOT = 2**15
+# A longer product with no more entries than this is treated alike. BLAS ran such shapes 10 times below its peak.
+SKINNY_ENTRIES = 1024
 # What a function that is called whole may allocate unseen, in multiples of its operands and results.
 CALL_TEMPORARIES = 2
 
@@ -199,6 +202,8 @@ class TorchProgram:
         rows, columns = (tuple(var for var in dims if var not in other.free) for other in (right, left))
 
         def matrices(x: Tensor, own: Dims, groups: Sequence[Dims], window: Window) -> Tensor:
+            if not batch and len(own) == 2 and len(groups[1]) == 1:
+                return x if own[0] is groups[1][0] else x.mT
             sizes = [math.prod(len(span(var, window)) for var in group) for group in groups]
             return spread(x, own, sum(groups, ()), window).reshape(sizes if batch else sizes[1:])
 
@@ -221,7 +226,8 @@ class TorchProgram:
             return None
         smaller = sum(len(factor.free) < len(body.free) for factor in body.args)
         short = node.var.size <= LONGEST_DOT or node.var in self._windowed
-        return body.args if smaller == 2 or (smaller == 1 and short) else None
+        is_wide = smaller == 2 and volume(node.free) > SKINNY_ENTRIES
+        return body.args if is_wide or (smaller and short) else None
 
     @_translate.register
     def _topk(self, node: TopK) -> Instruction:

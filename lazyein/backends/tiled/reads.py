@@ -73,9 +73,12 @@ class Reader:
         self._own = [order(index.free) for index in self.gathered]
         self._dims = (*self.joint, *(var for var, _, _ in self._slices.values()))
         self._sorted = order(self._dims)
+        self._whole_shape = tuple(var.size for var in self._dims) if self._dims == self._indices else None
 
     def __call__(self, tensor: Tensor, window: Window, indices: Sequence[Tensor], valid: Tensor | None) -> Tensor:
         """`valid`, over the same variables as the gathered indices, marks the reads that get a gradient."""
+        if not window and tensor.shape == self._whole_shape:
+            return spread(tensor, self._dims, self._sorted, window)
         key = tuple(self._key(axis, tensor.shape[axis], window) for axis in range(len(self._indices)))
         if any(item is not _EVERYTHING for item in key):
             tensor = tensor[key]

@@ -1,0 +1,110 @@
+"""Derivatives of a step that is not plain torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
+
+from lazyein._progress import showing
+from lazyein.backends.tiled.recompute import can_recompute, recomputed_gradients
+from lazyein.backends.tiled.tiles import Tiled
+from lazyein.formula.derivatives import varying
+from lazyein.formula.expr import Call, Program
+from lazyein.formula.walk import postorder
+from lazyein.runtime.memory import budget_for
+from lazyein.runtime.transforms import backward_program, batched_program, forward_program, peaks_of, reading_peaks
+
+
+def is_transformed() -> bool:
+    """Whether this runs under torch.func or forward-mode autograd, where `requires_grad` does not tell all."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+class Looped(torch.autograd.Function):
+    """A fused, tiled or shared step. Its derivatives are programs too, so every order is planned the same way."""
+
+    @staticmethod
+    def forward(running: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(running.compute(inputs))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        running, *tensors = inputs
+        step, ctx.device, ctx.run, ctx.options = running.step, running.device, running.run, running.within_the_rest()
+        ctx.program = step._program
+        ctx.nest = step._executable.nest if isinstance(step._executable, Tiled) and running.split is None else None
+        ctx.constant = _constant_outputs(step._program, len(tensors))
+        saved = [*tensors, *(output[number] for number in peaks_of(step._program))]
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+        ctx.mark_non_differentiable(*(output[number] for number in ctx.constant))
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
+        wanted, operands = ctx.needs_input_grad[1:], [*ctx.saved_tensors, *cotangents]
+        # The batched gradients of torch.autograd.functional's `vectorize` can pass only through plain torch.
+        is_batched = any(g is not None and _functorch.is_legacy_batchedtensor(g) for g in cotangents)
+        options = ctx.options._replace(backend="dense") if is_batched else ctx.options
+        gradients = None if is_batched else _by_recomputing(ctx, wanted, cotangents)
+        if gradients is None:
+            program, slots, owners = backward_program(ctx.program, wanted, tuple(g is not None for g in cotangents))
+            terms = ctx.run(program, [operands[slot] for slot in slots], options=options)
+            gradients = {}
+            for owner, term in zip(owners, terms, strict=True):
+                gradients[owner] = gradients[owner] + term if owner in gradients else term
+        cast = {slot: gradient.to(operands[slot].dtype) for slot, gradient in gradients.items()}
+        return None, *map(cast.get, range(len(wanted)))
+
+    @staticmethod
+    def jvp(ctx: Any, *directions: Any) -> tuple[Tensor | None, ...]:
+        tangents = directions[1:]
+        program, slots = forward_program(ctx.program, tuple(tangent is not None for tangent in tangents))
+        operands = [*ctx.saved_tensors, *tangents]
+        # Torch calls this with forward mode off, which would hide plain torch steps from any outer jvp.
+        with forward_ad._set_fwd_grad_enabled(True):
+            primals = [forward_ad.unpack_dual(operands[slot], level=0).primal for slot in slots]
+            results = ctx.run(program, primals, options=ctx.options)
+        return tuple(None if number in ctx.constant else result for number, result in enumerate(results))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[tuple[Tensor, ...], int]:
+        running, *inputs = arguments
+        program = batched_program(running.step._program, tuple(dim is not None for dim in in_dims[1:]), info.batch_size)
+        moved = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(inputs, in_dims[1:], strict=True)]
+        return tuple(running.run(program, moved, options=running.options)), 0
+
+
+def _by_recomputing(ctx: Any, wanted: Sequence[bool], cotangents: Sequence[Any]) -> dict[int, Tensor] | None:
+    """The gradients of a tiled step that calls unfused functions, if only the first order is asked for."""
+    if ctx.nest is None or torch.is_grad_enabled() or is_transformed():
+        return None
+    given = [
+        pair for pair in zip(reading_peaks(ctx.program, len(wanted)), cotangents, strict=True) if pair[1] is not None
+    ]
+    nest, tensors = replace(ctx.nest, outputs=tuple(output for output, _ in given)), ctx.saved_tensors
+    slots = [slot for slot, is_wanted in enumerate(wanted) if is_wanted]
+    has_calls = any(isinstance(node, Call) for node in postorder(nest.outputs))
+    if not (has_calls and can_recompute(nest, [tensors[slot] for slot in slots])):
+        return None
+    room = budget_for(ctx.options, ctx.device) - 3 * sum(tensors[slot].nbytes for slot in slots)
+    tiled = Tiled(nest, ctx.device, room, keeps_all=True)
+    if tiled.workspace > room:
+        return None
+    with showing("differentiating", ctx.options.progress), torch._C._DisableAutocast():
+        gradients = recomputed_gradients(tiled, tensors, slots, [g for _, g in given])
+    # Autograd can make a NaN of a read that is discarded, which derivative formulas do not.
+    return None if any(gradient.isnan().any() for gradient in gradients.values()) else gradients
+
+
+@lru_cache(maxsize=512)
+def _constant_outputs(program: Program, inputs: int) -> list[int]:
+    moving = varying(program, range(inputs))
+    return [number for number, output in enumerate(program) if output not in moving]
