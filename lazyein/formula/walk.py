@@ -106,7 +106,8 @@ def canonical(output: E) -> E:
     done: dict[object, Expr] = {}
 
     def renamed(node: Expr, variables: tuple[Var, ...], names: Mapping[Expr, Var]) -> Any:
-        inner = {**names, **dict(zip(node.binds, variables, strict=True))}
+        inner: dict[Expr, Var] = dict(names)
+        inner.update(zip(node.binds, variables, strict=True))
 
         def visit(part: Expr) -> Expr | None:
             if not part.binds:

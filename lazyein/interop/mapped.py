@@ -17,7 +17,7 @@ from lazyein.tracing.operands import from_numpy
 def from_mapped_file(array: Any) -> LazyTensor | None:
     if not isinstance(array, np.memmap):
         return None
-    reversed_axes = [axis for axis, stride in enumerate(array.strides) if stride < 0]
+    reversed_axes = tuple(axis for axis, stride in enumerate(array.strides) if stride < 0)
     forwards = np.flip(array, reversed_axes) if reversed_axes else array
     lazy = NonLazyTensor(from_numpy(forwards)) if array.dtype.isnative else ByteSwappedLazyTensor(forwards)
     return derive(torch.flip, lazy, reversed_axes) if reversed_axes else lazy

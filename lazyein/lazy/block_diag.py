@@ -25,28 +25,28 @@ class BlockDiagLazyTensor(Composite):
     _copies_entries = _assembles = True
 
     def __init__(self, *blocks: LazyTensor | Tensor) -> None:
-        self.blocks = as_matrices(blocks, "the blocks")
-        super().__init__(*self.blocks)
-        routes = [route_of(block) for block in self.blocks]
+        self.parts = as_matrices(blocks, "the blocks")
+        super().__init__(*self.parts)
+        routes = [route_of(block) for block in self.parts]
         workspace = max(route.workspace for route in routes) + max(self.matrix_shape)
         self._route = Route(sum(route.operations for route in routes), workspace, is_hidden=True)
 
     def _size(self) -> Sequence[int]:
-        batch = broadcast_shapes(*{block.batch_shape for block in self.blocks})
-        return (*batch, *(sum(block.shape[axis] for block in self.blocks) for axis in (-2, -1)))
+        batch = broadcast_shapes(*{block.batch_shape for block in self.parts})
+        return (*batch, *(sum(block.shape[axis] for block in self.parts) for axis in (-2, -1)))
 
     def _dtype(self) -> torch.dtype:
-        return self.blocks[0].dtype
+        return self.parts[0].dtype
 
     def _placed(self) -> list[tuple[LazyTensor, int, int]]:
         """Each block, with its first row and first column."""
-        tops, lefts = (accumulate([block.shape[axis] for block in self.blocks], initial=0) for axis in (-2, -1))
-        return list(zip(self.blocks, tops, lefts, strict=False))
+        tops, lefts = (accumulate([block.shape[axis] for block in self.parts], initial=0) for axis in (-2, -1))
+        return list(zip(self.parts, tops, lefts, strict=False))
 
     def _stacked(self) -> Tensor | None:
         """The blocks as one tensor, without a copy, if they are evenly spaced constants in one, as from `unbind`."""
-        tensors = [block.tensor for block in self.blocks if isinstance(block, NonLazyTensor)]
-        if len(tensors) < max(len(self.blocks), 2) or is_transformed() or self.batch_shape or not self.numel():
+        tensors = [block.tensor for block in self.parts if isinstance(block, NonLazyTensor)]
+        if len(tensors) < max(len(self.parts), 2) or is_transformed() or self.batch_shape or not self.numel():
             return None
         first, step = tensors[0], tensors[1].storage_offset() - tensors[0].storage_offset()
         if step < 0 or type(first) is not Tensor or first._base is None:
@@ -80,11 +80,11 @@ class BlockDiagLazyTensor(Composite):
         if (stack := self._stacked()) is not None:
             return (stack @ rhs.unflatten(-2, (len(stack), stack.shape[-1]))).flatten(-3, -2)
         batch = broadcast_shapes(self.batch_shape, rhs.shape[:-2])
-        pieces = rhs.expand(*batch, -1, -1).split([block.shape[-1] for block in self.blocks], -2)
-        return torch.cat([block._matmul(piece) for block, piece in zip(self.blocks, pieces, strict=True)], -2)
+        pieces = rhs.expand(*batch, -1, -1).split([block.shape[-1] for block in self.parts], -2)
+        return torch.cat([block._matmul(piece) for block, piece in zip(self.parts, pieces, strict=True)], -2)
 
     def _assembled(self) -> Tensor:
-        values = [value_of(block) for block in self.blocks]
+        values = [value_of(block) for block in self.parts]
         # Under vmap the result must be batched if any block is, and a sum of no entries of each is that.
         result = torch.stack([value[..., :0].sum(dtype=self.dtype) for value in values]).new_zeros(self.shape)
         for value, (_, top, left) in zip(values, self._placed(), strict=True):
@@ -92,7 +92,7 @@ class BlockDiagLazyTensor(Composite):
         return result
 
     def _rebuilt(self, change: Change) -> LazyTensor:
-        return BlockDiagLazyTensor(*(change(block, 2) for block in self.blocks))
+        return BlockDiagLazyTensor(*(change(block, 2) for block in self.parts))
 
     def _transposed(self) -> LazyTensor:
         return self._rebuilt(lambda block, _: block._transpose_nonbatch())
@@ -109,11 +109,11 @@ class BlockDiagLazyTensor(Composite):
         return result.expand(*self.batch_shape, *result.matrix_shape)
 
     def _main_diagonal(self) -> LazyTensor | None:
-        if any(block.shape[-2] != block.shape[-1] for block in self.blocks):
+        if any(block.shape[-2] != block.shape[-1] for block in self.parts):
             return None
         if (stack := self._stacked()) is not None:
             return NonLazyTensor(stack.diagonal(0, -2, -1)).flatten()
-        diagonals = [block._diagonal() for block in self.blocks]
+        diagonals = [block._diagonal() for block in self.parts]
         if self.batch_shape:
             diagonals = [diagonal.expand(*self.batch_shape, -1) for diagonal in diagonals]
         return concatenate(diagonals, -1)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from lazyein._options import current_options, options
+from lazyein._options import current_options
 from lazyein.formula.expr import working_type
 from lazyein.runtime.autograd import is_transformed
-from lazyein.runtime.memory import budget_for
+from lazyein.runtime.memory import budget_for, narrowed
 
 if TYPE_CHECKING:
     from lazyein.lazy.base import LazyTensor
@@ -57,13 +57,13 @@ def within_budget(
     if each * columns < budget:
         if settings.max_memory is None:
             return multiply(rhs)
-        with options(max_memory=budget - route_of(node).workspace * math.prod(shape[:-2]) * columns * rhs.itemsize):
+        with narrowed(budget - route_of(node).workspace * math.prod(shape[:-2]) * columns * rhs.itemsize, rhs.device):
             return multiply(rhs)
     step = (budget - result_bytes) // 2 // max(each, 1)  # the other half is for the formulas among the parts
     if step < 1:
         return None
     result = None
-    with options(max_memory=budget - result_bytes - step * each):
+    with narrowed(budget - result_bytes - step * each, rhs.device):
         for start in range(0, columns, step):
             piece = multiply(rhs[..., start : start + step])
             result = piece.new_empty(shape) if result is None else result

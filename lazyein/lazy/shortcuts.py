@@ -21,8 +21,9 @@ from lazyein.formula.expr import HALF_TYPES, Array, Call, Const, Expr, Pick, Rea
 from lazyein.formula.opaque import Opaque
 from lazyein.formula.walk import body_at, compact, operands_of, postorder, rewrite, seal
 from lazyein.lazy.blueprint import Blueprint, take_apart
-from lazyein.lazy.routes import within_budget, workspace_bytes
+from lazyein.lazy.routes import carries_derivatives, within_budget, workspace_bytes
 from lazyein.runtime.memory import budget_for
+from lazyein.runtime.planner import KEPT_SHARE
 from lazyein.tracing.arrays import build, indices_of
 from lazyein.tracing.operands import Operands
 
@@ -66,6 +67,8 @@ class Shortcuts:
         self._wanted = {id(root): root.numel() for root in roots}
         self._largest = max(self._wanted.values())
         self._budget = budget_for(current_options(), roots[0].device)
+        if any(carries_derivatives(tensor) for root in roots for tensor in root._tensors()):
+            self._budget //= KEPT_SHARE  # a call's backward pass takes a few times what the call does
 
     def formula_of(self, node: Any) -> tuple[Array, Sequence[Any]]:
         wanted = min(self._wanted.get(id(node), 0), node.numel())

@@ -36,7 +36,7 @@ def product_cost(A: LazyTensor) -> float:
             return READ_COST * rows
         case ScaledLazyTensor() | TransposedLazyTensor():
             return product_cost(A.base)
-        case SumLazyTensor(terms=parts) | BlockDiagLazyTensor(blocks=parts):
+        case SumLazyTensor(terms=parts) | BlockDiagLazyTensor(parts=parts):
             return sum(product_cost(part) for part in parts if part.ndim > 1)
         case MatmulLazyTensor():
             return product_cost(A.left) + product_cost(A.right)

@@ -91,14 +91,14 @@ class ProductSolver(Solver):
 
 class BlockSolver(Solver):
     def __init__(self, blocks: Sequence[Solver], sizes: Sequence[int]) -> None:
-        self.blocks, self.sizes = blocks, list(sizes)
+        self.parts, self.sizes = blocks, list(sizes)
 
     def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
-        parts = zip(self.blocks, b.split(self.sizes, -2), strict=True)
+        parts = zip(self.parts, b.split(self.sizes, -2), strict=True)
         return torch.cat([block.solve(part, goal, transposed) for block, part in parts], -2)
 
     def slogdet(self, generator: torch.Generator | None) -> LogDet:
-        return reduce(LogDet.times, (block.slogdet(generator) for block in self.blocks))
+        return reduce(LogDet.times, (block.slogdet(generator) for block in self.parts))
 
 
 class StackSolver(Solver):

@@ -68,7 +68,7 @@ def root_by_parts(A: LazyTensor, root: Callable[[LazyTensor], LazyTensor], power
     match terms[0].matrix:
         case KroneckerLazyTensor(factors=parts) if is_square(*parts) and holds(scale > 0):
             found = KroneckerLazyTensor(*map(root, parts))
-        case BlockDiagLazyTensor(blocks=parts) if is_square(*parts) and holds(scale > 0):
+        case BlockDiagLazyTensor(parts=parts) if is_square(*parts) and holds(scale > 0):
             found = BlockDiagLazyTensor(*map(root, parts))
         case _:
             return None

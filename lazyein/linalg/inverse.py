@@ -78,6 +78,6 @@ def _inverse(A: LazyTensor) -> LazyTensor:
             return DiagLazyTensor(A.entries.reciprocal())
         case KroneckerLazyTensor(factors=parts) if is_square(*parts):
             return KroneckerLazyTensor(*map(_inverse, parts))
-        case BlockDiagLazyTensor(blocks=parts) if is_square(*parts):
+        case BlockDiagLazyTensor(parts=parts) if is_square(*parts):
             return BlockDiagLazyTensor(*map(_inverse, parts))
     return InverseLazyTensor(A)

@@ -127,10 +127,10 @@ def _by_node(A: LazyTensor, request: Request) -> Solver | None:
         case KroneckerLazyTensor(factors=factors) if _are_parts_of(A, factors):
             sizes = [factor.shape[-1] for factor in factors]
             return KroneckerSolver(_for_parts(factors, request, [n // size for size in sizes]), sizes)
-        case BlockDiagLazyTensor(blocks=blocks) if _are_parts_of(A, blocks) and _are_stackable(blocks, request):
+        case BlockDiagLazyTensor(parts=blocks) if _are_parts_of(A, blocks) and _are_stackable(blocks, request):
             stack = NonLazyTensor(torch.stack([block.tensor for block in blocks], -3))
             return StackSolver(DenseSolver(stack, request.room, False), len(blocks))
-        case BlockDiagLazyTensor(blocks=blocks) if _are_parts_of(A, blocks):
+        case BlockDiagLazyTensor(parts=blocks) if _are_parts_of(A, blocks):
             return BlockSolver(_for_parts(blocks, request), [block.shape[-1] for block in blocks])
         case MatmulLazyTensor() if _are_parts_of(A, [A.left, A.right]):
             return ProductSolver(*_for_parts([A.left, A.right], request))

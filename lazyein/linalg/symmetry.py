@@ -57,7 +57,7 @@ def is_provably_symmetric(A: LazyTensor) -> bool:
             return not is_transformed() and left.is_set_to(right.mT)
         case ScaledLazyTensor() | Inverse():
             return is_provably_symmetric(A.base)
-        case SumLazyTensor(terms=parts) | KroneckerLazyTensor(factors=parts) | BlockDiagLazyTensor(blocks=parts):
+        case SumLazyTensor(terms=parts) | KroneckerLazyTensor(factors=parts) | BlockDiagLazyTensor(parts=parts):
             return all(map(is_provably_symmetric, parts))
     return has_cheap_entries(A) and _equals_transpose(link([A])[0][0])
 

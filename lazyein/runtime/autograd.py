@@ -18,7 +18,7 @@ from lazyein.backends.tiled.tiles import Tiled
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Call, Program
 from lazyein.formula.walk import postorder
-from lazyein.runtime.memory import budget_for
+from lazyein.runtime.memory import backward_budget, budget_for
 from lazyein.runtime.transforms import backward_program, batched_program, forward_program, peaks_of, reading_peaks
 
 
@@ -38,6 +38,7 @@ class Looped(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         running, *tensors = inputs
         step, ctx.device, ctx.run, ctx.options = running.step, running.device, running.run, running.within_the_rest()
+        ctx.options = ctx.options._replace(max_memory=backward_budget(ctx.options.max_memory))
         ctx.program = step._program
         ctx.nest = step._executable.nest if isinstance(step._executable, Tiled) and running.split is None else None
         ctx.constant = _constant_outputs(step._program, len(tensors))

@@ -130,7 +130,7 @@ class Splitter:
         names = {lane: Var("lane", 0, lane.size), row: Var("row", 0, row.size)}
         for role, variables in (("outer", outer), ("channel", channels)):
             names |= {var: Var(role, place, var.size) for place, var in enumerate(variables)}
-        renamed = rebind(output.with_args(args), [names.get(var, var) for var in output.binds])
+        renamed: Any = rebind(output.with_args(args), [names.get(var, var) for var in output.binds])
         return Nest((renamed,), names[lane], names[row], tuple(names[var] for var in outer), reduces)
 
     def _store_whole_arrays(self, node: Expr) -> Expr:
@@ -187,7 +187,7 @@ def _zero_where_discarded(node: Expr) -> Expr:
 
 def _without_empty_loops(node: Expr) -> Expr:
     if node.binds and not volume(node.binds):
-        return node.with_args([_connection_to(node.body), *[ZERO] * len(node.args[1:])])
+        return node.with_args([_connection_to(node.args[0]), *[ZERO] * len(node.args[1:])])
     return node
 
 

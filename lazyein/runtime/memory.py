@@ -2,20 +2,47 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from lazyein._options import Options, format_bytes
+from lazyein._options import Options, current_options, format_bytes, options
 from lazyein.errors import MemoryBudgetError
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def budget_for(options: Options, device: torch.device) -> int:
+def budget_for(settings: Options, device: torch.device) -> int:
     """By default a third of the total, not of what is free, so that plans are repeatable."""
-    return options.max_memory or _total_memory(device) // 3
+    return settings.max_memory or _total_memory(device) // 3
+
+
+class _Outer(threading.local):
+    budget = 0
+
+
+_outer = _Outer()
+
+
+@contextmanager
+def narrowed(budget: int, device: torch.device) -> Iterator[None]:
+    """A smaller budget for the evaluations that a node's own route starts, while it holds memory itself."""
+    previous = _outer.budget
+    _outer.budget = previous or budget_for(current_options(), device)
+    try:
+        with options(max_memory=budget):
+            yield
+    finally:
+        _outer.budget = previous
+
+
+def backward_budget(budget: int) -> int:
+    """By the time of a backward pass, the routes around an evaluation have let go of most of what they held."""
+    return max(budget, _outer.budget // 2)
 
 
 @cache

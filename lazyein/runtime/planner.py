@@ -29,6 +29,8 @@ from lazyein.runtime.plan import Plan, Step
 # A compile is charged as if spread over this many runs. A fixed figure keeps plans repeatable: a Gaussian product is
 # then fused from about 150 × 150, and hoisted work, where a kernel gains less, only when it is large.
 CORE_RUNS, HOISTED_RUNS = 1000, 10
+# What is kept for a backward pass takes at most the free budget divided by this, since that pass needs room too.
+KEPT_SHARE = 4
 
 
 class Context(NamedTuple):
@@ -71,7 +73,8 @@ def make_plan(program: Program, context: Context) -> Plan:
     program, faults = make_safe(program)
     # Tensor cores take a half-precision value as it is, so on a GPU no float32 copy of one is stored.
     stays = widened_from if _compiler(context) == "triton" else None
-    splitter = Splitter(context.slots, allowance=(context.budget - result_bytes) // 2, stays=stays)
+    allowance = (context.budget - result_bytes) // (KEPT_SHARE if context.differentiable else 2)
+    splitter = Splitter(context.slots, allowance, stays=stays)
     results = tuple(splitter.result(output) for output in simplify(program, bool(context.differentiable)))
     groups = [(group, group.nest) for group in group_jobs(splitter.jobs)]
     held = sum(size_in_bytes(output) for _, nest in groups for output in nest.outputs)
@@ -117,7 +120,7 @@ def _choose(nest: Nest, context: Context, held: int, is_core: bool, differentiab
         least = min(least or candidate.workspace, candidate.workspace)
         # What autograd keeps of a dense step stays, and the later steps need room beside it.
         is_kept = candidate is dense and differentiable and not is_forced
-        if candidate.workspace <= (room // 2 if is_kept else room):
+        if candidate.workspace <= (room // KEPT_SHARE if is_kept else room):
             fitting[name] = candidate
         else:
             verdicts[name] = f"{name} needs {format_bytes(candidate.workspace)}"

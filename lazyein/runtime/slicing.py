@@ -27,7 +27,7 @@ def restrict(program: Program, parts: Mapping[Var, range], tensors: Sequence[Ten
     def cut(var: Var | None) -> slice:
         return slice(None) if var is None else slice(parts[var].start, parts[var].stop)
 
-    return restricted, [tensors[slot][(*map(cut, variables), ...)] for slot, variables in views]
+    return restricted, [tensors[slot][tuple(map(cut, variables))] for slot, variables in views]
 
 
 @lru_cache(maxsize=256)

@@ -17,6 +17,7 @@ import lazyein as le
 from lazyein.runtime import streaming
 from tests.support.checks import randn
 from tests.support.kernels import dense_gaussian, gaussian
+from tests.support.nodes import NODES
 
 TIGHT = {"max_memory": "200KB"}
 
@@ -53,6 +54,15 @@ def test_blocks_cover_the_array_once(kernel, name, streaming_backend):
         visits[slices] += 1
     assert (visits == 1).all()
     torch.testing.assert_close(result, dense)
+
+
+@pytest.mark.parametrize("name", NODES)
+def test_every_node_can_be_saved_and_read_in_blocks(name, tmp_path):
+    example = NODES[name]()
+    example.lazy.save(tmp_path / "node.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "node.npy"), example.dense.detach(), atol=1e-12)
+    ((slices, block),) = example.lazy.blocks()
+    torch.testing.assert_close(block, example.dense[slices])
 
 
 def test_blocks_carry_gradients():

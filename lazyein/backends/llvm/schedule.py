@@ -29,7 +29,7 @@ MAX_UNROLLED = 4
 TILE = 6
 # Rows in a block: a multiple of TILE. A block's buffers should stay in the L1 or L2 cache.
 MAX_ROWS = 96
-BLOCK_BYTES = 96 * 2**10
+BLOCK_BYTES_PER_LANE = 1536
 # Recomputing a value that costs no more than this is as cheap as storing and loading it.
 CHEAP = 3
 # A tiled loop's body must be this cheap, or its temporaries would push the accumulators out of the registers.
@@ -72,7 +72,7 @@ class Schedule:
         self.prologue = [node for node in nodes if node in self.staged and node not in self._per_block]
         self.block = [node for node in nodes if node in self.staged and node in self._per_block]
         row_bytes = sum(self._bytes(node, rows=1) for node in self.block if nest.row in node.free)
-        self.rows = max(TILE, min(MAX_ROWS, BLOCK_BYTES // max(row_bytes, 1) // TILE * TILE))
+        self.rows = max(TILE, min(MAX_ROWS, BLOCK_BYTES_PER_LANE * lanes // max(row_bytes, 1) // TILE * TILE))
         self.scratch_bytes = 0
         self.buffers: dict[Expr, Buffer] = {}
         for node in (
