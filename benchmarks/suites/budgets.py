@@ -103,7 +103,7 @@ def _workload(build: Callable[[Settings], Work], budget: float, compared: bool, 
 
     def warm_up() -> None:
         """The same work on a few hundred points, so that the process has loaded and compiled what it needs."""
-        with le.options(backend="auto" if build is _mlp else "llvm"):
+        with le.options(backend="tiled" if build is _mlp else "llvm"):
             build(Settings(size=Settings.size // 50))[0]()
 
     contenders = {LAZYEIN: bounded} | ({UNBOUNDED: call} if compared else {})

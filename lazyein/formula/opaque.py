@@ -20,6 +20,7 @@ class Opaque:
     name: str
     results: tuple[Source, ...]
     temporaries: int = field(default=0, kw_only=True)  # the bytes that one call was seen to allocate
+    operations: int = field(default=0, kw_only=True)  # of one call, where that is known
     is_formula: ClassVar[bool] = True  # whether the `backend` option governs the work that calls it
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:

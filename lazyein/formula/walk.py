@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from lazyein.formula.expr import Apply, Binder, Expr, Pick, Read, Reduce, Source, TopK, Var, free_in, volume
+from lazyein.formula.expr import Apply, Binder, Call, Expr, Pick, Read, Reduce, Source, TopK, Var, free_in, volume
 
 E = TypeVar("E", bound=Expr)
 
@@ -171,5 +171,5 @@ def is_intricate(array: Expr) -> bool:
 
 def operations(roots: Iterable[Expr]) -> int:
     """The arithmetic that the formulas take, if each node is computed once for each value of its variables."""
-    nodes = (node for node in postorder(roots) if isinstance(node, Apply | Reduce | TopK))
-    return sum(volume((*node.free, *node.binds)) for node in nodes)
+    nodes = (node for node in postorder(roots) if isinstance(node, Apply | Reduce | TopK | Call))
+    return sum(volume((*n.free, *n.binds)) * (n.function.operations if isinstance(n, Call) else 1) for n in nodes)

@@ -150,6 +150,9 @@ def _gather(array: Array, routed: Slots) -> Structure | None:
 def _product(array: Array, routed: Slots) -> Structure | None:
     """Σₖ a(i, k) b(k, j)"""
     body = _before_rounding(array)
+    match body:
+        case Apply("mul", [Read(a), Read(b)]) if 1 in a.shape and 1 in b.shape and min(len(a.shape), len(b.shape)) > 1:
+            body = Reduce("sum", [Var("inner", 0, 1)], body)  # tracing drops a sum over one term
     if not (isinstance(body, Reduce) and body.kind == "sum" and _covers(array)):
         return None
     *batch, row, col = array.binds
@@ -160,7 +163,9 @@ def _product(array: Array, routed: Slots) -> Structure | None:
     for place, factor in enumerate(_factors(term, array.dtype) or ()):
         is_left = col not in factor.free and (row in factor.free or col.size > 1 or not place)
         (left if is_left else right).append(factor)
-    if not all(any(inner in f.free for f in side) for side in (left, right)) or any(row in f.free for f in right):
+    if not all(any(inner in f.free or inner.size == 1 for f in side) for side in (left, right)) or any(
+        row in f.free for f in right
+    ):
         return None
     sides = ((row, inner), left), ((inner, col), right)
     return Structure(MatmulLazyTensor, tuple(_matrix(batch, own, reduce(mul, side), routed) for own, side in sides))

@@ -38,7 +38,7 @@ class DiagLazyTensor(Composite):
     def _get_indices(self, *indices: Any) -> Tensor:
         *batch, row, col = indices
         entry = self.entries[*batch, row]
-        return torch.where(row == col, entry, torch.zeros_like(entry))
+        return torch.where(row == col, entry, False)  # the one zero that promotes no dtype
 
     def _rebuilt(self, change: Change) -> LazyTensor:
         return DiagLazyTensor(change(self.entries, 1))

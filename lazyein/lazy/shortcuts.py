@@ -163,7 +163,8 @@ class _FoundProduct:
         result = Source(0, shape, node.dtype)
         # With less room than all the columns would take, they go a few at a time.
         temporaries = min(workspace_bytes(node, self.vectors), room)
-        function = _Product(type(node).__name__, (result,), blueprint, self.transposed, temporaries=temporaries)
+        costs = {"temporaries": temporaries, "operations": self.vectors * node._route.operations}
+        function = _Product(type(node).__name__, (result,), blueprint, self.transposed, **costs)
         rhs = seal(Array(axes, self.rhs))
         stored = build(rhs.shape, lambda indices: _stored(rhs, indices))
         call = Call(function, [seal(stored), *tensors])

@@ -101,7 +101,7 @@ def _choose(nest: Nest, context: Context, held: int, is_core: bool, differentiab
     if any(not volume(node.binds) for node in postorder(nest.outputs)):
         return dense, "its range is empty"
     if dense.strategy == "structured" and dense.workspace <= room:
-        return dense, "both factors are stored"
+        return dense, "its operands are stored, and it fits"
 
     is_forced = is_core and context.backend != "auto" and dense.strategy != "structured"
     makers: dict[str, Callable[[], Executable]] = {"dense": lambda: dense, "tiled": lambda: Tiled(nest, device, room)}

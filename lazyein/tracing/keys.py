@@ -50,7 +50,7 @@ def check_range(low: int, high: int, axis: int, size: int) -> None:
 
 
 def length_of(item: slice) -> int:
-    return len(range(item.start, item.stop, item.step))
+    return len(range(item.start, item.stop, item.step or 1))
 
 
 def _item(item: Any) -> Any:

@@ -230,3 +230,10 @@ def test_recognised_structure_turns_stale():
     c.add_(1)
     with pytest.raises(le.StaleTensorError):
         part @ A.mT
+
+
+def test_dot_of_one_feature_is_a_product():
+    x, y = randn(4, 1), randn(5, 1)
+    lazy = le.ein(lambda i, j: torch.dot(x[i], y[j]))
+    assert isinstance(lazy, MatmulLazyTensor)
+    assert_matches(lazy, x @ y.T)
