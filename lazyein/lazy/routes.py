@@ -34,7 +34,11 @@ class Route(NamedTuple):
 
 def route_of(node: LazyTensor) -> Route:
     """The node's own route, or the figures of its formula."""
-    return node._route or Route(math.prod(node.matrix_shape), 0, is_hidden=False)
+    if node._route is not None:
+        return node._route
+    array = getattr(node, "_array", None)
+    is_broadcast = array is not None and any(axis not in array.body.free for axis in array.binds[-2:])
+    return Route(sum(node.matrix_shape) if is_broadcast else math.prod(node.matrix_shape), 0, is_hidden=False)
 
 
 def workspace_bytes(node: LazyTensor, matrices: int) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,10 @@ from lazyein.runtime.grouping import group_jobs
 from lazyein.runtime.jobs import Splitter, size_in_bytes
 from lazyein.runtime.memory import over_budget
 from lazyein.runtime.plan import Plan, Step
+
+# A machine that only runs GPU kernels needs no llvmlite.
+if HAS_LLVM := find_spec("llvmlite") is not None:
+    from lazyein.backends.llvm.fused import Fused
 
 # A compile is charged as if spread over this many runs. A fixed figure keeps plans repeatable: a Gaussian product is
 # then fused from about 150 × 150, and hoisted work, where a kernel gains less, only when it is large.
@@ -57,10 +62,8 @@ def _kernel(name: str, nest: Nest, context: Context, room: int, is_forced: bool)
         raise Refusal("torch is recording a graph, or an input is a tensor subclass without memory of its own")
     if name == "triton":
         return FusedOrTiled(nest, context.device, room, is_forced, on_failure=make_plan.cache_clear)
-    try:  # on first use, so that a machine that only runs GPU kernels needs no llvmlite
-        from lazyein.backends.llvm.fused import Fused
-    except ModuleNotFoundError as error:
-        raise Refusal(f"{error.name} is not installed") from error
+    if not HAS_LLVM:
+        raise Refusal("llvmlite is not installed")
     return Fused(nest, context.device, room, context.threads)
 
 

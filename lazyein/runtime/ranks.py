@@ -22,7 +22,7 @@ from lazyein.formula.walk import postorder
 SAMPLED_ENTRIES = 256
 # ...and to this relative tolerance, since machines of different kinds round differently.
 SAMPLE_TOLERANCE = 1e-3
-LONGEST_PAUSE_SECONDS = 0.01
+LONGEST_PAUSE_SECONDS = 0.002
 
 
 class Ranks:

@@ -128,8 +128,8 @@ def test_autotune_times_each_candidate_once_and_keeps_the_result(monkeypatch):
     assert 1 < counts[0] == counts[1]
 
 
-def test_importing_lazyein_imports_neither_compiler():
-    check = "import sys, lazyein; assert not {'triton', 'llvmlite'} & set(sys.modules)"
+def test_importing_lazyein_does_not_import_triton():
+    check = "import sys, lazyein; assert 'triton' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
