@@ -17,6 +17,10 @@ from lazyein.linalg.symmetry import is_symmetric_to_rounding
 from lazyein.linalg.vectors import with_batch_as_columns
 from lazyein.runtime.autograd import is_transformed
 
+# With this many columns for each row, as a Kronecker factor has, inverting and multiplying took about half as long as
+# two substitutions. It leaves a larger residual, so it is used only where each Aᵢᵢ (A⁻¹)ᵢᵢ shows good conditioning.
+INVERSE_COLUMNS, MAX_INVERSE_SPREAD = 2, 10
+
 
 def bytes_to_factorise(A: LazyTensor, with_inverse: bool) -> int:
     """The factor, the matrix unless it is stored, and for a determinant's gradient the inverse and its multiple."""
@@ -37,6 +41,11 @@ class Factors:
         self.factor, self.pivots, _ = torch.linalg.lu_factor_ex(matrix)
 
     def solve(self, b: Tensor, transposed: bool) -> Tensor:
+        if self.pivots is None and b.shape[-1] > INVERSE_COLUMNS * b.shape[-2] > 0:
+            inverse = torch.cholesky_inverse(self.factor)
+            spread = inverse.diagonal(0, -2, -1) * self.factor.square().sum(-1)
+            if (spread <= MAX_INVERSE_SPREAD).all():
+                return inverse @ b
         if self.pivots is None:
             halfway = torch.linalg.solve_triangular(self.factor, b, upper=False)
             return torch.linalg.solve_triangular(self.factor.mT, halfway, upper=True)

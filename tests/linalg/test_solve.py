@@ -211,3 +211,10 @@ def test_a_long_chain_of_products():
     for _ in range(600):
         A = A @ le.lazify(torch.eye(4) * 1.001)
     assert_matches(solve(A, torch.ones(4)), torch.full((4,), 1.001**-600), 1e-3)
+
+
+@pytest.mark.parametrize("shift", [50.0, 1e-4], ids=["well conditioned", "ill conditioned"])
+def test_far_more_columns_than_rows(shift):
+    root, b = torch.randn(12, 6, dtype=torch.float64), torch.randn(12, 40, dtype=torch.float64)
+    matrix = root @ root.T + shift * torch.eye(12)
+    torch.testing.assert_close(le.linalg.solve(le.lazify(matrix), b), torch.linalg.solve(matrix, b))
