@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from lazyein.formula.expr import TRUE, Const, Expr, Program, Reduce, Scatter, TopK, Var
+from lazyein.formula.expr import TRUE, Apply, Call, Const, Expr, Program, Reduce, Scatter, TopK, Var
 from lazyein.formula.masks import support
 from lazyein.formula.reductions import start_of
-from lazyein.formula.walk import operations
+from lazyein.formula.walk import operations, postorder
 
 # The longest inner loop that a kernel specialises on. 64 lanes of this many float32 features fill a quarter of an L2.
 INNER_LIMIT = 1024
@@ -59,6 +60,22 @@ class Nest:
 
 class Refusal(Exception):
     """A backend cannot run a nest. The text says why."""
+
+
+def require_fused_form(
+    nest: Nest, max_nodes: int, dtypes: Container[torch.dtype], spells: Callable[[str], bool]
+) -> None:
+    """Refuse a nest that is too large for a compiled backend, or has a call, a dtype or an op that it lacks."""
+    nodes = list(postorder(nest.outputs))
+    if len(nodes) > max_nodes:
+        raise Refusal(f"the formula has more than {max_nodes} operations")
+    for node in nodes:
+        if isinstance(node, Call):
+            raise Refusal(f"{node.function.name} has no fused form")
+        if node.dtype not in dtypes:
+            raise Refusal(f"kernels do not compute in {node.dtype}")
+        if isinstance(node, Apply) and not spells(node.op):
+            raise Refusal(f"{node.op} has no fused form")
 
 
 class Executable(Protocol):

@@ -21,12 +21,12 @@ from lazyein.backends.llvm.target import Target, host
 from lazyein.backends.llvm.threads import Worker, run_on_threads
 from lazyein.backends.llvm.timing import LAUNCH_SECONDS, compile_seconds, kernel_seconds
 from lazyein.backends.llvm.vector import DTYPES
-from lazyein.backends.nest import Nest, Refusal
+from lazyein.backends.nest import Nest, Refusal, require_fused_form
 from lazyein.backends.template import Template, generalise
 from lazyein.backends.tiled.grid import live_fraction
 from lazyein.backends.tiled.merging import Merger, best_of, merge_all
 from lazyein.formula.accumulator import Accumulator
-from lazyein.formula.expr import Apply, Array, Call, Number, Read, volume
+from lazyein.formula.expr import Array, Number, Read, volume
 from lazyein.formula.ops import OPS
 from lazyein.formula.walk import postorder
 
@@ -65,16 +65,11 @@ def _compiled(kernel: Kernel, target: Target, dense_axes: tuple[int | None, ...]
 def _check_fusable(nest: Nest, device: torch.device) -> None:
     if device.type != "cpu":
         raise Refusal(f"the inputs are on {device}")
-    nodes = list(postorder(nest.outputs))
-    if len(nodes) > MAX_NODES:
-        raise Refusal(f"the formula has more than {MAX_NODES} operations")
-    for node in nodes:
-        if isinstance(node, Call):
-            raise Refusal(f"{node.function.name} has no fused form")
-        if node.dtype not in DTYPES:
-            raise Refusal(f"kernels do not compute in {node.dtype}")
-        if isinstance(node, Apply) and node.op not in (*PRIMITIVES, "cast") and OPS[node.op].expand is None:
-            raise Refusal(f"{node.op} has no fused form")
+    require_fused_form(nest, MAX_NODES, DTYPES, _has_spelling)
+
+
+def _has_spelling(op: str) -> bool:
+    return op in PRIMITIVES or op == "cast" or OPS[op].expand is not None
 
 
 class Fused:

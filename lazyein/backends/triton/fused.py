@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyein.backends.nest import Nest, Refusal
+from lazyein.backends.nest import Nest, Refusal, require_fused_form
 from lazyein.backends.template import Template, generalise
 from lazyein.backends.tiled.grid import live_fraction
 from lazyein.backends.triton import autotune, compilation, timing
@@ -19,7 +19,7 @@ from lazyein.backends.triton.kernel import Stage, Variant, make_sink, schedule_o
 from lazyein.backends.triton.primitives import has_spelling
 from lazyein.backends.triton.scatter import limb_bits
 from lazyein.backends.triton.tiling import Tiles, alternatives, choose_tiles, interpreted_tiles
-from lazyein.formula.expr import INDEX_TYPE, Apply, Call, volume
+from lazyein.formula.expr import INDEX_TYPE, volume
 from lazyein.formula.ranges import within
 from lazyein.formula.walk import postorder, sources
 
@@ -44,16 +44,7 @@ _failures: dict[Template, str] = {}
 
 
 def _check_fusable(nest: Nest) -> None:
-    nodes = list(postorder(nest.outputs))
-    if len(nodes) > MAX_NODES:
-        raise Refusal(f"the formula has more than {MAX_NODES} operations")
-    for node in nodes:
-        if isinstance(node, Call):
-            raise Refusal(f"{node.function.name} has no fused form")
-        if node.dtype not in TYPE_NAMES:
-            raise Refusal(f"kernels do not compute in {node.dtype}")
-        if isinstance(node, Apply) and not has_spelling(node.op):
-            raise Refusal(f"{node.op} has no fused form")
+    require_fused_form(nest, MAX_NODES, TYPE_NAMES, has_spelling)
     if nest.topk is not None and nest.topk.rank.size > MAX_TOP_K:
         raise Refusal(f"kernels find at most the top {MAX_TOP_K}")
     if nest.scatter is not None and not (nest.scatter.dtype.is_floating_point and limb_bits(nest)):
