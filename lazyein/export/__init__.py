@@ -1,0 +1,5 @@
+"""Leaving Python as a standard graph."""
+
+from lazyein.export.scalars import SymToTensorPass
+
+__all__ = ["SymToTensorPass"]
