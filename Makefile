@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+EXECUTORCH_VENV ?= .venv-executorch
 # Options for the benchmark, such as: make bench BENCH="--data path/to/data --only Products"
 BENCH ?=
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint bench executorch gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/python -m lazyein
@@ -21,6 +22,9 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(BENCH)
 
+executorch: $(EXECUTORCH_VENV)/.ready
+	$(EXECUTORCH_VENV)/bin/pytest -q tests/executorch
+
 # Installs nothing: it runs in the Python that already has a CUDA build of torch.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu
@@ -32,4 +36,10 @@ $(VENV)/.base: pyproject.toml
 
 $(VENV)/.%: $(VENV)/.base
 	$(BIN)/pip install -q -e '.[$*]'
+	touch $@
+
+# ExecuTorch pins torch and many other packages, so it has an environment to itself.
+$(EXECUTORCH_VENV)/.ready: pyproject.toml
+	test -x $(EXECUTORCH_VENV)/bin/pip || $(PYTHON) -m venv $(EXECUTORCH_VENV)
+	$(EXECUTORCH_VENV)/bin/pip install -q torch==2.13.0 executorch==1.4.1 pytest pytest-timeout -e .
 	touch $@
