@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyein._options import current_options, options
+from lazyein._html import card
+from lazyein._options import current_options, format_bytes, options
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Array, is_inexact
 from lazyein.lazy.columns import entry_by_products
@@ -216,6 +217,10 @@ class LazyTensor(Node):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def _repr_html_(self) -> str:
+        dtype, size = str(self.dtype).removeprefix("torch."), format_bytes(self.numel() * self.dtype.itemsize)
+        return card("Lazy tensor", [str(tuple(self.shape)), dtype, str(self.device), f"{size} if stored"], self._tree())
 
     # Evaluation
 

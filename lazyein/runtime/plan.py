@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from dataclasses import dataclass, field
 
+from lazyein._html import Code, card
 from lazyein._options import format_bytes
 from lazyein.backends.nest import Executable
 from lazyein.formula.checks import Fault
@@ -43,15 +44,18 @@ class Step:
         """Whether it runs as that backend would run it. Hoisted work need not."""
         return self.strategy == ("fused" if backend in ("llvm", "triton") else backend)
 
-    def __str__(self) -> str:
+    def _assignments(self) -> str:
+        """What it computes, one value a line."""
+
         def name(source: Source) -> str:
             return f"t{self._inputs[source.slot]}"
 
-        lines = [f"{self.strategy}: {self._executable.summary}", f"  because {self.reason}"]
-        for slot, number in self._targets:
-            output = self._program[number]
-            lines.append(f"  t{slot} {output.shape} = {describe(output, name)}")
-        return "\n".join(lines)
+        outputs = ((slot, self._program[number]) for slot, number in self._targets)
+        return "\n".join(f"t{slot} {output.shape} = {describe(output, name)}" for slot, output in outputs)
+
+    def __str__(self) -> str:
+        details = textwrap.indent(f"because {self.reason}\n{self._assignments()}", "  ")
+        return f"{self.strategy}: {self._executable.summary}\n{details}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,7 +77,17 @@ class Plan:
         """The arithmetic operations of all steps, counting a function such as exp as one."""
         return sum(step.flops for step in self.steps)
 
+    def _totals(self) -> list[str]:
+        return [f"{self.flops:.3g} operations", f"at most {format_bytes(self.peak_bytes)} of memory"]
+
     def __repr__(self) -> str:
         steps = [f"{number}. {textwrap.indent(str(step), ' ').lstrip()}" for number, step in enumerate(self.steps, 1)]
-        totals = f"{self.flops:.3g} operations, at most {format_bytes(self.peak_bytes)} of memory"
-        return "\n".join([*([self._tree, ""] if self._tree else []), *steps, "", totals])
+        return "\n".join([*([self._tree, ""] if self._tree else []), *steps, "", ", ".join(self._totals())])
+
+    def _repr_html_(self) -> str:
+        columns = ("Step", "Strategy", "Computes", "How", "Why")
+        rows = [
+            (str(number), step.strategy, Code(step._assignments()), step._executable.summary, step.reason)
+            for number, step in enumerate(self.steps, 1)
+        ]
+        return card("Plan", self._totals(), self._tree, columns=columns, rows=rows)
