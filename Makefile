@@ -5,7 +5,7 @@ EXECUTORCH_VENV ?= .venv-executorch
 # Options for the benchmark, such as: make bench BENCH="--data path/to/data --only Products"
 BENCH ?=
 
-.PHONY: demo test lint bench executorch gpu-check
+.PHONY: demo test lint bench notebooks executorch gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/python -m lazyein
@@ -21,6 +21,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(BENCH)
+
+# Stores fresh outputs in the notebooks.
+notebooks: $(VENV)/.dev
+	$(BIN)/python tools/run_notebooks.py notebooks/*.ipynb
 
 executorch: $(EXECUTORCH_VENV)/.ready
 	$(EXECUTORCH_VENV)/bin/pytest -q tests/executorch

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 _LINE = "1px solid rgba(128,128,128,0.4)"
 _CELL = f"text-align:left;vertical-align:top;padding:0.4em 0.8em;border:none;border-bottom:{_LINE}"
-_CODE = "margin:0;padding:0;color:inherit;background:none;white-space:pre-wrap;overflow-wrap:anywhere"
+_CODE = "margin:0;padding:0;font-family:monospace;color:inherit;background:none;white-space:pre-wrap"
 
 
 class Code(NamedTuple):

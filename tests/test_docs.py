@@ -1,24 +1,46 @@
 """The code in the README, the docs and the notebooks runs, and so does the demo."""
 
-import json
 import re
+import textwrap
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 
 import lazyein.__main__ as demo
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+# Run after a notebook's last cell, so that its story stays true.
+CLAIMS = {
+    "tour": """
+        assert (T @ solution - b).norm() < 2e-4 * b.norm()
+        assert torch.cdist(cloud, target).amin(1).median() < 0.02
+    """,
+    "transport-and-neighbours": """
+        dense = torch.exp((f[:, None] + g - torch.cdist(x.double(), y.double()) ** 2) / epsilon) / n**2
+        assert (dense.sum(0) - 1 / n).abs().sum() + (dense.sum(1) - 1 / n).abs().sum() < 0.02
+        assert (guesses == labels).float().mean() > 0.98
+    """,
+    "structured-model": """
+        before, halfway, after = (F.mse_loss(signal, clean) for signal in stages.values())
+        assert after < halfway / 3 < before / 9
+    """,
+}
 
 
 def code_of(path):
-    text = path.read_text()
-    if path.suffix == ".ipynb":
-        return ["".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
-    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    return re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL)
 
 
-PAGES = [path for pattern in ("README.md", "docs/*.md", "notebooks/*.ipynb") for path in sorted(ROOT.glob(pattern))]
+def outputs_of(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", ())]
+
+
+def shows_a_plot(notebook):
+    return any("image/png" in output.get("data", ()) for output in outputs_of(notebook))
 
 
 @pytest.mark.parametrize("path", [path for path in PAGES if code_of(path)], ids=lambda path: path.name)
@@ -28,6 +50,24 @@ def test_examples_run(path, tmp_path, monkeypatch):
     for code in code_of(path):
         exec(compile(code, path.name, "exec"), names)
     assert names["le"].__name__ == "lazyein"
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_notebook_runs_and_plots(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    notebook = nbformat.read(path, as_version=4)
+    notebook.cells.append(nbformat.v4.new_code_cell(textwrap.dedent(CLAIMS.get(path.stem, ""))))
+    assert shows_a_plot(nbclient.execute(notebook, cwd=tmp_path, kernel_name="python3"))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_notebook_is_stored_with_its_plots_and_no_warnings(path):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    assert shows_a_plot(notebook)
+    assert not [output for output in outputs_of(notebook) if output.get("name") == "stderr" or "traceback" in output]
 
 
 def test_demo_reports_a_fused_and_accurate_product(capsys, monkeypatch):
