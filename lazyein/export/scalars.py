@@ -76,12 +76,12 @@ class _Rewriter:
 
     def rewrite(self, user: Node) -> None:
         name, slots = _name(user), _slots(user)
-        tensors = [node for node in _nodes_in(slots) if not _is_number(node)]
-        operands = [_value(leaf) for slot in slots if not slot.is_output for leaf in tree_leaves(slot.content)]
-        operands = [operand for operand in operands if operand is not None]
+        contents = map_arg([slot.content for slot in slots if not slot.is_output], _value)
+        operands = [operand for operand in tree_leaves(contents) if operand is not None]
+        tensors = [operand for operand in operands if isinstance(operand, Tensor)]
         common = _common_dtype(user, operands)
         # Only arithmetic and copies take a CPU number beside tensors of any device.
-        device = _value(tensors[0]).device if tensors and name not in _ARITHMETIC | _COPIES else _CPU
+        device = tensors[0].device if tensors and name not in _ARITHMETIC | _COPIES else _CPU
 
         def promotes(number: Node) -> bool:
             return name not in _COPIES and _common_dtype(user, [*operands, _probe(_widest(number), 0)]) != common
@@ -90,7 +90,7 @@ class _Rewriter:
         needs_axis = (
             name in _ARITHMETIC
             and common in (torch.float16, torch.bfloat16)
-            and all(_value(tensor).ndim == 0 for tensor in tensors)
+            and all(tensor.ndim == 0 for tensor in tensors)
             and any(promotes(node) for node in _nodes_in(slots) if _is_number(node))
         )
 

@@ -158,6 +158,12 @@ def test_numbers_in_lists_are_converted():
     same(converted(index)(matrix, 3), matrix[:, 3])
 
 
+def test_list_may_come_whole_from_one_node():
+    x, indices = torch.arange(4), [torch.tensor([1, 3])]
+    module = built(lambda x, indices, n: (aten.index_put.default, (x, indices, n), {}), x, indices, 1)
+    same(converted(module)(x, indices, 7), torch.tensor([0, 7, 2, 7]))
+
+
 def test_out_argument_takes_no_part_in_promotion():
     x, out = torch.arange(5), torch.empty(5, dtype=torch.float64)
     module = built(lambda x, n, out: (aten.mul.out, (x, n), {"out": out}), x, 1.0, out)
