@@ -12,11 +12,14 @@ from torch import Tensor
 
 from lazyein.formula.expr import TRUE, Apply, Call, Const, Expr, Program, Reduce, Scatter, TopK, Var
 from lazyein.formula.masks import support
+from lazyein.formula.ops import OPS
 from lazyein.formula.reductions import start_of
 from lazyein.formula.walk import operations, postorder
 
 # The longest inner loop that a kernel specialises on. 64 lanes of this many float32 features fill a quarter of an L2.
 INNER_LIMIT = 1024
+# Recomputing a value that costs no more than this is as cheap as storing and loading it.
+CHEAP = 3
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Nest:
     If it `reduces`, each body is a reduction over `row`; otherwise `row` is an axis. Any other axis of an output is
     either `outer`, a batch around the pair, or a channel: a short loop inside it, such as the columns of a product.
     `lane` and `row` have size 1 where there is no such loop.
+
+    A backend that visits each pair once adds `mirrors`: the term of each output's sum, with lane and row exchanged.
     """
 
     outputs: Program
@@ -33,6 +38,29 @@ class Nest:
     row: Var
     outer: tuple[Var, ...]
     reduces: bool
+    mirrors: tuple[Expr, ...] = ()
+
+    @property
+    def formulas(self) -> tuple[Expr, ...]:
+        return *self.outputs, *self.mirrors
+
+    @cached_property
+    def is_square_sum(self) -> bool:
+        """Whether its outputs are plain floating-point sums, over as many rows as there are lanes."""
+        if not (self.reduces and self.lane.size == self.row.size > 1):
+            return False
+        sums = {output.body for output in self.outputs}
+        is_plain = all(node.label == "sum" and node.dtype.is_floating_point for node in sums)
+        return is_plain and all(node in sums for node in postorder(self.outputs) if self.row in node.binds)
+
+    def is_worth_sharing(self, node: Expr) -> bool:
+        """Whether the node is work on a pair, and not so slight that a second use would rather repeat than load it."""
+        if self.lane not in node.free or self.row not in node.free or node.index_only:
+            return False
+        own = set(node.free)
+        parts = [part for part in postorder([node], lambda part: own <= set(part.free)) if own <= set(part.free)]
+        costs = (OPS[part.op].cost if isinstance(part, Apply) else CHEAP + 1 for part in parts)
+        return sum(costs) > CHEAP
 
     @property
     def scatter(self) -> Scatter | None:

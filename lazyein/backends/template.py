@@ -51,7 +51,7 @@ def generalise(nest: Nest) -> tuple[Template, Arguments]:
     first_lane, last_lane, first_row, last_row = BLOCK_ENDS
     channels = {var: (0, var.size - 1) for var in nest.mask.free if var not in nest.outer}
     is_live = may_hold(nest.mask, {**channels, nest.lane: (first_lane, last_lane), nest.row: (first_row, last_row)})
-    nodes = list(postorder([*nest.outputs, is_live]))
+    nodes = list(postorder([*nest.formulas, is_live]))
     loops = (nest.lane, nest.row, *nest.outer)
     long = dict.fromkeys((*loops, *(var for node in nodes for var in node.binds if var.size > INNER_LIMIT)))
     long.pop(nest.topk.rank if nest.topk is not None else None, None)  # type: ignore[arg-type]
@@ -74,10 +74,11 @@ def generalise(nest: Nest) -> tuple[Template, Arguments]:
         label = (Var.UNSIZED,) * len(node.shape) if isinstance(node, Scatter) else node.label
         return node.make(label, node.args, tuple(renamed.get(var, var) for var in node.binds), node.dtype)
 
-    *outputs, is_live = rewrite([*nest.outputs, is_live], general)
+    *formulas, is_live = rewrite([*nest.formulas, is_live], general)
+    outputs, mirrors = tuple(formulas[: len(nest.outputs)]), tuple(formulas[len(nest.outputs) :])
     lane, row, *outer = (renamed[var] for var in loops)
     extents = tuple(zip(renamed.values(), parameters, strict=False))
-    general_nest = Nest(tuple(outputs), lane, row, tuple(outer), nest.reduces)
+    general_nest = Nest(outputs, lane, row, tuple(outer), nest.reduces, mirrors)
     template = Template(general_nest, is_live, extents, tuple(parameters), tuple(inputs.values()))
     return template, Arguments(tuple(values), tuple(source.slot for source in inputs))
 

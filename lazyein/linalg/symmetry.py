@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from lazyein.errors import ConvergenceError
-from lazyein.formula.expr import Apply, Array, Expr, Var
-from lazyein.formula.walk import body_at, postorder
+from lazyein.formula.expr import Array, Var
+from lazyein.formula.symmetry import Forms
+from lazyein.formula.walk import body_at
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.diag import DiagLazyTensor
@@ -37,10 +37,6 @@ PROBES = 4
 # The side of a tile that stays in the cache while it is compared with its transposed partner.
 TILE = 256
 
-_COMMUTATIVE = frozenset({"add", "mul", "eq", "ne", "maximum", "minimum", "hypot", "bitwise_and", "bitwise_or"})
-_EVEN = frozenset({"square", "abs", "cos", "cosh"})
-_ODD = frozenset({"sin", "tan", "sinh", "tanh", "asin", "atan", "asinh", "atanh", "erf", "sign"})
-
 
 def is_provably_symmetric(A: LazyTensor) -> bool:
     """Whether `A` equals its transpose whatever its tensors hold."""
@@ -65,32 +61,7 @@ def is_provably_symmetric(A: LazyTensor) -> bool:
 @lru_cache(maxsize=256)
 def _equals_transpose(array: Array) -> bool:
     *batch, row, col = (Var("symmetry", place, size) for place, size in enumerate(array.shape))
-    entry, mirrored = body_at(array, *batch, row, col), body_at(array, *batch, col, row)
-    numbers: dict[Hashable, int] = {}
-    forms: dict[Expr, tuple[int, int]] = {}
-    for node in postorder([entry, mirrored]):
-        sign, key = _normal_form(node, [forms[arg] for arg in node.args])
-        forms[node] = sign, key if isinstance(key, int) else numbers.setdefault(key, len(numbers))
-    return forms[entry] == forms[mirrored]
-
-
-def _normal_form(node: Expr, args: list[tuple[int, int]]) -> tuple[int, Hashable]:
-    """A sign and a key, from those of the children. Nodes with one key are equal up to their signs."""
-    op = node.op if isinstance(node, Apply) else None
-    signs, keys = [sign for sign, _ in args], [key for _, key in args]
-    if node.dtype.is_signed and all(arg.dtype.is_signed for arg in node.args):
-        if op == "neg":
-            return -signs[0], keys[0]
-        if op in ("add", "sub") and keys[0] != keys[1]:  # a − b = −(b − a)
-            (first, sign), (second, other) = sorted([(keys[0], signs[0]), (keys[1], signs[1] * (-1) ** (op == "sub"))])
-            return sign, ("add", first, sign * other, second)
-        if op in ("mul", "div"):
-            return signs[0] * signs[1], (op, *(sorted(keys) if op == "mul" else keys))
-        if op in _EVEN or (op == "pow" and getattr(node.args[1], "value", 1) % 2 == 0):
-            return 1, (op, keys[0], *args[1:])
-        if op in _ODD or op == "cast" or node.label == "sum":
-            return signs[0], (node.label, node.binds, node.dtype, keys[0])
-    return 1, (type(node).__name__, node.label, node.binds, node.dtype, *(sorted(args) if op in _COMMUTATIVE else args))
+    return Forms(finite=True).ratio(body_at(array, *batch, row, col), body_at(array, *batch, col, row)) == 1
 
 
 def is_symmetric_to_rounding(matrix: Tensor, tol: float | None = None) -> bool:

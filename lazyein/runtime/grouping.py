@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from graphlib import TopologicalSorter
+from typing import cast
 
 from lazyein.backends.nest import Nest
 from lazyein.formula.accumulator import Accumulator
 from lazyein.formula.expr import Apply, Array, Expr, Reduce
+from lazyein.formula.symmetry import reusing
 from lazyein.formula.walk import postorder, sources
 from lazyein.runtime.jobs import Job
 
@@ -47,6 +49,16 @@ def _pairwise_work(nest: Nest) -> set[Expr]:
     return {node for node in nodes if nest.row in (*node.free, *node.binds) and node.label != "cast"}
 
 
+def _in_terms_of(nest: Nest, groups: Sequence[Group]) -> Nest:
+    """The nest, with the groups' own nodes for what they provably compute too, such as (b − a)² for their (a − b)²."""
+    if not (groups and nest.is_square_sum):
+        return nest
+    known = postorder(job.nest.outputs[0] for group in groups for job in group.jobs)
+    (output,) = nest.outputs
+    terms = reusing(output.body.args, known, nest.is_worth_sharing)
+    return replace(nest, outputs=(cast(Array, output.with_args([output.body.with_args(terms)])),))
+
+
 def _loops(job: Job) -> object:
     return job.nest.lane, job.nest.row, job.nest.outer, job.nest.reduces
 
@@ -57,7 +69,9 @@ def group_jobs(jobs: Sequence[Job]) -> list[Group]:
     by_slot: dict[int, Group] = {}
     for job in jobs:
         needs = [by_slot[source.slot] for source in sources(job.nest.outputs) if source.slot in by_slot]
-        group, alike = Group(job), by_loops.setdefault(_loops(job), [])
+        alike = by_loops.setdefault(_loops(job), [])
+        job.nest = _in_terms_of(job.nest, alike)
+        group = Group(job)
         partner = next((g for g in alike if not g.work.isdisjoint(group.work) and not g.is_upstream_of(needs)), None)
         if partner is None:
             alike.append(group)

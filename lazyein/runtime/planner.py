@@ -29,7 +29,7 @@ from lazyein.runtime.plan import Plan, Step
 
 # A machine that only runs GPU kernels needs no llvmlite.
 if HAS_LLVM := find_spec("llvmlite") is not None:
-    from lazyein.backends.llvm.fused import Fused
+    from lazyein.backends.llvm.mirrored import fastest_kernel
 
 # A compile is charged as if spread over this many runs. A fixed figure keeps plans repeatable: a Gaussian product is
 # then fused from about 150 × 150, and hoisted work, where a kernel gains less, only when it is large.
@@ -64,7 +64,7 @@ def _kernel(name: str, nest: Nest, context: Context, room: int, is_forced: bool)
         return FusedOrTiled(nest, context.device, room, is_forced, on_failure=make_plan.cache_clear)
     if not HAS_LLVM:
         raise Refusal("llvmlite is not installed")
-    return Fused(nest, context.device, room, context.threads)
+    return fastest_kernel(nest, context.device, room, context.threads)
 
 
 @lru_cache(maxsize=512)

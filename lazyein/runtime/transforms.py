@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from lazyein.formula.derivatives import pullback, pushforward
 from lazyein.formula.expr import Array, Expr, Program, Read, Scatter, Source, Var
+from lazyein.formula.sides import join_sides
 from lazyein.formula.walk import compact, replace, rewrite, sources
 
 
@@ -31,7 +32,7 @@ def backward_program(
     first = len(wanted) + len(peaks_of(program))
     cotangents = [Source(first + n, out.shape, out.dtype) if given[n] else None for n, out in enumerate(program)]
     slots = {slot for slot, is_wanted in enumerate(wanted) if is_wanted}
-    terms = pullback(reading_peaks(program, len(wanted)), cotangents, slots)
+    terms = join_sides(pullback(reading_peaks(program, len(wanted)), cotangents, slots))
     return *compact([term for _, term in terms]), tuple(slot for slot, _ in terms)
 
 

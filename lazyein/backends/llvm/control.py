@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
+from llvmlite import ir
 
 from lazyein.backends.llvm.vector import Builder, Vec, where
 
@@ -28,6 +29,10 @@ class Variable:
 
 def index(builder: Builder, value: Vec | int) -> Vec:
     return value if isinstance(value, Vec) else builder.const(value, torch.int64)
+
+
+def counting_from(first: Vec, lanes: int) -> Vec:
+    return first + Vec(first.builder, ir.VectorType(first.value.type, lanes)(list(range(lanes))), first.dtype)
 
 
 def smaller(a: Vec, b: Vec | int) -> Vec:

@@ -242,13 +242,18 @@ class Emitter:
                 total.set(self._step(node, total.get(), {**point, node.var: place}))
         return [total.get() for total in totals]
 
+    def factors(self, term: Expr, point: Point) -> list[Vec]:
+        """The two factors of a term of a sum, if it is a product still to be computed. Otherwise its value alone."""
+        is_product = term.label in ("mul", "square") and not self._is_stored(term)
+        return [self.value(part, point) for part in ((term.args[0], term.args[-1]) if is_product else (term,))]
+
     def _step(self, node: Reduce, total: Vec | None, point: Point) -> Vec:
-        """One more term. This is the only place where a product and a sum are fused, so results repeat exactly."""
+        """One more term. A product is fused with a sum only in a reduction, so results repeat exactly."""
         body = node.body
         if total is None:
             return self.value(body, point)
-        if node.kind == "sum" and body.label in ("mul", "square") and not self._is_stored(body):
-            return fma(self.value(body.args[0], point), self.value(body.args[-1], point), total)
+        if node.kind == "sum" and len(factors := self.factors(body, point)) == 2:
+            return fma(factors[0], factors[1], total)
         return self._formula_of(REDUCTIONS[node.kind].merge, [total, self.value(body, point)])
 
 

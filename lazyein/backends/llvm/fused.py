@@ -95,10 +95,9 @@ class Fused:
             self._accumulator = Accumulator([output for output in nest.outputs if isinstance(output, Array)])
             self._shapes = [field.shape for field in self._accumulator.fields]
         self._dtypes = [dtype for _, dtype in self._kernel.sink.results]
-        self._divide_work(budget)
-        self.seconds = LAUNCH_SECONDS * (1 + self._parts // 2) + self._work / self._threads
         self.compile_seconds = compile_seconds(nest)
         self.flops = round(nest.operations * fraction)
+        self._divide_work(budget)
         self.summary = f"an LLVM kernel of {lanes} lanes, on {self._threads} thread{'s' * (self._threads > 1)}"
         if fraction < 1:
             self.summary += f"; the mask skips {1 - fraction:.0%}"
@@ -137,11 +136,16 @@ class Fused:
         )
         if nest.scatter is not None:
             self.workspace += results
+        self.seconds = LAUNCH_SECONDS * (1 + self._parts // 2) + self._work / self._threads
+
+    def _launches(self) -> Sequence[range]:
+        """The items of each launch."""
+        return in_pieces(range(self._items), self._launch_items)
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         inputs = [_in_memory(tensors[slot]) for slot in self._slots]
         worker, code = _compiled(self._kernel, self._target, tuple(map(_dense_axis, inputs)))  # `code` must stay alive
-        allocate = torch.zeros if self._nest.scatter is not None else torch.empty
+        allocate = torch.zeros if self._nest.scatter is not None or self._nest.mirrors else torch.empty
         leading = (self._parts,) if self._parts > 1 else ()
         parts = [allocate((*leading, *s), dtype=t, device=CPU) for s, t in zip(self._shapes, self._dtypes, strict=True)]
         scratch = torch.empty(self._threads * self._kernel.schedule.scratch_bytes, dtype=torch.uint8, device=CPU)
@@ -150,8 +154,8 @@ class Fused:
             words.extend((tensor.data_ptr(), *tensor.stride()))
         for part in parts:
             words.extend((part.data_ptr(), *(() if leading else (0,)), *part.stride()))
-        for first in tracked(range(0, self._items, self._launch_items)):
-            words[Header.NEXT_ITEM], words[Header.END_ITEM] = first, min(first + self._launch_items, self._items)
+        for items in tracked(self._launches()):
+            words[Header.NEXT_ITEM], words[Header.END_ITEM] = items.start, items.stop
             words[Header.NEXT_SCRATCH] = scratch.data_ptr()
             run_on_threads(worker, words.buffer_info()[0], self._threads)
         del code
@@ -177,6 +181,10 @@ class Fused:
         ranks = [len(source.shape) for source in self._kernel.template.inputs]
         kernel = Kernel(self._kernel.template, self._kernel.schedule.lanes)
         return str(kernel.module(self._target, [rank - 1 if rank else None for rank in ranks]))
+
+
+def in_pieces(items: range, size: int) -> list[range]:
+    return [items[first : first + size] for first in range(0, len(items), size)]
 
 
 def _bytes_swept(nest: Nest) -> int:

@@ -4,6 +4,8 @@ Its work is a list of items, each one vector of lanes over one chunk of rows at 
 runs `worker`, which claims items from a shared counter. All arguments are 64-bit words in one array: the `Header`,
 the template's parameters, then each tensor's address and strides. An output has one more stride, which comes first:
 from one chunk's part, or one task's, to the next.
+
+For a nest with mirrors, an item is instead one square tile on or above the diagonal: see `_tile_of`.
 """
 
 from __future__ import annotations
@@ -16,7 +18,8 @@ from itertools import count
 import torch
 from llvmlite import ir
 
-from lazyein.backends.llvm.control import Variable, divide, index, loop_range, loop_while, smaller
+from lazyein.backends.llvm.both_ways import AccumulateBothWays
+from lazyein.backends.llvm.control import Variable, counting_from, divide, index, loop_range, loop_while, smaller
 from lazyein.backends.llvm.emitter import Emitter, Point
 from lazyein.backends.llvm.memory import POINTER, Memory, Strided
 from lazyein.backends.llvm.schedule import TILE, Schedule
@@ -24,6 +27,7 @@ from lazyein.backends.llvm.sinks import Accumulate, Add, Sink, Store
 from lazyein.backends.llvm.target import Target
 from lazyein.backends.llvm.topk import Select
 from lazyein.backends.llvm.vector import Builder, Vec, where
+from lazyein.backends.nest import Nest
 from lazyein.backends.template import BLOCK_ENDS, Template
 from lazyein.formula.expr import TRUE
 
@@ -43,22 +47,23 @@ class Header(IntEnum):
     COPIES = 6  # of a scatter's result. Tasks that run at the same time use different ones.
 
 
+def _sink_for(nest: Nest) -> Sink:
+    if nest.scatter is not None:
+        return Add(nest)
+    if nest.topk is not None:
+        return Select(nest)
+    if nest.mirrors:
+        return AccumulateBothWays(nest)
+    return Accumulate(nest) if nest.reduces else Store(nest)
+
+
 class Kernel:
     """The plan of a kernel, from which modules are built."""
 
     def __init__(self, template: Template, lanes: int) -> None:
         self.template, nest = template, template.nest
-        kind = (
-            Add
-            if nest.scatter is not None
-            else Select
-            if nest.topk is not None
-            else Accumulate
-            if nest.reduces
-            else Store
-        )
-        self.sink: Sink = kind(nest)
-        self.schedule = Schedule(nest, self.sink.roots, lanes)
+        self.sink = _sink_for(nest)
+        self.schedule = Schedule(nest, self.sink.roots, lanes, self.sink.grouped)
         self.sink.reserve(self.schedule)
 
     def module(self, target: Target, dense_axes: Sequence[int | None]) -> ir.Module:
@@ -103,29 +108,46 @@ class Kernel:
         ]
         emit = Emitter(builder, self.schedule, scratch, inputs, symbols, extents)
 
-        number, vector = divide(number, divide(extents[nest.lane] + (lanes - 1), index(builder, lanes))[0])
-        number, chunk = divide(number, reader.header(Header.CHUNKS))
+        chunk_rows, chunks = reader.header(Header.CHUNK_ROWS), reader.header(Header.CHUNKS)
+        if not nest.mirrors:
+            number, vector = divide(number, divide(extents[nest.lane] + (lanes - 1), index(builder, lanes))[0])
+            number, chunk = divide(number, chunks)
         point = {}
         for var in reversed(nest.outer):
             number, point[var] = divide(number, extents[var])
-        emit.first_lane = vector * lanes
-        every_lane = emit.first_lane + Vec(builder, ir.VectorType(_WORD, lanes)(list(range(lanes))), torch.int64)
-        emit.live_lanes = every_lane < extents[nest.lane]
-        point[nest.lane] = smaller(every_lane, extents[nest.lane] - 1)
+        if nest.mirrors:
+            lane_chunk, chunk = _tile_of(number, chunks)
         part = copy if nest.scatter is not None else chunk
         outputs = [reader.output(dtype, len(axes), part) for axes, dtype in self.sink.results]
 
+        def rows_of(chunk: Vec) -> tuple[Vec, Vec]:
+            return chunk * chunk_rows, smaller((chunk + 1) * chunk_rows, extents[nest.row])
+
+        start, stop = rows_of(chunk)
+        if nest.mirrors:
+            with loop_range(builder, *rows_of(lane_chunk), lanes) as first, emit.scope():
+                self._sweep(emit, point, first, where(start < first, first, start), stop, outputs)
+        else:
+            self._sweep(emit, point, vector * lanes, start, stop, outputs)
+        builder.ret_void()
+
+    def _sweep(
+        self, emit: Emitter, batch: Point, first_lane: Vec, start: Vec, stop: Vec, outputs: Sequence[Strided]
+    ) -> None:
+        """One vector of lanes, over a range of rows."""
+        lane, lanes = self.template.nest.lane, self.schedule.lanes
+        every_lane = counting_from(first_lane, lanes)
+        end = emit.range_of(lane)[1]
+        emit.first_lane, emit.live_lanes = first_lane, every_lane < end
+        point = {**batch, lane: smaller(every_lane, end - 1)}
         for node in self.schedule.prologue:
             emit.stage(node, point)
         self.sink.begin(emit, point)
-        start = chunk * reader.header(Header.CHUNK_ROWS)
-        stop = smaller(start + reader.header(Header.CHUNK_ROWS), extents[nest.row])
         with self._blocks(emit, point, start, stop) as emit.rows:
             for node in self.schedule.block:
                 emit.stage(node, point)
             self.sink.block(emit, point, outputs)
         self.sink.end(emit, point, outputs)
-        builder.ret_void()
 
     @contextmanager
     def _blocks(self, emit: Emitter, point: Point, start: Vec, stop: Vec) -> Iterator[tuple[Vec, Vec]]:
@@ -157,6 +179,17 @@ class Kernel:
                     end.set(end.get() - MASK_STEP)
                 place.set(end.get())
                 yield first, end.get()
+
+
+def _tile_of(number: Vec, count: Vec) -> tuple[Vec, Vec]:
+    """The chunks (a, b) of a tile, with a ≤ b, out of `count`.
+
+    Tiles come in rounds of `count // 2 + 1` numbers. Round r has those with a + b = r modulo `count`, so no two of
+    them share a chunk, and they can add to the result at the same time.
+    """
+    turn, step = divide(number, (count >> 1) + 1)
+    a, b = divide((turn >> 1) + count - step, count)[1], divide(((turn + 1) >> 1) + step, count)[1]
+    return smaller(a, b), where(a < b, b, a)
 
 
 def _start(function: ir.Function, target: Target) -> Builder:

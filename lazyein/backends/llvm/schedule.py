@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 
 from lazyein.backends.llvm.target import Target
-from lazyein.backends.nest import INNER_LIMIT, Nest
+from lazyein.backends.nest import CHEAP, INNER_LIMIT, Nest
 from lazyein.backends.template import Symbol
 from lazyein.formula.expr import INDEX_TYPE, Apply, Const, Expr, Read, Reduce, Var
 from lazyein.formula.ops import OPS
@@ -30,13 +30,13 @@ TILE = 6
 # Rows in a block: a multiple of TILE. A block's buffers should stay in the L1 or L2 cache.
 MAX_ROWS = 96
 BLOCK_BYTES_PER_LANE = 1536
-# Recomputing a value that costs no more than this is as cheap as storing and loading it.
-CHEAP = 3
 # A tiled loop's body must be this cheap, or its temporaries would push the accumulators out of the registers.
 MAX_TILED_COST = 8
 # A processor overlaps short dependent chains better than long ones. Cutting them here gained 10 to 15% on Zen 5.
 LONG_CHAIN = 10
 ALIGNMENT = 64
+# The most rows that a sink takes at once: the float32 lanes of the widest register.
+ROW_GROUP = 16
 
 
 def lanes_for(nest: Nest, target: Target) -> int:
@@ -55,24 +55,35 @@ class Buffer(NamedTuple):
 class Schedule:
     """The stages that `roots` need. A root is used once for each value of its own row and channels.
 
+    The `grouped` roots are written out for a whole group of rows, which may run past the block's end. They must be
+    short, and whatever they take from a row must come from a buffer, which has room for that.
+
     Attributes:
         prologue: The stages that run once for each vector of lanes, in order.
         block: Those that run for each block of rows.
     """
 
-    def __init__(self, nest: Nest, roots: Sequence[Expr], lanes: int) -> None:
+    def __init__(self, nest: Nest, roots: Sequence[Expr], lanes: int, grouped: Sequence[Expr] = ()) -> None:
         self.nest, self.lanes = nest, lanes
-        nodes = list(postorder(roots))
+        nodes = list(postorder([*roots, *grouped]))
         self._per_block: set[Expr] = set()
         for node in nodes:
             is_state = isinstance(node, Symbol) and node.label[0] == "state"
             if node is nest.row or nest.row in node.binds or is_state or not self._per_block.isdisjoint(node.args):
                 self._per_block.add(node)
-        self.staged = self._choose_stages(roots, nodes)
+        self.staged = self._choose_stages([*roots, *grouped], nodes)
+        for root in grouped:
+            inline = self._inline(root)
+            reads = [node for node in inline if isinstance(node, Read) and nest.row in node.free]
+            self.staged.update([root] if _is_long(inline) else reads)
         self.prologue = [node for node in nodes if node in self.staged and node not in self._per_block]
         self.block = [node for node in nodes if node in self.staged and node in self._per_block]
-        row_bytes = sum(self._bytes(node, rows=1) for node in self.block if nest.row in node.free)
+        row_bytes = sum(self.bytes_of(node, rows=1) for node in self.block if nest.row in node.free)
         self.rows = max(TILE, min(MAX_ROWS, BLOCK_BYTES_PER_LANE * lanes // max(row_bytes, 1) // TILE * TILE))
+        capacity = self.rows
+        if grouped:
+            self.rows = self.rows - self.rows % math.lcm(TILE, ROW_GROUP) or self.rows
+            capacity = self.rows + -self.rows % ROW_GROUP
         self.scratch_bytes = 0
         self.buffers: dict[Expr, Buffer] = {}
         for node in (
@@ -80,7 +91,7 @@ class Schedule:
             *self.block,
             *(n for n in nodes if isinstance(n, Symbol) and n in self._per_block),
         ):
-            offset = self.reserve(self._bytes(node, self.rows))
+            offset = self.reserve(self.bytes_of(node, capacity))
             self.buffers[node] = Buffer(offset, self.loops_of(node), self.lanes_of(node))
 
     def reserve(self, size: int) -> int:
@@ -101,7 +112,7 @@ class Schedule:
         """The variable of which several values share the reduction's loop, and how many."""
         inside = list(postorder([node.body], lambda part: part not in self.staged))
         loops = self.loops_of(node)
-        if not loops or sum(_cost(part) for part in inside if part not in self.staged) > MAX_TILED_COST:
+        if not loops or _is_long(self._inline(node.body)):
             return None, 1
         # Vectors are the expensive loads, so the tile should run along a variable that they do not depend on.
         vectors = [
@@ -112,7 +123,11 @@ class Schedule:
             return var, TILE
         return var, -(-var.size // -(-var.size // TILE))  # as few tiles as possible, of even length
 
-    def _bytes(self, node: Expr, rows: int) -> int:
+    def _inline(self, root: Expr) -> list[Expr]:
+        """What is computed wherever the root is needed, as opposed to being read from a buffer."""
+        return [node for node in postorder([root], lambda node: node not in self.staged) if node not in self.staged]
+
+    def bytes_of(self, node: Expr, rows: int) -> int:
         count = math.prod(rows if var is self.nest.row else var.size for var in self.loops_of(node))
         return count * self.lanes_of(node) * node.dtype.itemsize
 
@@ -165,6 +180,10 @@ class Schedule:
 
 def is_unrolled(node: Reduce) -> bool:
     return 0 < node.var.size <= MAX_UNROLLED
+
+
+def _is_long(nodes: Sequence[Expr]) -> bool:
+    return sum(map(_cost, nodes)) > MAX_TILED_COST
 
 
 def _cost(node: Expr) -> int:

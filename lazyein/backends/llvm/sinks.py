@@ -25,10 +25,12 @@ class Sink:
 
     Attributes:
         roots: The formulas that it evaluates for each block.
+        grouped: More of them, which it evaluates for a group of rows at a time.
         results: The axes and dtype of each tensor that it writes.
     """
 
     roots: Sequence[Expr]
+    grouped: Sequence[Expr] = ()
     results: Sequence[tuple[Sequence[Any], torch.dtype]]
 
     def __init__(self, nest: Nest) -> None:
@@ -131,7 +133,7 @@ class Accumulate(Sink):
     def end(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
         for state, (axes, dtype), tensor in zip(self._state, self.results, outputs, strict=True):
             with emit.loops(self.channels(axes), point) as entry:
-                store(emit, tensor, axes, entry, emit.value(state, entry).cast(dtype))
+                store(emit, tensor, axes, entry, emit.value(state, entry).cast(dtype), add=bool(self.nest.mirrors))
 
 
 def _is_float_sum(node: Expr) -> bool:

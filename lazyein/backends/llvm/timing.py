@@ -17,15 +17,19 @@ LAUNCH_SECONDS = 12e-6
 SECONDS_PER_INSTRUCTION = 1e-10
 INSTRUCTIONS_PER_GATHERED_LANE = 8
 INSTRUCTIONS_PER_INSERTION_STEP = 10
+# Counted in the assembly: two shuffles and an addition take the lanes of one row's mirrored terms to their sum.
+INSTRUCTIONS_PER_MIRRORED_ROW = 3
+INSTRUCTIONS_COMPILED_PER_MIRROR = 50
 
 
 def compile_seconds(nest: Nest) -> float:
-    instructions = sum(OPS[node.op].cost for node in postorder(nest.outputs) if isinstance(node, Apply))
+    instructions = sum(OPS[node.op].cost for node in postorder(nest.formulas) if isinstance(node, Apply))
+    instructions += INSTRUCTIONS_COMPILED_PER_MIRROR * len(nest.mirrors)
     return COMPILE_SECONDS + instructions * COMPILE_SECONDS_PER_INSTRUCTION
 
 
 def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
-    """On one thread, with nothing skipped."""
+    """On one thread, with nothing skipped: not even the pairs that mirrors stand for."""
     lanes = -(-nest.lane.size // schedule.lanes) * schedule.lanes
     vectors = volume(nest.outer) * lanes // schedule.lanes
 
@@ -40,7 +44,7 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
         return schedule.lanes * max(width, 4) / target.vector_bytes if nest.lane in node.free else 1
 
     instructions = 0.0
-    for node in postorder(nest.outputs):
+    for node in postorder(nest.formulas):
         if isinstance(node, Apply):
             instructions += runs(node) * registers(node) * OPS[node.op].cost
         elif isinstance(node, Reduce | TopK):
@@ -48,6 +52,7 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
         elif isinstance(node, Read) and nest.lane in node.free:
             is_run = all(nest.lane not in index.free for index in node.args[:-1])
             instructions += runs(node) * schedule.lanes * (0.5 if is_run else INSTRUCTIONS_PER_GATHERED_LANE)
+    instructions += sum(runs(term) * (registers(term) + INSTRUCTIONS_PER_MIRRORED_ROW) for term in nest.mirrors)
     for output in nest.outputs:
         is_run = nest.scatter is None and output.binds[-1:] == (nest.lane,)
         instructions += volume(output.binds) * (2 if is_run else INSTRUCTIONS_PER_GATHERED_LANE)

@@ -148,6 +148,10 @@ class Vec:
             return self._like(self.builder.extract_element(self.value, _INT32(positions[0])))
         return self._like(self.builder.shuffle_vector(self.value, self.value.type(ir.Undefined), _mask(positions)))
 
+    def take_with(self, other: Vec, positions: Sequence[int]) -> Vec:
+        """The lanes at `positions` in this vector followed by the other."""
+        return self._like(self.builder.shuffle_vector(self.value, other.value, _mask(positions)))
+
     def any(self) -> Vec:
         """Whether some lane is nonzero, as a scalar."""
         mask = self.cast(torch.bool)
@@ -310,9 +314,8 @@ def per_register(emit: Callable[..., Vec], *operands: Vec) -> Vec:
         for start in range(0, lanes, width)
     ]
     while len(pieces) > 1:
-        both = _mask(range(2 * pieces[0].lanes))
         pairs = zip(pieces[::2], pieces[1::2], strict=True)
-        pieces = [low._like(low.builder.shuffle_vector(low.value, high.value, both)) for low, high in pairs]
+        pieces = [low.take_with(high, range(2 * low.lanes)) for low, high in pairs]
     return pieces[0].take(range(lanes))
 
 

@@ -1,0 +1,83 @@
+"""The sink of a kernel that visits each pair once, and adds it to the sums of both its lane and its row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from lazyein.backends.llvm.control import counting_from, loop_range
+from lazyein.backends.llvm.emitter import Emitter, Point
+from lazyein.backends.llvm.memory import Strided
+from lazyein.backends.llvm.sinks import Accumulate
+from lazyein.backends.llvm.vector import Vec, fma
+from lazyein.backends.nest import Nest
+from lazyein.formula.expr import Expr, Var
+
+# Shuffles within pieces of this many bytes are the cheap ones on x86.
+PIECE_BYTES = 16
+
+
+class AccumulateBothWays(Accumulate):
+    """Its results are float64 arrays with the lane's axis last, to which it adds.
+
+    Rows start at the first lane, so the lanes' own square is computed whole, and only later rows take mirrored terms.
+    A vector with lanes that do not exist has no such rows.
+    """
+
+    def __init__(self, nest: Nest) -> None:
+        super().__init__(nest)
+        self.grouped = nest.mirrors
+        self.results = [(lane_last(output.binds, nest.lane), torch.float64) for output in nest.outputs]
+
+    def block(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
+        super().block(emit, point, outputs)
+        builder, row, lanes = emit.builder, self.nest.row, emit.schedule.lanes
+        for term, (axes, _), tensor in zip(self.grouped, self.results, outputs, strict=True):
+            width = min(lanes, builder.target.vector_bytes // term.dtype.itemsize)
+            with emit.loops(self.channels(axes), point) as entry, loop_range(builder, *emit.rows, width) as first:
+                rows = [_in_one_register(emit, term, {**entry, row: first + step}, width) for step in range(width)]
+                offset = tensor.offset([*(entry[axis] for axis in axes[:-1]), first])
+                _add_to_rows(emit, tensor, offset, first, _lane_sums(rows).cast(torch.float64))
+
+
+def lane_last(axes: Sequence[Var], lane: Var) -> list[Var]:
+    return sorted(axes, key=lambda axis: axis is lane)
+
+
+def _in_one_register(emit: Emitter, term: Expr, point: Point, width: int) -> Vec:
+    """The term's registers, added together."""
+    lanes = emit.schedule.lanes
+    factors = [factor.splat(lanes) for factor in emit.factors(term, point)]
+    first, *rest = ([factor.take(range(k, k + width)) for factor in factors] for k in range(0, lanes, width))
+    total = first[0] * first[1] if len(factors) == 2 else first[0]
+    for parts in rest:
+        total = fma(parts[0], parts[1], total) if len(factors) == 2 else total + parts[0]
+    return total
+
+
+def _lane_sums(vectors: list[Vec]) -> Vec:
+    """The sum of each vector's lanes, as one vector. Each step halves both the vectors and the terms of each sum."""
+    width = len(vectors)
+    piece = min(width, PIECE_BYTES // vectors[0].dtype.itemsize)
+    while len(vectors) > 1:
+        # Neighbouring units are added: lanes within a piece at first, and then pieces within the register.
+        unit, span = (1, piece) if len(vectors) > width // piece else (piece, width)
+        lows = [k for k in range(span) if not k & unit]
+        low = [side + start + k for start in range(0, width, span) for side in (0, width) for k in lows]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [a.take_with(b, low) + a.take_with(b, [k + unit for k in low]) for a, b in pairs]
+    return vectors[0]
+
+
+def _add_to_rows(emit: Emitter, tensor: Strided, offset: Vec, first: Vec, sums: Vec) -> None:
+    """Only some processors store under a mask quickly, so a whole group takes a path without one."""
+    memory, width = tensor.memory, sums.lanes
+    start, stop = emit.first_lane + emit.schedule.lanes, emit.rows[1]
+    with emit.builder.if_else(((first >= start) & (first + width <= stop)).value, likely=True) as (whole, ragged):
+        with whole:
+            memory.store(offset, sums + memory.load(offset, width))
+        with ragged:
+            rows = counting_from(first, width)
+            mask = (rows >= start) & (rows < stop)
+            memory.store(offset, sums + memory.load(offset, width, mask), mask)
