@@ -15,11 +15,15 @@ _INT32 = ir.IntType(32)
 
 
 class Memory(NamedTuple):
-    """Elements of one dtype at an address. Offsets count elements."""
+    """Elements of one dtype at an address. Offsets count elements.
+
+    Memories with different `region`s never overlap, so a load from one can leave a loop that stores to another.
+    """
 
     builder: Builder
     base: ir.Value
     dtype: torch.dtype
+    region: str | None = None
 
     def at(self, offset: Vec) -> ir.Value:
         return self.builder.gep(self.base, [offset.value], source_etype=memory_type(self.dtype))
@@ -28,14 +32,14 @@ class Memory(NamedTuple):
         """A run of lanes. Those outside the mask touch no memory, and are zero."""
         kind = with_lanes(memory_type(self.dtype), lanes)
         if mask is None:
-            raw = self.builder.load(self.at(offset), typ=kind, align=self.dtype.itemsize)
+            raw = self._tagged(self.builder.load(self.at(offset), typ=kind, align=self.dtype.itemsize))
         else:
             raw = self.builder.intrinsic("llvm.masked.load", kind, [self.at(offset), self._align, mask, kind(None)])
         return Vec.from_memory(self.builder, raw, self.dtype)
 
     def store(self, offset: Vec, value: Vec, mask: Vec | None = None) -> None:
         if mask is None:
-            self.builder.store(value.to_memory(), self.at(offset), align=self.dtype.itemsize)
+            self._tagged(self.builder.store(value.to_memory(), self.at(offset), align=self.dtype.itemsize))
         else:
             operands = [value.splat(mask.lanes).to_memory(), self.at(offset), self._align, mask]
             self.builder.intrinsic("llvm.masked.store", ir.VoidType(), operands)
@@ -46,6 +50,14 @@ class Memory(NamedTuple):
         every = self.builder.const(True, torch.bool).splat(offsets.lanes)
         raw = self.builder.intrinsic("llvm.masked.gather", kind, [self._each(offsets), self._align, every, kind(None)])
         return Vec.from_memory(self.builder, raw, self.dtype)
+
+    def _tagged(self, access: ir.Instruction) -> ir.Instruction:
+        """To LLVM's type-based alias analysis, each region is a type of its own."""
+        if self.region is not None:
+            node, start = self.builder.module.add_metadata, ir.IntType(64)(0)
+            kind = node([self.region, node(["regions"]), start])
+            access.set_metadata("tbaa", node([kind, kind, start]))
+        return access
 
     @property
     def _align(self) -> ir.Value:
