@@ -9,8 +9,8 @@ import torch
 from lazyein.backends.llvm.control import counting_from, loop_range
 from lazyein.backends.llvm.emitter import Emitter, Point
 from lazyein.backends.llvm.memory import Strided
-from lazyein.backends.llvm.sinks import Accumulate
-from lazyein.backends.llvm.vector import Vec, fma
+from lazyein.backends.llvm.sinks import Accumulate, without_gain
+from lazyein.backends.llvm.vector import Vec, fma, where
 from lazyein.backends.nest import Nest
 from lazyein.formula.expr import Expr, Var
 
@@ -27,18 +27,18 @@ class AccumulateBothWays(Accumulate):
 
     def __init__(self, nest: Nest) -> None:
         super().__init__(nest)
-        self.grouped = nest.mirrors
+        self.grouped = [self._amplified.get(term, term) for term in nest.mirrors]
         self.results = [(lane_last(output.binds, nest.lane), torch.float64) for output in nest.outputs]
 
     def block(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
         super().block(emit, point, outputs)
         builder, row, lanes = emit.builder, self.nest.row, emit.schedule.lanes
-        for term, (axes, _), tensor in zip(self.grouped, self.results, outputs, strict=True):
+        for term, plain, (axes, _), tensor in zip(self.grouped, self.nest.mirrors, self.results, outputs, strict=True):
             width = min(lanes, builder.target.vector_bytes // term.dtype.itemsize)
             with emit.loops(self.channels(axes), point) as entry, loop_range(builder, *emit.rows, width) as first:
                 rows = [_in_one_register(emit, term, {**entry, row: first + step}, width) for step in range(width)]
                 offset = tensor.offset([*(entry[axis] for axis in axes[:-1]), first])
-                _add_to_rows(emit, tensor, offset, first, _lane_sums(rows).cast(torch.float64))
+                _add_to_rows(emit, tensor, offset, first, _lane_sums(rows), has_gain=term is not plain)
 
 
 def lane_last(axes: Sequence[Var], lane: Var) -> list[Var]:
@@ -70,14 +70,19 @@ def _lane_sums(vectors: list[Vec]) -> Vec:
     return vectors[0]
 
 
-def _add_to_rows(emit: Emitter, tensor: Strided, offset: Vec, first: Vec, sums: Vec) -> None:
+def _add_to_rows(emit: Emitter, tensor: Strided, offset: Vec, first: Vec, sums: Vec, has_gain: bool) -> None:
     """Only some processors store under a mask quickly, so a whole group takes a path without one."""
     memory, width = tensor.memory, sums.lanes
+
+    def add(values: Vec, mask: Vec | None) -> None:
+        values = without_gain(emit, values, values.dtype) if has_gain else values.cast(torch.float64)
+        memory.store(offset, values + memory.load(offset, width, mask), mask)
+
     start, stop = emit.first_lane + emit.schedule.lanes, emit.rows[1]
     with emit.builder.if_else(((first >= start) & (first + width <= stop)).value, likely=True) as (whole, ragged):
         with whole:
-            memory.store(offset, sums + memory.load(offset, width))
+            add(sums, None)
         with ragged:
             rows = counting_from(first, width)
             mask = (rows >= start) & (rows < stop)
-            memory.store(offset, sums + memory.load(offset, width, mask), mask)
+            add(where(mask, sums, 0), mask)

@@ -37,11 +37,13 @@ class Emitter:
     Attributes:
         first_lane, live_lanes: Where this vector of lanes starts, and which of them exist. The rest repeat the last.
         rows: The start and stop of the current block.
+        overflowed: A word to set if the launch has to be repeated without gains.
     """
 
     first_lane: Vec
     live_lanes: Vec
     rows: tuple[Vec, Vec]
+    overflowed: Memory
 
     def __init__(
         self,
@@ -162,9 +164,8 @@ class Emitter:
     # Buffers
 
     def scratch(self, offset: int, dtype: torch.dtype) -> Memory:
-        return Memory(
-            self.builder, Memory(self.builder, self._scratch, torch.uint8).at(index(self.builder, offset)), dtype
-        )
+        start = Memory(self.builder, self._scratch, torch.uint8).at(index(self.builder, offset))
+        return Memory(self.builder, start, dtype, region=f"scratch {offset}")
 
     def _place(self, node: Expr, point: Point) -> tuple[Memory, Vec]:
         buffer = self.schedule.buffers[node]

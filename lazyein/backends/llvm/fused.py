@@ -144,12 +144,18 @@ class Fused:
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         inputs = [_in_memory(tensors[slot]) for slot in self._slots]
+        parts = self._parts_from(inputs, amplifies=True) or self._parts_from(inputs, amplifies=False)
+        return self._join(parts)
+
+    def _parts_from(self, inputs: Sequence[Tensor], amplifies: bool) -> Sequence[Tensor]:
+        """What the kernel writes, or nothing if its gains may have made a sum overflow."""
         worker, code = _compiled(self._kernel, self._target, tuple(map(_dense_axis, inputs)))  # `code` must stay alive
         allocate = torch.zeros if self._nest.scatter is not None or self._nest.mirrors else torch.empty
         leading = (self._parts,) if self._parts > 1 else ()
         parts = [allocate((*leading, *s), dtype=t, device=CPU) for s, t in zip(self._shapes, self._dtypes, strict=True)]
         scratch = torch.empty(self._threads * self._kernel.schedule.scratch_bytes, dtype=torch.uint8, device=CPU)
-        words = array("q", [0, 0, self._task_items, 0, self._chunk_rows, self._chunks, self._parts, *self._parameters])
+        words = array("q", [0, 0, self._task_items, 0, self._chunk_rows, self._chunks, self._parts, amplifies, 0])
+        words.extend(self._parameters)
         for tensor in inputs:
             words.extend((tensor.data_ptr(), *tensor.stride()))
         for part in parts:
@@ -158,8 +164,10 @@ class Fused:
             words[Header.NEXT_ITEM], words[Header.END_ITEM] = items.start, items.stop
             words[Header.NEXT_SCRATCH] = scratch.data_ptr()
             run_on_threads(worker, words.buffer_info()[0], self._threads)
+            if amplifies and words[Header.OVERFLOWED]:
+                return []
         del code
-        return self._join(parts)
+        return parts
 
     def _join(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
         nest, is_split = self._nest, self._parts > 1

@@ -26,6 +26,7 @@ from lazyein.backends.llvm.schedule import TILE, Schedule
 from lazyein.backends.llvm.sinks import Accumulate, Add, Sink, Store
 from lazyein.backends.llvm.target import Target
 from lazyein.backends.llvm.topk import Select
+from lazyein.backends.llvm.underflow import GAINS, gain
 from lazyein.backends.llvm.vector import Builder, Vec, where
 from lazyein.backends.nest import Nest
 from lazyein.backends.template import BLOCK_ENDS, Template
@@ -45,6 +46,8 @@ class Header(IntEnum):
     CHUNK_ROWS = 4
     CHUNKS = 5
     COPIES = 6  # of a scatter's result. Tasks that run at the same time use different ones.
+    AMPLIFIES = 7  # whether the gains of `underflow` apply
+    OVERFLOWED = 8  # set by the kernel, if a sum that may carry a gain is not finite
 
 
 def _sink_for(nest: Nest) -> Sink:
@@ -100,13 +103,16 @@ class Kernel:
         template, nest, lanes = self.template, self.template.nest, self.schedule.lanes
         words, scratch = builder.function.args[:2]
         number, copy = (Vec(builder, value, torch.int64) for value in builder.function.args[2:])
-        reader = _ArgumentReader(Memory(builder, words, torch.int64))
+        reader = _ArgumentReader(header := Memory(builder, words, torch.int64))
         symbols = {parameter: reader.number(parameter.dtype) for parameter in template.parameters}
+        amplifies = reader.header(Header.AMPLIFIES).ne(0)
+        symbols |= {gain(dtype): where(amplifies, builder.const(size, dtype), 1) for dtype, size in GAINS.items()}
         extents = {var: symbols[size] for var, size in template.extents}
         inputs = [
             reader.tensor(s.dtype, len(s.shape), axis) for s, axis in zip(template.inputs, dense_axes, strict=True)
         ]
         emit = Emitter(builder, self.schedule, scratch, inputs, symbols, extents)
+        emit.overflowed = Memory(builder, header.at(index(builder, Header.OVERFLOWED)), torch.int64)
 
         chunk_rows, chunks = reader.header(Header.CHUNK_ROWS), reader.header(Header.CHUNKS)
         if not nest.mirrors:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from lazyein.backends.llvm.control import loop_range, smaller
+from lazyein.backends.llvm.control import index, loop_range, smaller
 from lazyein.backends.llvm.emitter import Emitter, Point, flip
+from lazyein.backends.llvm.math.floats import fabs
 from lazyein.backends.llvm.memory import Strided, spill
 from lazyein.backends.llvm.schedule import Schedule
+from lazyein.backends.llvm.underflow import amplified, gain
 from lazyein.backends.llvm.vector import Vec
 from lazyein.backends.nest import Nest
 from lazyein.backends.template import Symbol
@@ -108,7 +111,10 @@ class Add(Sink):
 
 
 class Accumulate(Sink):
-    """Each block is reduced in registers, then merged into a running state, whose sums are float64."""
+    """Each block is reduced in registers, then merged into a running state, whose sums are float64.
+
+    Sums of exponentials carry a gain until they are stored: see `underflow`.
+    """
 
     def __init__(self, nest: Nest) -> None:
         super().__init__(nest)
@@ -118,7 +124,10 @@ class Accumulate(Sink):
             Symbol("state", place, torch.float64 if _is_float_sum(field.body) else field.dtype, field.binds)
             for place, field in enumerate(accumulator.fields)
         ]
-        self.roots = accumulator.merge(self._state, by_values([field.body for field in accumulator.fields]))
+        parts = by_values([field.body for field in accumulator.fields])
+        self._amplified = amplified([*parts, *nest.mirrors], nest.row)
+        self._has_gain = [part in self._amplified for part in parts]
+        self.roots = accumulator.merge(self._state, [self._amplified.get(part, part) for part in parts])
 
     def begin(self, emit: Emitter, point: Point) -> None:
         for state, start in zip(self._state, self._accumulator.starts, strict=True):
@@ -131,9 +140,19 @@ class Accumulate(Sink):
                 emit.put(state, entry, emit.value(merged, entry))
 
     def end(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
-        for state, (axes, dtype), tensor in zip(self._state, self.results, outputs, strict=True):
+        for place, (field, (axes, dtype)) in enumerate(zip(self._accumulator.fields, self.results, strict=True)):
             with emit.loops(self.channels(axes), point) as entry:
-                store(emit, tensor, axes, entry, emit.value(state, entry).cast(dtype), add=bool(self.nest.mirrors))
+                value = emit.value(self._state[place], entry)
+                value = without_gain(emit, value, field.dtype) if self._has_gain[place] else value
+                store(emit, outputs[place], axes, entry, value.cast(dtype), add=bool(self.nest.mirrors))
+
+
+def without_gain(emit: Emitter, sums: Vec, dtype: torch.dtype) -> Vec:
+    """Sums that were computed in `dtype` with its gain, as float64. One that is not finite may have overflowed."""
+    builder = emit.builder
+    with builder.if_then((~(fabs(sums) < math.inf)).any().value, likely=False):
+        emit.overflowed.store(index(builder, 0), index(builder, 1))
+    return sums.cast(torch.float64) * (1 / emit.value(gain(dtype), {}).cast(torch.float64))
 
 
 def _is_float_sum(node: Expr) -> bool:

@@ -1,6 +1,7 @@
 """Exponentials. All write x = n·ln 2 + r, so that eˣ = 2ⁿ·eʳ with r small."""
 
 from decimal import Decimal
+from functools import partial
 
 import torch
 from llvmlite import ir
@@ -20,15 +21,17 @@ from lazyein.backends.llvm.math.floats import (
     polynomial,
     split,
 )
-from lazyein.backends.llvm.vector import Vec, fma, per_register, register_type, where
+from lazyein.backends.llvm.vector import Operand, Vec, fma, per_register, register_type, where
 
 
 class Exponent:
-    """The integer n nearest to x·factor, for building 2ⁿ."""
+    """The integer n nearest to x·factor, for building 2ⁿ, or 2ⁿ times a `gain` that is a power of four."""
 
-    def __init__(self, x: Vec, factor: float = float(1 / LN2)) -> None:
+    def __init__(self, x: Vec, factor: float = float(1 / LN2), gain: Vec | None = None) -> None:
         self._format = FORMATS[x.dtype]
-        rounder = self._format.rounder + 2 * self._format.bias
+        rounder: Operand = self._format.rounder + 2 * self._format.bias
+        if gain is not None:
+            rounder = ((bits(gain) >> self._format.mantissa_bits) - self._format.bias).cast(x.dtype) + rounder
         shifted = fma(x, factor, rounder)
         self.value = shifted - rounder
         self._twice_biased = bits(shifted)  # In the low bits, which are all that survive the shift into place.
@@ -48,11 +51,16 @@ class Exponent:
         return (exponent << self._format.mantissa_bits).bitcast(self.value.dtype)
 
 
-def exp(x: Vec) -> Vec:
+def exp(x: Vec, gain: Vec | None = None) -> Vec:
+    """eˣ, or eˣ·gain. Where eˣ rounds to 0, the zero is selected, since arithmetic that underflows can be slow."""
+    form = FORMATS[x.dtype]
+    vanishes = x < -float((form.bias + form.mantissa_bits) * LN2)
     if has_avx512(x):
-        return _exp_by_table(x)
-    n, r = reduce(_clamp(x))
-    return n.scale(fma(polynomial(r, coefficients.EXP), r, 1))
+        return _exp_by_table(x, vanishes, gain)
+    x = _clamp(x)
+    n = Exponent(x, gain=gain)
+    r = _remainder(x, n.value)
+    return n.scale(where(vanishes, 0, fma(polynomial(r, coefficients.EXP), r, 1)))
 
 
 def exp2(x: Vec) -> Vec:
@@ -98,30 +106,30 @@ def expm1_reduced(r: Vec) -> Vec:
     return fma(r * r, polynomial(r, coefficients.EXPM1), r)
 
 
-def _exp_by_table(x: Vec) -> Vec:
+def _exp_by_table(x: Vec, vanishes: Vec, gain: Vec | None) -> Vec:
     """With two registers of 2^(j/steps), n is a multiple of 1/steps, and r so small that few terms suffice.
 
-    Only the lower clamp is needed. A huge x leaves a meaningless r, but a polynomial of even degree stays positive, and
-    vscalef takes a positive number to infinity for a huge n, and even NaN for an infinite one.
+    No clamp is needed. A huge x leaves a meaningless r, but a polynomial of even degree stays positive, and vscalef
+    takes a positive number to infinity for a huge n, and even NaN for an infinite one.
     """
     steps = 128 // x.dtype.itemsize
     rounder = FORMATS[x.dtype].rounder / steps
-    x = at_least(x, -_limit(x))
     shifted = fma(x, float(1 / LN2), rounder)
     n = shifted - rounder
     r = _remainder(x, n)
-    power = per_register(_look_up_power, shifted)
+    power = per_register(partial(_look_up_power, gain=gain), shifted)
     series = polynomial(r, coefficients.EXP_FLOAT32_STEP | coefficients.EXP_FLOAT64_STEP)
-    return avx512("scalef", fma(series * r, power, power), n)  # vscalef rounds n down.
+    return avx512("scalef", fma(series * r, power, power), n, mask=~vanishes)  # vscalef rounds n down.
 
 
-def _look_up_power(shifted: Vec) -> Vec:
-    """2^(j/steps) for the j in the low bits of one register."""
+def _look_up_power(shifted: Vec, gain: Vec | None) -> Vec:
+    """2^(j/steps) for the j in the low bits of one register, times the gain."""
     builder, dtype, lanes = shifted.builder, shifted.dtype, shifted.lanes
     powers = [builder.const(float(2 ** (Decimal(j) / (2 * lanes))), dtype).value for j in range(2 * lanes)]
     vector = ir.VectorType(register_type(dtype), lanes)
     name = f"llvm.x86.avx512.vpermi2var.{'ps' if dtype == torch.float32 else 'pd'}.512"
-    args = [vector(powers[:lanes]), bits(shifted), vector(powers[lanes:])]
+    low, high = (Vec(builder, vector(half), dtype) for half in (powers[:lanes], powers[lanes:]))
+    args = [low, bits(shifted), high] if gain is None else [low * gain, bits(shifted), high * gain]
     return Vec(builder, builder.intrinsic(name, vector, args), dtype)
 
 

@@ -113,15 +113,17 @@ def has_avx512(x: Vec) -> bool:
     return x.builder.target.has("avx512f")
 
 
-def avx512(instruction: str, *operands: Vec, immediate: int | None = None) -> Vec:
-    """An AVX-512 instruction such as "scalef", unmasked, on any number of lanes."""
+def avx512(instruction: str, *operands: Vec, immediate: int | None = None, mask: Vec | None = None) -> Vec:
+    """An AVX-512 instruction such as "scalef", on any number of lanes. Those outside the mask are 0, and idle."""
     current_rounding = ir.IntType(32)(4)
     immediates = [] if immediate is None else [ir.IntType(32)(immediate)]
 
-    def emit(*registers: Vec) -> Vec:
+    def emit(*pieces: Vec) -> Vec:
+        *registers, active = pieces
         first = registers[0]
         name = f"llvm.x86.avx512.mask.{instruction}.{'ps' if first.dtype == torch.float32 else 'pd'}.512"
-        args = [*registers, *immediates, first, ir.IntType(first.lanes)(-1), current_rounding]
+        active_bits = first.builder.bitcast(active.value, ir.IntType(first.lanes))
+        args = [*registers, *immediates, first.value.type(None), active_bits, current_rounding]
         return Vec(first.builder, first.builder.intrinsic(name, first.value.type, args), first.dtype)
 
-    return per_register(emit, *operands)
+    return per_register(emit, *operands, operands[0].builder.const(True, torch.bool) if mask is None else mask)
