@@ -13,7 +13,7 @@ from llvmlite import ir
 from lazyein.backends.llvm.control import Variable, index, loop_range, smaller
 from lazyein.backends.llvm.memory import Memory, Strided
 from lazyein.backends.llvm.primitives import PRIMITIVES
-from lazyein.backends.llvm.schedule import Schedule, is_unrolled
+from lazyein.backends.llvm.schedule import ROWS_AHEAD, Schedule, is_unrolled
 from lazyein.backends.llvm.vector import Builder, Vec, fma
 from lazyein.backends.template import Symbol
 from lazyein.formula.checks import in_range
@@ -181,9 +181,14 @@ class Emitter:
     def stage(self, node: Expr, point: Point) -> None:
         """Fill the node's buffer."""
         var, count = self.schedule.tiling(node) if isinstance(node, Reduce) and not is_unrolled(node) else (None, 1)
+        if node in self.schedule.ahead:
+            with loop_range(self.builder, 0, ROWS_AHEAD) as lead, self.scope():
+                self._run_ahead(node, point, self.rows[0] + lead)
         self._filling = node
         with self.loops(self.schedule.loops_of(node), point, {var: count}) as first:
             if var is None:
+                if self.nest.row in node.free:
+                    self._run_ahead(node, point, first[self.nest.row] + ROWS_AHEAD)
                 self.put(node, first, self.value(node, first))
             else:
                 assert isinstance(node, Reduce)
@@ -191,6 +196,14 @@ class Emitter:
                 for each, value in zip(points, self._reduce(node, points), strict=True):
                     self.put(node, each, value)
         self._filling = None
+
+    def _run_ahead(self, stage: Expr, point: Point, row: Vec) -> None:
+        """One row of whatever shares this stage's loop. Past the block's end, the last is done again."""
+        if (node := self.schedule.ahead.get(stage)) is not None:
+            place, self._filling = {**point, self.nest.row: smaller(row, self.rows[1] - 1)}, node
+            with self.scope():
+                self.put(node, place, self.value(node, place))
+            self._filling = stage
 
     def _tile(self, var: Var, count: int, first: Point) -> list[Point]:
         """Consecutive values of a variable. At a ragged end, some are done twice."""
@@ -239,6 +252,7 @@ class Emitter:
     def _fold(self, node: Reduce, points: Sequence[Point], start: Vec, stop: Vec) -> list[Vec]:
         totals = [Variable(self._start(node)) for _ in points]
         with loop_range(self.builder, start, stop) as place, self.scope():
+            self._run_ahead(node, points[0], place + ROWS_AHEAD)
             for total, point in zip(totals, points, strict=True):
                 total.set(self._step(node, total.get(), {**point, node.var: place}))
         return [total.get() for total in totals]

@@ -4,7 +4,8 @@ The work is cut into stages. Each fills a small buffer that later stages read, a
 
 - what does not depend on the row, such as the lanes' own features, is computed once, before the first block;
 - a sum over features, or over the block's rows, is a loop of its own, with its accumulators in registers;
-- what several stages or several columns need is computed once for each row.
+- what several stages or several columns need is computed once for each row;
+- a stage that waits on the divider runs in the next one's loop, a few rows ahead, so that both kinds of unit are busy.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -34,6 +36,9 @@ BLOCK_BYTES_PER_LANE = 1536
 MAX_TILED_COST = 8
 # A processor overlaps short dependent chains better than long ones. Cutting them here gained 10 to 15% on Zen 5.
 LONG_CHAIN = 10
+# How far ahead a stage that divides runs: enough that the next stage never waits for its result. 0 keeps them apart.
+ROWS_AHEAD = 2
+ON_THE_DIVIDER = frozenset({"div", "reciprocal", "sqrt", "rsqrt", "distance"})
 ALIGNMENT = 64
 # The most rows that a sink takes at once: the float32 lanes of the widest register.
 ROW_GROUP = 16
@@ -61,6 +66,7 @@ class Schedule:
     Attributes:
         prologue: The stages that run once for each vector of lanes, in order.
         block: Those that run for each block of rows.
+        ahead: For some of those, one more that runs in the same loop.
     """
 
     def __init__(self, nest: Nest, roots: Sequence[Expr], lanes: int, grouped: Sequence[Expr] = ()) -> None:
@@ -93,6 +99,11 @@ class Schedule:
         ):
             offset = self.reserve(self.bytes_of(node, capacity))
             self.buffers[node] = Buffer(offset, self.loops_of(node), self.lanes_of(node))
+        self.ahead: dict[Expr, Expr] = {}
+        for first, second in pairwise(self.block):
+            if ROWS_AHEAD and first not in self.ahead and self._can_overlap(first, second):
+                self.ahead[second] = first
+        self.block = [node for node in self.block if node not in self.ahead.values()]
 
     def reserve(self, size: int) -> int:
         """The offset of that many more bytes of scratch memory."""
@@ -126,6 +137,19 @@ class Schedule:
     def _inline(self, root: Expr) -> list[Expr]:
         """What is computed wherever the root is needed, as opposed to being read from a buffer."""
         return [node for node in postorder([root], lambda node: node not in self.staged) if node not in self.staged]
+
+    def _row_by_row(self, stage: Expr) -> list[Expr]:
+        """What a stage computes for each row, if it is one plain loop over the rows. Otherwise nothing."""
+        row = self.nest.row
+        if self.nest.lane not in stage.free or self.loops_of(stage) != (() if row in stage.binds else (row,)):
+            return []
+        inline = [node for arg in stage.args for node in self._inline(arg)]
+        own = inline if row in stage.binds else [stage, *inline]
+        return [] if any(isinstance(node, Reduce) and not is_unrolled(node) for node in own) else own
+
+    def _can_overlap(self, first: Expr, second: Expr) -> bool:
+        divides = self.nest.row in first.free and any(node.label in ON_THE_DIVIDER for node in self._row_by_row(first))
+        return divides and _is_long([node for node in self._row_by_row(second) if node.label not in ON_THE_DIVIDER])
 
     def bytes_of(self, node: Expr, rows: int) -> int:
         count = math.prod(rows if var is self.nest.row else var.size for var in self.loops_of(node))

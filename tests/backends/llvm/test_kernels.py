@@ -98,3 +98,16 @@ def test_step_prints_its_code():
     x = torch.randn(30)
     (step,) = le.ein(lambda i, j: x[i] * x[j]).explain(backend="llvm").steps
     assert "fmul" in step.code()
+
+
+@pytest.mark.parametrize("rows", [2, 3, 97, 98, 200])
+def test_a_stage_that_divides_runs_ahead_in_blocks_of_any_length(rows):
+    def wave(r):
+        return (2 * r).cos() / (1 + r)
+
+    generator = torch.Generator().manual_seed(0)
+    x, y = (torch.randn(size, 3, generator=generator) for size in (70, rows))
+    lazy, dense = wave(le.ein(lambda i, j: (x[i] - y[j]).norm())), wave(torch.cdist(x.double(), y.double())).float()
+    for reduce in (lambda K: K.sum(1), lambda K: K.logsumexp(1)):
+        torch.testing.assert_close(reduce(lazy).evaluate(backend="llvm"), reduce(dense))
+        assert rows < 70 or reduce(lazy).explain(backend="llvm").steps[0]._executable._kernel.schedule.ahead
