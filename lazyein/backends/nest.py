@@ -57,10 +57,12 @@ class Nest:
         """Whether the node is work on a pair, and not so slight that a second use would rather repeat than load it."""
         if self.lane not in node.free or self.row not in node.free or node.index_only:
             return False
-        own = set(node.free)
-        parts = [part for part in postorder([node], lambda part: own <= set(part.free)) if own <= set(part.free)]
-        costs = (OPS[part.op].cost if isinstance(part, Apply) else CHEAP + 1 for part in parts)
-        return sum(costs) > CHEAP
+        own, cost, pending = set(node.free), 0, [node]
+        while pending and cost <= CHEAP:
+            part = pending.pop()
+            cost += OPS[part.op].cost if isinstance(part, Apply) else CHEAP + 1
+            pending += [arg for arg in part.args if own <= set(arg.free)]
+        return cost > CHEAP
 
     @property
     def scatter(self) -> Scatter | None:

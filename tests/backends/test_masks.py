@@ -93,8 +93,7 @@ def flops(lazy):
 @cases("case", SKIPPING)
 def test_mask_lowers_the_planned_work(case):
     condition, share = case
-    x = torch.zeros(20_000, 8)
-    kernel = gaussian(x, x)
+    kernel = gaussian(torch.zeros(20_000, 8), torch.zeros(20_000, 8))
     zeroed = le.ein(lambda i, j: torch.where(condition(i, j), kernel[i, j], 0))
     excluded = le.ein(lambda i, j: torch.where(condition(i, j), kernel[i, j], -inf))
     assert flops(zeroed.sum(1)) < share * flops(kernel.sum(1))
@@ -102,8 +101,7 @@ def test_mask_lowers_the_planned_work(case):
 
 
 def test_triangles_lower_the_planned_work():
-    x = torch.zeros(20_000, 8)
-    kernel = gaussian(x, x)
+    kernel = gaussian(torch.zeros(20_000, 8), torch.zeros(20_000, 8))
     assert flops(kernel.tril().sum(1)) < 0.8 * flops(kernel.sum(1))
     assert flops(kernel.triu(-30).tril(30).sum(0)) < 0.2 * flops(kernel.sum(0))
 

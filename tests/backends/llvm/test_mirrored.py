@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 import lazyein as le
 from lazyein.backends.llvm import fused, mirrored
@@ -180,6 +181,15 @@ class TestEachPairOnce:
         assert_accurate(K @ v, dense @ v.double())
         assert_accurate(v.mT @ K, v.double().mT @ dense)
         assert all(ONCE in plan for plan in plans)
+
+    def test_the_plan_counts_all_that_it_allocates(self):
+        x, v = torch.randn(3000, 9), torch.randn(3000, 11)
+        product = le.ein(lambda i, j: matern_entry(x, i, j)) @ le.lazify(v)
+        product.evaluate()
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+            product.evaluate()
+        allocated = sum(max(event.self_cpu_memory_usage, 0) for event in recording.events())
+        assert 3 * v.nbytes < allocated <= product.explain().peak_bytes
 
     def test_results_do_not_depend_on_threads_or_launches(self, monkeypatch, plans):
         x, v, before = torch.randn(1500, 9).double(), torch.randn(1500, 3).double(), torch.get_num_threads()
