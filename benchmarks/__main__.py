@@ -37,12 +37,13 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    settings = Settings(arguments.size, arguments.data, peers=not arguments.no_peers)
     suites = [chosen for suite in SUITES if (chosen := suite.select(arguments.only)).cases]
     if not suites:
         sys.exit(f"No case matches {arguments.only}. The suites are: {', '.join(suite.title for suite in SUITES)}.")
 
-    report.header(machine.describe(), settings)
+    rates = machine.sgemm_rates()
+    settings = Settings(arguments.size, arguments.data, peers=not arguments.no_peers, sgemm_rate=max(rates.values()))
+    report.header(machine.describe(rates), settings)
     rows = []
     for suite in suites:
         report.table(suite)

@@ -55,7 +55,7 @@ class KernelProduct:
     def workload(self, *rivals: str) -> Workload:
         """lazyein against the named peers and forced backends."""
         known: dict[str, Call] = {
-            LAZYEIN: self._lazyein,
+            LAZYEIN: self.lazyein,
             **{forced(backend): partial(self._forced, backend) for backend in ("llvm", "tiled", "dense")},
             KEOPS: lambda: self.kernel.keops(self.x, self.y) @ self.v,
             COMPILED: self._compiled(),
@@ -64,17 +64,23 @@ class KernelProduct:
         }
         return Workload({name: known[name] for name in (LAZYEIN, *rivals)}, self.error, TOLERANCES[self.v.dtype])
 
+    @property
+    def multiply_adds(self) -> float:
+        """An entry of a symmetric matrix serves two pairs."""
+        entry = (self.x.shape[1] + self.kernel.multiply_adds) / (2 if self.x is self.y else 1)
+        return len(self.x) * len(self.y) * (entry + self.v.shape[1]) * self.v.itemsize / 4
+
     def error(self, result: Tensor) -> float:
         x, y, v = (tensor.detach().double() for tensor in (self.x, self.y, self.v))
         return row_error(result, len(x), lambda i: self.kernel(x[i], y) @ v)
 
-    def _lazyein(self) -> Tensor:
+    def lazyein(self) -> Tensor:
         return self.kernel.lazy(self.x, self.y) @ self.v
 
     def _forced(self, backend: str) -> Tensor:
         try:
             with le.options(backend=backend):
-                return self._lazyein()
+                return self.lazyein()
         except le.MemoryBudgetError as error:
             raise InfeasibleError("over the memory budget") from error
 

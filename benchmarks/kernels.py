@@ -20,10 +20,15 @@ def square(difference: Any) -> Any:
 class Kernel:
     profile: Callable[[Any], Any]
     profile_in_place: Callable[[Tensor], Tensor]  # For eager torch, in few passes. Its argument may round below 0.
+    multiply_adds: int  # Of the profile in float32, where exp takes 6, and cos and log 10.
     term: Callable[[Any], Any] = square
 
     def __call__(self, a: Any, b: Any) -> Any:
         return self.profile(self.term(a - b).sum(-1))
+
+    def exact_row(self, x: Tensor, i: int) -> Tensor:
+        """Row `i` of the matrix over pairs of `x`, in float64."""
+        return self(x[i].double(), x.double())
 
     def lazy(self, x: Tensor, y: Tensor) -> "le.LazyTensor":
         return le.ein(lambda i, j: self.profile(self.term(x[i] - y[j]).sum()))
@@ -52,8 +57,8 @@ def _wave_in_place(s: Tensor) -> Tensor:
     return torch.mul(r, 2).cos_().div_(r.add_(1))
 
 
-GAUSSIAN = Kernel(lambda s: (-0.5 * s).exp(), lambda s: s.mul_(-0.5).exp_())
-MATERN52 = Kernel(_matern52, _matern52_in_place)
-CAUCHY = Kernel(lambda s: 1 / (1 + s), lambda s: s.add_(1).reciprocal_())
-WAVE = Kernel(_wave, _wave_in_place)
-LOG_L1 = Kernel(lambda s: (1 + s).log(), lambda s: s.add_(1).log_(), term=lambda difference: difference.abs())
+GAUSSIAN = Kernel(lambda s: (-0.5 * s).exp(), lambda s: s.mul_(-0.5).exp_(), 6)
+MATERN52 = Kernel(_matern52, _matern52_in_place, 10)
+CAUCHY = Kernel(lambda s: 1 / (1 + s), lambda s: s.add_(1).reciprocal_(), 1)
+WAVE = Kernel(_wave, _wave_in_place, 12)
+LOG_L1 = Kernel(lambda s: (1 + s).log(), lambda s: s.add_(1).log_(), 10, term=lambda difference: difference.abs())

@@ -25,6 +25,7 @@ class Settings:
     size: int = FULL_SIZE
     data: Path | None = None
     peers: bool = True
+    sgemm_rate: float | None = None  # Floating-point operations a second.
 
     def scaled(self, full: int) -> int:
         """What a size that is `full` by default becomes under `--size`."""
@@ -75,6 +76,7 @@ class Case:
     meter: Meter
     speedups: tuple[Speedup, ...] = ()
     limit: float | None = None  # On lazyein's own reading, in the meter's unit.
+    multiply_adds: Callable[[Settings], float] | None = None  # What the work needs, with a float64 one as two.
 
 
 @dataclass(frozen=True)

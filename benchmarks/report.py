@@ -7,11 +7,13 @@ from functools import partial
 from .model import FULL_SIZE, Case, Settings, Suite
 from .runner import Row
 
-COLUMNS = ("Case", "Contender", "Measured", "Cores", "Error", "Ratio", "Target")
+COLUMNS = ("Case", "Contender", "Measured", "Machine's limit", "Cores", "Error", "Ratio", "Target")
 LEGEND = (
     "Times are the best of the warm calls unless stated. Cores is CPU time over wall time. Error is relative, in norm, "
     "against float64 on sampled rows. Ratio is a row's figure over lazyein's, so higher favours lazyein. A target that "
-    "names several contenders stands beside the fastest."
+    "names several contenders stands beside the fastest. For rows that arithmetic bounds, the machine's limit is the "
+    "time of their multiply-adds at the better sgemm rate, and the share of that speed reached. It counts a division "
+    "or a square root as one and an addition as none, so the divider can keep a row well below it."
 )
 
 _emit = partial(print, flush=True)
@@ -36,10 +38,12 @@ def table(suite: Suite) -> None:
 
 def rows(case: Case, finished: Sequence[Row]) -> None:
     for position, row in enumerate(finished):
-        figures = ["", "", ""]
+        figures = ["", "", "", ""]
         if reading := row.reading:
             cores = "" if reading.cores is None else f"{reading.cores:.1f}"
-            figures = [case.meter.show(reading.value), cores, f"{reading.error:.1e}"]
+            least = row.machine_limit
+            limit = "" if least is None else f"{case.meter.show(least)} ({least / reading.value:.0%})"
+            figures = [case.meter.show(reading.value), limit, cores, f"{reading.error:.1e}"]
         ratio = "" if row.ratio is None else f"{row.ratio:.2f}×"
         _line(["" if position else case.name, row.contender, *figures, ratio, _verdict(row)])
 

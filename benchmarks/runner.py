@@ -16,6 +16,7 @@ class Row:
     problem: str | None = None  # Why there is no reading, or why it does not count.
     failed: bool = False  # lazyein raised or was inaccurate.
     ratio: float | None = None  # This reading over lazyein's.
+    machine_limit: float | None = None  # The seconds that the case's multiply-adds take at the sgemm rate.
     target: str | None = None
     met: bool = False
 
@@ -33,6 +34,8 @@ def run(case: Case, settings: Settings) -> list[Row]:
         if settings.peers or not is_peer(name)
     }
     own = rows[LAZYEIN].value
+    if case.multiply_adds and settings.sgemm_rate:
+        rows[LAZYEIN].machine_limit = 2 * case.multiply_adds(settings) / settings.sgemm_rate
     for row in rows.values():
         if own and row.value is not None and row.contender != LAZYEIN:
             row.ratio = row.value / own

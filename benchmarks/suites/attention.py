@@ -125,14 +125,37 @@ def _biased(settings: Settings) -> Workload:
     return Workload(contenders, error, TOLERANCE)
 
 
+def _multiply_adds(window: int, per_pair: int, settings: Settings) -> float:
+    n = settings.scaled(TOKENS)
+    return HEADS * n * min(n, window or n) * per_pair
+
+
+# A score, its exponential and its share of the values. The backward pass finds the first two again, then a weight, and
+# adds into q, k and v.
+FORWARD, BACKWARD = 2 * FEATURES + 6, 5 * FEATURES + 6
+
 SUITE = Suite(
     "Attention",
     f"{HEADS} heads × {TOKENS:,} tokens × {FEATURES} features. Peers' masks are built before timing. With the bias "
     "`b[i - j]`, the error is the worst over the whole output and the gradients to q, k, v and b.",
     (
-        Case("No mask", _unmasked, WARM_TIME, (Speedup(0.7, (SDPA,)),)),
-        Case(f"Causal window of {WINDOW}", _windowed, WARM_TIME, (Speedup(6, (SDPA,)), Speedup(1, (FLEX,)))),
-        Case("Window with bias, forward and backward", _biased, WARM_TIME, (Speedup(5, (DENSE,)),)),
+        Case(
+            "No mask", _unmasked, WARM_TIME, (Speedup(0.7, (SDPA,)),), multiply_adds=partial(_multiply_adds, 0, FORWARD)
+        ),
+        Case(
+            f"Causal window of {WINDOW}",
+            _windowed,
+            WARM_TIME,
+            (Speedup(6, (SDPA,)), Speedup(1, (FLEX,))),
+            multiply_adds=partial(_multiply_adds, WINDOW, FORWARD),
+        ),
+        Case(
+            "Window with bias, forward and backward",
+            _biased,
+            WARM_TIME,
+            (Speedup(5, (DENSE,)),),
+            multiply_adds=partial(_multiply_adds, WINDOW, FORWARD + BACKWARD),
+        ),
         Case("Window with bias, memory added", _biased, PEAK_MEMORY, limit=100e6),
     ),
 )

@@ -25,14 +25,12 @@ UNBOUNDED = "lazyein, default budget"
 Work = tuple[Callable[[], Any], Callable[[Any], float]]  # The call, and the error of its result.
 
 
-def _row(x: Tensor, i: int) -> Tensor:
-    return GAUSSIAN(x[i].double(), x.double())
-
-
 def _product(settings: Settings) -> Work:
     n = settings.scaled(50_000)
     x, v = data.normal((n, 3), (n, 8))
-    return lambda: GAUSSIAN.lazy(x, x) @ v, partial(row_error, n=n, oracle=lambda i: _row(x, i) @ v.double())
+    return lambda: GAUSSIAN.lazy(x, x) @ v, partial(
+        row_error, n=n, oracle=lambda i: GAUSSIAN.exact_row(x, i) @ v.double()
+    )
 
 
 def _mlp(settings: Settings) -> Work:
@@ -64,7 +62,7 @@ def _diagonal(settings: Settings) -> Work:
         kernel = GAUSSIAN.lazy(x, x)
         return (kernel @ kernel).diagonal().evaluate()
 
-    return call, partial(row_error, n=len(x), oracle=lambda i: _row(x, i).square().sum())
+    return call, partial(row_error, n=len(x), oracle=lambda i: GAUSSIAN.exact_row(x, i).square().sum())
 
 
 def _solve(settings: Settings) -> Work:
@@ -72,7 +70,7 @@ def _solve(settings: Settings) -> Work:
     x, b = data.normal((n, 3), (n,))
 
     def residual(solution: Tensor) -> float:
-        product = torch.stack([_row(x, i) @ solution.double() for i in range(n)])
+        product = torch.stack([GAUSSIAN.exact_row(x, i) @ solution.double() for i in range(n)])
         return relative_error(product + solution, b.double())
 
     return lambda: le.linalg.solve(GAUSSIAN.lazy(x, x) + le.eye(n), b, assume="pos"), residual
@@ -89,7 +87,7 @@ def _save(settings: Settings) -> Work:
     def error(folder: Any) -> float:
         with folder:
             saved = torch.from_numpy(np.load(Path(folder.name, "kernel.npy"), mmap_mode="c"))
-            return row_error(saved, len(x), partial(_row, x))
+            return row_error(saved, len(x), partial(GAUSSIAN.exact_row, x))
 
     return call, error
 

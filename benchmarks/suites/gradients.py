@@ -43,5 +43,14 @@ def _forward_and_backward(settings: Settings) -> Workload:
 SUITE = Suite(
     "Gradients",
     "`K @ v` and its gradients to both point sets. The error is the worst of the three.",
-    (Case("Gaussian, d = 3, forward and backward", _forward_and_backward, WARM_TIME, (Speedup(10, (KEOPS,)),)),),
+    (
+        Case(
+            "Gaussian, d = 3, forward and backward",
+            _forward_and_backward,
+            WARM_TIME,
+            (Speedup(10, (KEOPS,)),),
+            # Three passes find the entries. One adds them into a column, and two weigh them and add into three.
+            multiply_adds=lambda settings: settings.size**2 * (3 * (3 + GAUSSIAN.multiply_adds) + 1 + 2 * (1 + 3)),
+        ),
+    ),
 )

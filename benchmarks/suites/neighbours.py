@@ -64,12 +64,22 @@ def _search(d: int, settings: Settings) -> Workload:
     return Workload({name: partial(search, x, y) for name, search in searches.items()}, error)
 
 
+def _multiply_adds(d: int, settings: Settings) -> float:
+    return settings.size**2 * d
+
+
 SUITE = Suite(
     "Nearest neighbours",
     "The target is against brute force. The k-d tree's time includes building it; it is left out at d = 64. "
     "The error is that of the true distances to the neighbours found.",
     tuple(
-        Case(f"k = {K}, d = {d}", partial(_search, d), WARM_TIME, (Speedup(factor, tuple(BRUTE_FORCE)),))
+        Case(
+            f"k = {K}, d = {d}",
+            partial(_search, d),
+            WARM_TIME,
+            (Speedup(factor, tuple(BRUTE_FORCE)),),
+            multiply_adds=partial(_multiply_adds, d),
+        )
         for d, factor in ((3, 3), (64, 1.3))
     ),
 )

@@ -25,7 +25,13 @@ def _protein(settings: Settings) -> KernelProduct:
 def _case(name: str, inputs: Inputs, over_keops: float, over_others: float, compiled: str = COMPILED) -> Case:
     others = (compiled, BLOCKED)
     speedups = (Speedup(over_keops, (KEOPS,)), Speedup(over_others, others))
-    return Case(name, lambda settings: inputs(settings).workload(KEOPS, *others), WARM_TIME, speedups)
+    return Case(
+        name,
+        lambda settings: inputs(settings).workload(KEOPS, *others),
+        WARM_TIME,
+        speedups,
+        multiply_adds=lambda settings: inputs(settings).multiply_adds,
+    )
 
 
 SUITE = Suite(
@@ -33,8 +39,8 @@ SUITE = Suite(
     "`K @ v` with one column unless stated, the formula built inside the timed call. r is the Euclidean distance. "
     "torch.compile reads transposed inputs; blocked torch expands r² into a matrix product and works in place.",
     (
-        _case("Gaussian, d = 3", _random(GAUSSIAN, 3), 10, 2.5),
-        _case("Matérn 5/2, protein, d = 9, 11 columns", _protein, 8, 3, COMPILED_BLOCKS),
+        _case("Gaussian, d = 3", _random(GAUSSIAN, 3), 16, 3),
+        _case("Matérn 5/2, protein, d = 9, 11 columns", _protein, 14, 5, COMPILED_BLOCKS),
         # With a lengthscale of √d, entries are near 1/e.
         _case("Gaussian, d = 64", _random(GAUSSIAN, 64, lengthscale=8), 10, 2, COMPILED_BLOCKS),
         _case("Gaussian, d = 3, float64", _random(GAUSSIAN, 3, dtype=torch.float64), 4, 1.3),

@@ -27,10 +27,6 @@ WRITING, COMPUTING, DASK = "writing the bytes alone", "lazyein, computing alone"
 ONE_RANK = "lazyein, 1 rank"
 
 
-def _row(x: Tensor, i: int) -> Tensor:
-    return GAUSSIAN(x[i].double(), x.double())
-
-
 def _saving(settings: Settings) -> Workload:
     (x,) = data.normal((settings.scaled(50_000), 3))
     n = len(x)
@@ -67,12 +63,12 @@ def _saving(settings: Settings) -> Workload:
 
     def error(result: Any) -> float:
         if isinstance(result, Tensor):
-            return relative_error(result, _row(x, n - 1))
+            return relative_error(result, GAUSSIAN.exact_row(x, n - 1))
         with result:
             path = Path(result.name, "kernel.npy")
             if path.stat().st_size == 4 * n * n:  # No header, so these are the bytes alone.
                 return 0.0
-            return row_error(torch.from_numpy(np.load(path, mmap_mode="c")), n, lambda i: _row(x, i))
+            return row_error(torch.from_numpy(np.load(path, mmap_mode="c")), n, lambda i: GAUSSIAN.exact_row(x, i))
 
     contenders = {
         LAZYEIN: to_disk(lambda path: GAUSSIAN.lazy(x, x).save(path)),
@@ -89,14 +85,17 @@ def _rank(rank: int, count: int, n: int, folder: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=count)
     x, v = data.normal((n, 3), (n, 1))
-    times = []
+    y, times = x.clone(), []
     with le.options(group=dist.group.WORLD):
         for _ in range(6):
             start = time.perf_counter()
-            product = GAUSSIAN.lazy(x, x) @ v
+            product = GAUSSIAN.lazy(x, y) @ v
             times.append(time.perf_counter() - start)
     if rank == 0:
-        torch.save((min(times), row_error(product, n, lambda i: _row(x, i) @ v.double())), Path(folder, "reading"))
+        torch.save(
+            (min(times), row_error(product, n, lambda i: GAUSSIAN.exact_row(x, i) @ v.double())),
+            Path(folder, "reading"),
+        )
     dist.destroy_process_group()
 
 
@@ -129,7 +128,8 @@ def _changing_sizes(settings: Settings) -> Workload:
 SUITE = Suite(
     "Scale",
     "Saves end with an fsync, and are judged beside writing alone, which is slower than computing. Ranks have one "
-    "thread each and talk over Gloo. The long run follows 5,000 evaluations that fill the bounded caches.",
+    "thread each and talk over Gloo. Their two sides are separate tensors, since only a single rank would use "
+    "symmetry. The long run follows 5,000 evaluations that fill the bounded caches.",
     (
         Case("Saving a 10 GB Gaussian kernel", _saving, ONE_RUN_TIME, (Speedup(0.7, (WRITING,)),)),
         Case(

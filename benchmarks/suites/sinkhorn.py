@@ -7,7 +7,7 @@ import lazyein as le
 
 from .. import data
 from ..accuracy import row_error
-from ..kernels import square
+from ..kernels import GAUSSIAN, square
 from ..meters import WARM_TIME
 from ..model import LAZYEIN, Case, Settings, Speedup, Suite, Workload
 from ..peers import (
@@ -65,5 +65,13 @@ def _step(settings: Settings) -> Workload:
 SUITE = Suite(
     "Sinkhorn",
     f"log Σⱼ exp(gⱼ − ‖xᵢ − yⱼ‖² / {EPSILON}) for points in the unit cube.",
-    (Case("logsumexp, d = 3", _step, WARM_TIME, (Speedup(10, (KEOPS,)), Speedup(4, (COMPILED, COMPILED_BLOCKS)))),),
+    (
+        Case(
+            "logsumexp, d = 3",
+            _step,
+            WARM_TIME,
+            (Speedup(10, (KEOPS,)), Speedup(4, (COMPILED, COMPILED_BLOCKS))),
+            multiply_adds=lambda settings: settings.size**2 * (3 + 1 + GAUSSIAN.multiply_adds),
+        ),
+    ),
 )
