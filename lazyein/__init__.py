@@ -3,6 +3,7 @@
 from lazyein import interop as _interop  # noqa: F401  (registers conversions)
 from lazyein import linalg
 from lazyein._options import options
+from lazyein.compiling.jit import jit
 from lazyein.errors import (
     BackendError,
     ConvergenceError,
@@ -37,6 +38,7 @@ __all__ = [
     "evaluate",
     "eye",
     "infer_output_shape",
+    "jit",
     "lazify",
     "linalg",
     "options",

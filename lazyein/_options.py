@@ -65,11 +65,21 @@ def options(**changes: Any) -> Iterator[None]:
         progress: Whether to show a bar. With None, one appears on a terminal or in a notebook after 2 s.
         group: A `torch.distributed` process group whose ranks share the work. Each must do the same evaluations.
     """
-    previous, _state.options = _state.options, current_options(**changes)
-    try:
+    with use_options(current_options(**changes)):
         yield
-    finally:
-        _state.options = previous
+
+
+class use_options:
+    """Sets options that are checked already. A class, since a warm call would notice a generator's microsecond."""
+
+    def __init__(self, settings: Options) -> None:
+        self._settings = settings
+
+    def __enter__(self) -> None:
+        self._previous, _state.options = _state.options, self._settings
+
+    def __exit__(self, *_: object) -> None:
+        _state.options = self._previous
 
 
 def parse_bytes(size: object) -> int:

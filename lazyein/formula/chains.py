@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import mul
 
-from lazyein.formula.expr import Expr, Reduce, Var, free_in, volume
+from lazyein.formula.expr import Expr, Reduce, Var, free_in, points, volume
 from lazyein.formula.reductions import total
 from lazyein.formula.walk import body_at, operands_of
+from lazyein.shapes.sizes import example
 
 # Reordering changes rounding, so it must save at least this factor of the work.
 MIN_GAIN = 2
@@ -27,7 +28,7 @@ def reorder_chain(node: Reduce) -> Expr:
     while pending:
         factor = pending.pop()
         if isinstance(factor, Reduce) and factor.kind == "sum" and len(factors) + len(pending) < MAX_FACTORS:
-            work += volume((*factor.free, factor.var))
+            work += points((*factor.free, factor.var))
             summed.append(Var("chain", len(summed), factor.var.size))
             pending.extend(reversed(operands_of(body_at(factor, summed[-1]), "mul")))
         else:
@@ -49,7 +50,7 @@ def _contract(factors: list[Expr], summed: Sequence[Var], kept: Sequence[Var]) -
         nonlocal work
         product, elsewhere = reduce(mul, group), free_in(rest)
         finished = [var for var in left if var in product.free and var not in elsewhere]
-        work += volume(product.free) if finished or len(group) > 1 else 0
+        work += points(product.free) if finished or len(group) > 1 else 0
         left[:] = [var for var in left if var not in finished]
         return total(finished, product)
 
@@ -58,7 +59,7 @@ def _contract(factors: list[Expr], summed: Sequence[Var], kept: Sequence[Var]) -
     letters = {var: opt_einsum.get_symbol(place) for place, var in enumerate(free_in(factors))}
     inputs = ",".join("".join(letters[var] for var in factor.free) for factor in factors)
     equation = f"{inputs}->{''.join(letters[var] for var in kept)}"
-    shapes = [tuple(var.size for var in factor.free) for factor in factors]
+    shapes = [tuple(example(var.size) for var in factor.free) for factor in factors]
     for places in opt_einsum.contract_path(equation, *shapes, shapes=True)[0]:
         group = [factors[place] for place in sorted(places)]
         factors = [factor for place, factor in enumerate(factors) if place not in places]

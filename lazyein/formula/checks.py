@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 from lazyein.formula.expr import FALSE, TRUE, Apply, Const, Expr, Read, apply, is_inexact, volume, where
 from lazyein.formula.ranges import bounds, is_impossible, within
+from lazyein.formula.resizing import symbols_in
 from lazyein.formula.walk import postorder, rewrite
+from lazyein.shapes.sizes import is_known
 
 DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
 
@@ -31,8 +33,8 @@ class Fault(NamedTuple):
 
 def checked(index: Expr, size: int) -> Expr:
     """A user's index into an axis: it may count from the end, and must be in range wherever it is used."""
-    if isinstance(index, Const) and -size <= index.value < size:
-        return Const(index.value % size)
+    if isinstance(index, Const) and within(index, -size, 0):
+        return index + size
     return index if within(index, 0, size) else apply("checked", index, size)
 
 
@@ -68,7 +70,7 @@ def make_safe(roots: Sequence[Expr], only_static: bool = False) -> tuple[tuple[A
         else:
             fault = Fault(second.eq(0), used[node], None)
             result = apply(node.label, first, where(second.eq(0), 1, second))
-        if only_static and not (fault.size is not None and (fault.occurs & fault.is_used).index_only):
+        if only_static and not _is_settled_by_sizes(fault):
             continue
         safe[node] = result
         faults[node] = fault
@@ -81,6 +83,12 @@ def make_safe(roots: Sequence[Expr], only_static: bool = False) -> tuple[tuple[A
     return rewrite(roots, _without_empty_reads, safe.get), possible
 
 
+def _is_settled_by_sizes(fault: Fault) -> bool:
+    """Whether it is a read that can be ruled out, or searched for, without data and without knowing a symbol."""
+    both = fault.occurs & fault.is_used
+    return fault.size is not None and both.index_only and (not symbols_in(both) or is_impossible(both))
+
+
 def _is_risky(node: Expr) -> bool:
     match node:
         case Apply("checked"):
@@ -89,7 +97,7 @@ def _is_risky(node: Expr) -> bool:
             return False  # already made safe
         case Apply(op, [_, divisor]) if op in DIVISIONS and not is_inexact(node.dtype):
             known = (divisor.value, divisor.value) if isinstance(divisor, Const) else bounds(divisor)
-            return known is None or known[0] <= 0 <= known[1]
+            return known is None or not (is_known(known[0] > 0) or is_known(known[1] < 0))
     return False
 
 

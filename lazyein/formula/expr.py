@@ -17,8 +17,12 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
+from lazyein.shapes.sizes import SYMBOLIC, example, greatest, hashable, is_known, is_symbolic, least
+
 INDEX_TYPE = torch.int64
 Number = bool | int | float | complex
+# For `isinstance`: a number, or one that depends on symbolic sizes.
+NUMBERS = (bool, int, float, complex, *SYMBOLIC)
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -73,7 +77,7 @@ class Expr:
     def _summarise(self) -> None:
         self.free = tuple(var for var in free_in(self.args) if var not in self.binds)
         self.height = max((child.height for child in (*self.args, *self.binds)), default=0)
-        self.index_only = isinstance(self, Apply | Const) and all(arg.index_only for arg in self.args)
+        self.index_only = isinstance(self, Apply | Const | Symbol) and all(arg.index_only for arg in self.args)
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
         """The same node over other children."""
@@ -160,12 +164,15 @@ Operand = Expr | Number
 
 
 class Const(Expr):
-    """A number, already rounded to its dtype."""
+    """A number, already rounded to its dtype. An index may be a symbolic size."""
 
     __slots__ = ()
     __match_args__ = ("value",)
 
-    def __new__(cls, value: Number, dtype: torch.dtype = INDEX_TYPE) -> Self:
+    def __new__(cls, value: Number, dtype: torch.dtype = INDEX_TYPE) -> Any:
+        if isinstance(value := hashable(value), SYMBOLIC) and dtype != torch.bool:
+            is_index = dtype == INDEX_TYPE and isinstance(value, torch.SymInt)
+            return (cls if is_index else Symbol).make(_Unknown(value), (), (), dtype)
         value = _rounded(value, dtype)
         # The text tells 0.0 from -0.0, and makes NaN equal to itself.
         return cls.make(_Literal(repr(value), value), (), (), dtype)
@@ -173,6 +180,17 @@ class Const(Expr):
     @property
     def value(self) -> Any:
         return self.label.value
+
+
+class Symbol(Expr):
+    """Any other number that depends on symbolic sizes. It is no `Const`, so that no rewrite looks at its value."""
+
+    __slots__ = ()
+    value = Const.value
+
+
+class _Unknown(NamedTuple):
+    value: Any
 
 
 class _Literal(str):
@@ -374,8 +392,8 @@ Program = tuple[Output, ...]
 
 _FOLDS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", *COMPARISONS)},
-    "maximum": max,
-    "minimum": min,
+    "maximum": greatest,
+    "minimum": least,
 }
 
 
@@ -396,12 +414,17 @@ def apply(op: str, *operands: Operand) -> Expr:
 
 def _fold(op: str, args: tuple[Expr, ...], dtype: torch.dtype) -> Expr | None:
     if op in _FOLDS and all(isinstance(arg, Const) for arg in args):
-        return Const(_FOLDS[op](*(arg.label.value for arg in args)), dtype)
+        value = _FOLDS[op](*(arg.label.value for arg in args))
+        if isinstance(value, torch.SymBool):  # a comparison of sizes stays in the formula, unless its outcome is known
+            return TRUE if is_known(value) else FALSE if is_known(torch.sym_not(value)) else None
+        return Const(value, dtype)
     match op, args:
-        case "floor_divide" | "remainder", [Const(a), Const(b)] if b:
+        case "floor_divide" | "remainder", [Const(a), Const(b)] if is_known(b != 0):
             return Const(a // b if op == "floor_divide" else a % b, dtype)
-        case "checked" | "guard", [Const(index), Const(size)] if 0 <= index < size:
+        case "checked" | "guard", [Const(index), Const(size)] if is_known(index >= 0) and is_known(index < size):
             return args[0]
+        case _ if any(isinstance(arg, Const) and is_symbolic(arg.value) for arg in args):
+            return None
         case ("add" | "sub" | "bitwise_or", [a, Const(0)]) | ("add" | "bitwise_or", [Const(0), a]):
             return a
         case ("mul" | "floor_divide", [a, Const(1)]) | ("mul", [Const(1), a]):
@@ -429,6 +452,11 @@ def free_in(exprs: Iterable[Expr]) -> tuple[Var, ...]:
 def volume(variables: Iterable[Var]) -> int:
     """How many values the variables take together."""
     return math.prod(var.size for var in variables)
+
+
+def points(variables: Iterable[Var]) -> int:
+    """The volume, for estimating costs: a plain number even if sizes are symbolic."""
+    return math.prod(example(var.size) for var in variables)
 
 
 def is_inexact(dtype: torch.dtype) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lazyein.formula.expr import Source, is_inexact
+from lazyein.shapes.sizes import SYMBOLIC, hashable
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def freeze(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
         return Frozen(slice, tuple([freeze(part, leaf) for part in (value.start, value.stop, value.step)]))
     if isinstance(value, (bool, complex)):
         return Frozen(type(value), value)
-    return leaf(value)
+    return hashable(value) if isinstance(value, SYMBOLIC) else leaf(value)
 
 
 def thaw(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:

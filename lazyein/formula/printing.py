@@ -4,7 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from lazyein.formula.expr import Apply, Call, Const, Expr, Pick, Read, Reduce, Scatter, Source, TopK, Var, free_in
+from lazyein.formula.expr import (
+    Apply,
+    Call,
+    Const,
+    Expr,
+    Pick,
+    Read,
+    Reduce,
+    Scatter,
+    Source,
+    Symbol,
+    TopK,
+    Var,
+    free_in,
+)
 from lazyein.formula.walk import postorder
 
 # Longer parts are cut, which also keeps a formula with much sharing from printing at exponential length.
@@ -36,6 +50,8 @@ def _line(node: Expr, text: dict[Expr, str], name_of: Callable[[Source], str]) -
     match node:
         case Const(value):
             return f"{value:.6g}" if isinstance(value, float) else str(value)
+        case Symbol():
+            return str(node.value)
         case Read(source, indices):
             return f"{name_of(source)}[{listed(indices)}]" if indices else name_of(source)
         case Apply("cast", [a]):

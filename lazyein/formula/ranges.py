@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from functools import lru_cache, reduce
 from itertools import product
@@ -12,6 +11,7 @@ import torch
 
 from lazyein.formula.expr import INDEX_TYPE, Apply, Const, Expr, Reduce, TopK, Var, apply
 from lazyein.formula.walk import postorder
+from lazyein.shapes.sizes import example, greatest, is_known, least
 
 Interval = tuple[Any, Any]  # both ends included: numbers, or formulas that give them
 
@@ -28,7 +28,7 @@ class Linear(NamedTuple):
     def formula(self) -> Expr:
         result: Expr = Const(0)
         for term, coefficient in self.terms.items():
-            result = result + term * coefficient if coefficient > 0 else result - term * -coefficient
+            result = result + term * coefficient if example(coefficient) > 0 else result - term * -coefficient
         return result + self.offset
 
 
@@ -55,7 +55,7 @@ def _combine(*parts: tuple[Expr, int]) -> Linear:
         offset += scale * form.offset
         for term, coefficient in form.terms.items():
             terms[term] = terms.get(term, 0) + scale * coefficient
-    return Linear({term: coefficient for term, coefficient in terms.items() if coefficient}, offset)
+    return Linear({term: scale for term, scale in terms.items() if not is_known(scale == 0)}, offset)
 
 
 @lru_cache(maxsize=4096)
@@ -72,7 +72,7 @@ def bounds_given(expr: Expr, ranges: Mapping[Any, Interval]) -> Interval | None:
 def within(expr: Expr, low: int, high: int) -> bool:
     """Whether low ≤ expr < high for certain."""
     known = bounds(expr)
-    return known is not None and low <= known[0] and known[1] < high
+    return known is not None and is_known(low <= known[0]) and is_known(known[1] < high)
 
 
 def may_hold(condition: Expr, ranges: Mapping[Var, Interval]) -> Expr:
@@ -101,24 +101,29 @@ def _intervals(expr: Expr, given: Mapping[Expr, Interval]) -> dict[Expr, Interva
         found = given.get(node) or _interval(node, known)
         if node.dtype == torch.bool:
             found = found or (False, True)
-        known[node] = found if found and found[0] >= -(2**63) and found[1] < 2**63 else None
+        known[node] = found if found and example(found[0]) >= -(2**63) and example(found[1]) < 2**63 else None
     return known
 
 
 def _least(*values: Any) -> Any:
-    return reduce(lambda a, b: apply("minimum", a, b) if _symbolic(a, b) else min(a, b), values)
+    return reduce(lambda a, b: apply("minimum", a, b) if _has_formula(a, b) else least(a, b), values)
 
 
 def _most(*values: Any) -> Any:
-    return reduce(lambda a, b: apply("maximum", a, b) if _symbolic(a, b) else max(a, b), values)
+    return reduce(lambda a, b: apply("maximum", a, b) if _has_formula(a, b) else greatest(a, b), values)
 
 
-def _symbolic(*values: Any) -> bool:
+def _has_formula(*values: Any) -> bool:
     return any(isinstance(value, Expr) for value in values)
 
 
+def _may_be(comparison: Any) -> Any:
+    """A comparison of symbolic sizes is possible unless it fails for all of them."""
+    return not is_known(torch.sym_not(comparison)) if isinstance(comparison, torch.SymBool) else comparison
+
+
 def _negated(interval: Interval) -> Interval:
-    low, high = (~end if _symbolic(end) else not end for end in interval)
+    low, high = (~end if _has_formula(end) else not end for end in interval)
     return high, low
 
 
@@ -135,7 +140,7 @@ def _interval(node: Expr, known: Mapping[Expr, Interval | None]) -> Interval | N
             return 0, node.var.size - 1
         case Apply("checked" | "guard" | "remainder", [index, Const(size)]) if size > 0:
             inner = known[index]
-            inside = inner and not _symbolic(*inner) and inner[0] >= 0 and inner[1] < size
+            inside = inner and not _has_formula(*inner) and is_known(inner[0] >= 0) and is_known(inner[1] < size)
             return inner if inside else (0, size - 1)
         case Apply("wrap", [index, Const(size)]):
             inner = known[index]
@@ -186,11 +191,11 @@ def _arithmetic(op: str, intervals: list[Any]) -> Interval | None:
         case "where", [_, (a, b), (c, d)]:
             return _least(a, c), _most(b, d)
         case ("lt", [(a, b), (c, d)]) | ("gt", [(c, d), (a, b)]):
-            return b < c, a < d
+            return is_known(b < c), _may_be(a < d)
         case ("le", [(a, b), (c, d)]) | ("ge", [(c, d), (a, b)]):
-            return b <= c, a <= d
+            return is_known(b <= c), _may_be(a <= d)
         case "eq" | "ne", [(a, b), (c, d)]:
-            equal = _least(b <= c, d <= a), _least(a <= d, c <= b)
+            equal = _least(is_known(b <= c), is_known(d <= a)), _least(_may_be(a <= d), _may_be(c <= b))
             return equal if op == "eq" else _negated(equal)
     return None
 
@@ -229,16 +234,13 @@ def _cases(condition: Expr, holds: bool) -> list[list[Expr]]:
 
 
 def _contradictory(margins: list[Expr]) -> bool:
-    floors: dict[frozenset[tuple[Expr, int]], float] = {}
+    floors: dict[frozenset[tuple[Expr, int]], int] = {}
     for margin in margins:
         form = linear(margin)
         known = bounds(form.formula())
-        if known is not None and known[1] < 0:
+        if known is not None and is_known(known[1] < 0):
             return True
         key = frozenset(form.terms.items())
-        floors[key] = max(floors.get(key, -math.inf), -form.offset)
-    return any(
-        floor + floors.get(frozenset((term, -scale) for term, scale in key), -math.inf) > 0
-        for key, floor in floors.items()
-        if key
-    )
+        floors[key] = greatest(floors.get(key, -form.offset), -form.offset)
+    opposites = {key: frozenset((term, -scale) for term, scale in key) for key in floors if key}
+    return any(other in floors and is_known(floors[key] + floors[other] > 0) for key, other in opposites.items())

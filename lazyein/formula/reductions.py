@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lazyein.formula.expr import Apply, Const, Expr, Number, Reduce, Var, apply, volume, where
 from lazyein.formula.walk import body_at, operands_of, postorder, seal
+from lazyein.shapes.sizes import example
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def reduce_over(kind: str, variables: Sequence[Var], body: Expr) -> Expr:
         # Nested maxima would share a gradient among ties unevenly, so `simplify` decides how to take these apart.
         return seal(Reduce(kind, variables, body))
     # The longest loop goes innermost, where kernels reduce.
-    for var in sorted(variables, key=lambda var: var.size)[::-1]:
+    for var in sorted(variables, key=lambda var: example(var.size))[::-1]:
         node = seal(Reduce(kind, [var], body))
         if var.size == 0 and kind not in ("sum", "prod"):
             body = start_of(node)

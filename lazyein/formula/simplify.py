@@ -26,6 +26,7 @@ from lazyein.formula.expr import (
 from lazyein.formula.ranges import Linear, bounds, linear, within
 from lazyein.formula.reductions import reduce_over, total
 from lazyein.formula.walk import operands_of, operations, rewrite, substitute
+from lazyein.shapes.sizes import example, is_known
 
 # A longer sum is not searched for terms with structure.
 MAX_TERMS = 64
@@ -106,8 +107,9 @@ def _terms(expr: Expr) -> list[Expr]:
 def _division(node: Apply, dividend: Expr, divisor: int) -> Expr:
     """(q d + r) // d = q and (q d + r) % d = r, where 0 ≤ r < d. This undoes a reshape and its inverse."""
     form = linear(dividend)
-    quotient = Linear({t: c // divisor for t, c in form.terms.items() if c % divisor == 0}, form.offset // divisor)
-    rest = Linear({t: c for t, c in form.terms.items() if c % divisor}, form.offset % divisor).formula()
+    whole = {term: scale // divisor for term, scale in form.terms.items() if is_known(scale % divisor == 0)}
+    quotient = Linear(whole, form.offset // divisor)
+    rest = Linear({t: c for t, c in form.terms.items() if t not in whole}, form.offset % divisor).formula()
     if bounds(dividend) is None or not within(rest, 0, divisor):
         return node
     return quotient.formula() if node.op == "floor_divide" else rest
@@ -124,7 +126,7 @@ def _comparison(node: Apply, a: Expr, b: Expr) -> Expr:
 
 def _split_extremum(node: Reduce, differentiable: bool) -> Expr:
     """A maximum over several variables, as a maximum of maxima."""
-    *outer, inner = sorted(node.binds, key=lambda var: var.size)
+    *outer, inner = sorted(node.binds, key=lambda var: example(var.size))
     best = value = reduce_over(node.kind, [inner], node.body)
     for var in reversed(outer):
         value = reduce_over(node.kind, [var], value)
@@ -238,7 +240,7 @@ def as_delta(factor: Expr, var: Var) -> tuple[Expr, Expr] | None:
     terms, offset = linear(a - b)
     sign = terms.get(var, 0)
     position = Linear({term: -sign * scale for term, scale in terms.items() if term is not var}, -sign * offset)
-    if abs(sign) != 1 or var in position.formula().free:
+    if not is_known(abs(sign) == 1) or var in position.formula().free:
         return None
     return position.formula(), value
 

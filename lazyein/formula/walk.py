@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from lazyein.formula.expr import Apply, Binder, Call, Expr, Pick, Read, Reduce, Source, TopK, Var, free_in, volume
+from lazyein.formula.expr import Apply, Binder, Call, Expr, Pick, Read, Reduce, Source, TopK, Var, free_in, points
+from lazyein.shapes.sizes import example
 
 E = TypeVar("E", bound=Expr)
 
@@ -63,14 +64,15 @@ def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
     values = {var: value for var, value in values.items() if var in expr.free and value is not var}
     if not values:
         return expr
-    involved = {*values, *free_in(values.values())}
+    # Names leave out the size, since two symbolic sizes may later be given one value.
+    involved = {(var.role, var.number) for var in (*values, *free_in(values.values()))}
 
     def visit(node: Expr) -> Expr | None:
         if not any(var in values for var in node.free):
             return node
         if isinstance(node, Var):
             return values[node]
-        if involved.isdisjoint(node.binds):
+        if involved.isdisjoint((var.role, var.number) for var in node.binds):
             return None
         fresh = _fresh(node.binds, (node, *values.values()))
         inner = {**values, **dict(zip(node.binds, fresh, strict=True))}
@@ -172,4 +174,6 @@ def is_intricate(array: Expr) -> bool:
 def operations(roots: Iterable[Expr]) -> int:
     """The arithmetic that the formulas take, if each node is computed once for each value of its variables."""
     nodes = (node for node in postorder(roots) if isinstance(node, Apply | Reduce | TopK | Call))
-    return sum(volume((*n.free, *n.binds)) * (n.function.operations if isinstance(n, Call) else 1) for n in nodes)
+    return sum(
+        points((*n.free, *n.binds)) * (example(n.function.operations) if isinstance(n, Call) else 1) for n in nodes
+    )

@@ -8,8 +8,12 @@ from collections.abc import Mapping
 import torch
 
 from lazyein.formula.expr import COMPARISONS, INDEX_TYPE, ZERO, Apply, Const, Expr, Var, is_inexact
-from lazyein.formula.ranges import bounds, bounds_given, linear, within
+from lazyein.formula.ranges import bounds, bounds_given, linear
 from lazyein.formula.walk import postorder, rewrite, substitute
+from lazyein.shapes.sizes import is_known, is_symbolic
+
+# With a symbolic size, a band is looked for up to this width, and must hold up to this index.
+WIDEST_BAND, ANY_INDEX = 2**12, 2**40
 
 EVEN, ODD = 1, -1
 _EVEN_OPS = ("abs", "square", "cos", "cosh")
@@ -56,7 +60,8 @@ def _is_exact_index(node: Expr) -> bool:
     """Whether it is an index that was converted to a float without rounding."""
     if not (isinstance(node, Apply) and node.op == "cast" and node.dtype in (torch.float32, torch.float64)):
         return False
-    return node.args[0].dtype == INDEX_TYPE and within(node.args[0], 0, int(1 / torch.finfo(node.dtype).eps) * 2)
+    ends = bounds(node.args[0]) if node.args[0].dtype == INDEX_TYPE else None
+    return ends is not None and is_known(ends[0] >= 0) and bool(ends[1] < int(1 / torch.finfo(node.dtype).eps) * 2)
 
 
 def is_even(body: Expr, row: Var, col: Var) -> bool:
@@ -101,7 +106,12 @@ def edge(body: Expr, fixed: Var) -> Expr:
     """The body where one index is 0. If it is `c[|i - j|]`, that is plain `c[i]`."""
 
     def without_abs(node: Expr) -> Expr:
-        if node.label == "abs" and node.dtype == INDEX_TYPE and (ends := bounds(node.args[0])) and ends[0] >= 0:
+        if (
+            node.label == "abs"
+            and node.dtype == INDEX_TYPE
+            and (ends := bounds(node.args[0]))
+            and is_known(ends[0] >= 0)
+        ):
             return node.args[0]
         return node
 
@@ -110,7 +120,9 @@ def edge(body: Expr, fixed: Var) -> Expr:
 
 def reach(body: Expr, var: Var) -> int:
     """From which value of the variable on the body is zero, by its conditions on the indices alone."""
-    return bisect.bisect_left(range(var.size), True, key=lambda start: _vanishes(body, {var: (start, var.size - 1)}))
+    limit, last = (WIDEST_BAND, ANY_INDEX) if is_symbolic(var.size) else (var.size, var.size - 1)
+    found = bisect.bisect_left(range(limit), True, key=lambda start: _vanishes(body, {var: (start, last)}))
+    return found if found < limit else var.size
 
 
 def _vanishes(body: Expr, ranges: Mapping[Var, tuple[int, int]]) -> bool:

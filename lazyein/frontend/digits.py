@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from lazyein.formula.expr import ZERO, Apply, Const, Expr, Var
 from lazyein.formula.walk import postorder, replace
+from lazyein.shapes.sizes import example, is_known
 
 # A factor of a Kronecker product: its row and column, and its entry.
 Side = tuple[tuple[Var, Var], Expr]
@@ -23,26 +24,27 @@ class Digit(NamedTuple):
     size: int
 
     def is_above(self, block: int) -> bool:
-        return self.size == 1 or self.stride % block == 0
+        return self.size == 1 or is_known(self.stride % block == 0)
 
     def is_below(self, block: int) -> bool:
-        return self.size == 1 or block % (self.stride * self.size) == 0
+        return self.size == 1 or is_known(block % (self.stride * self.size) == 0)
 
     def of(self, var: Var, block: int) -> Expr:
         """The same digit, taken from `self.var // block` or from a remainder, which `var` stands for."""
         if self.size == 1:
             return ZERO
         stride = self.stride // block
-        return var // stride if stride * self.size == var.size else var // stride % self.size
+        return var // stride if is_known(stride * self.size == var.size) else var // stride % self.size
 
 
 def split(factors: Sequence[Expr], row: Var, col: Var) -> tuple[Side, Side] | None:
     """The factors as one that depends on the block, and one that depends on the place within it."""
     uses = [_digits_in(factor, (row, col)) for factor in factors]
     digits = [digit for use in uses for digit in use.values()]
-    cuts = [sorted({1, var.size, *(digit.stride for digit in digits if digit.var is var)}) for var in (row, col)]
+    strides = [dict.fromkeys([1, var.size, *(d.stride for d in digits if d.var is var)]) for var in (row, col)]
+    cuts = [sorted(each, key=example) for each in strides]
     for height, width in product(*cuts):
-        if height in (1, row.size) and width in (1, col.size):
+        if height in {1, row.size} and width in {1, col.size}:
             continue
         block = {row: height, col: width}
         above = [all(digit.is_above(block[digit.var]) for digit in use.values()) for use in uses]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import islice, product
@@ -21,9 +20,12 @@ from lazyein.formula.walk import substitute
 from lazyein.frontend import messages
 from lazyein.frontend.recognition import to_node
 from lazyein.frontend.sizes import Conflict, Sizes, bare_sizes, infer_sizes
+from lazyein.lazy.boundary import entry_point
 from lazyein.runtime.execution import first_fault
+from lazyein.shapes.fakes import unrecorded
 from lazyein.tracing.arrays import over
 from lazyein.tracing.entries import call_on_indices
+from lazyein.tracing.keys import as_integer
 from lazyein.tracing.trace import Trace, current_trace
 from lazyein.tracing.value import Value
 
@@ -34,6 +36,7 @@ IndexFunction = Callable[..., Any]
 MAX_CORNERS = 64
 
 
+@entry_point
 def ein(f: IndexFunction | None = None, shape: Shape = None) -> Any:
     """The lazy tensor whose entry at (i, j, ...) is `f(i, j, ...)`. Also a decorator.
 
@@ -58,11 +61,13 @@ def ein_arr(f: IndexFunction, shape: Shape = None) -> Tensor:
     return ein(f, shape).evaluate()
 
 
+@entry_point
 def infer_output_shape(f: IndexFunction) -> tuple[int, ...]:
     """The shape of `ein(f)`, with nothing computed."""
     return tuple(_traced(f, None)[0].shape)
 
 
+@entry_point
 def sum(f: IndexFunction, shape: Shape = None) -> Any:
     """The sum of `f` over all its indices, for use inside an index function."""
     summed = ein(f, shape)
@@ -152,7 +157,8 @@ def _checked(array: Array) -> tuple[Array, Fault | None]:
             for c in islice(corners, MAX_CORNERS)
         ):
             return array, fault
-    return array, first_fault(faults.values(), [], torch.device("cpu"), Options())
+    with unrecorded():
+        return array, first_fault(faults.values(), [], torch.device("cpu"), Options())
 
 
 def _index_names(f: IndexFunction, shape: Shape) -> Sequence[str]:
@@ -174,8 +180,7 @@ def _given_sizes(shape: Shape, names: Sequence[str]) -> list[int | None]:
         return [None] * len(names)
     try:
         sizes = [
-            None if size is None else operator.index(size)
-            for size in (shape if isinstance(shape, Sequence) else [shape])
+            None if size is None else as_integer(size) for size in (shape if isinstance(shape, Sequence) else [shape])
         ]
     except TypeError:
         sizes = [-1]

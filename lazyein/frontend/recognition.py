@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lazyein.formula.expr import HALF_TYPES, Apply, Array, Const, Expr, Read, Reduce, Var, where
+from lazyein.formula.expr import HALF_TYPES, Apply, Array, Const, Expr, Read, Reduce, Symbol, Var, where
 from lazyein.formula.simplify import as_delta, unrounded
 from lazyein.formula.walk import body_at, compact, operands_of, postorder, substitute
 from lazyein.frontend import differences, digits
@@ -25,6 +25,7 @@ from lazyein.lazy import (
 )
 from lazyein.lazy.non_lazy import lazify
 from lazyein.lazy.widened import is_widening
+from lazyein.shapes.sizes import is_known
 from lazyein.tracing.arrays import over, read_all
 
 # A formula with more sums and scalings than this at its top is left whole, which bounds the recursion here.
@@ -173,8 +174,6 @@ def _product(array: Array, routed: Slots) -> Structure | None:
 
 def _diagonal(array: Array, routed: Slots) -> Structure | None:
     """[i = j] d(i)"""
-    if array.shape[-1] != array.shape[-2]:
-        return None
     *batch, row, col = array.binds
     body = _before_rounding(array)
     match body:
@@ -183,7 +182,7 @@ def _diagonal(array: Array, routed: Slots) -> Structure | None:
     factors = operands_of(body, "mul")
     for place, factor in enumerate(factors):
         delta = as_delta(factor, col)
-        if delta is not None and delta[0] is row:
+        if delta is not None and delta[0] is row and row.size == col.size:
             is_unit = isinstance(delta[1], Const) and delta[1].value == 1 and len(factors) > 1
             entry = reduce(mul, factors[:place] + ([] if is_unit else [delta[1]]) + factors[place + 1 :])
             return Structure(DiagLazyTensor, (over([*batch, row], substitute(entry.to(array.dtype), {col: row})),))
@@ -196,7 +195,7 @@ def _toeplitz(array: Array, routed: Slots) -> Structure | None:
     if 0 in array.shape or not differences.depends_only_on_difference(array.body, row, col):
         return None
     down, across = differences.edge(array.body, col), differences.edge(array.body, row)
-    is_symmetric = row.size == col.size and differences.is_even(array.body, row, col)
+    is_symmetric = is_known(row.size == col.size) and differences.is_even(array.body, row, col)
     reach = differences.reach(down, row), differences.reach(across, col)
     first_row = None if is_symmetric else over([*batch, col], across)
     return Structure(partial(_toeplitz_node, reach), (over([*batch, row], down), first_row, array))
@@ -234,7 +233,7 @@ def _combination(array: Array, routed: Slots) -> Structure | None:
 
     def factor(operand: Expr) -> Any:
         """A number or a 0-d formula, or else one that broadcasts as a row, a column or a batch of numbers."""
-        if isinstance(operand, Const):
+        if isinstance(operand, Const | Symbol):
             return operand.value
         return over(_used(array.binds, operand) if operand.free else [], operand)
 

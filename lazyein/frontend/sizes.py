@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,8 +10,10 @@ from typing import Any, NamedTuple
 from lazyein.formula.checks import conditions_of_use
 from lazyein.formula.expr import TRUE, Apply, Array, Const, Expr, Read, Var
 from lazyein.formula.opaque import thaw
-from lazyein.formula.ranges import bounds_given
+from lazyein.formula.ranges import Interval, Linear, bounds_given, linear
+from lazyein.formula.resizing import resized, symbols_in
 from lazyein.formula.walk import postorder
+from lazyein.shapes.sizes import all_equal, example, greatest
 from lazyein.tracing.keys import plain_key
 from lazyein.tracing.rules.indexing import items_by_axis
 
@@ -84,7 +87,7 @@ def _is_open(var: Var, sizes: Sizes) -> bool:
 
 
 def fits(limits: Sequence[Limit], sizes: Mapping[Var, int], may_wrap: bool = False) -> bool:
-    ranges = {var: (0, max(size - 1, 0)) for var, size in sizes.items()}
+    ranges = {var: (0, greatest(size - 1, 0)) for var, size in sizes.items()}
     found = [(bounds_given(limit.position, ranges), limit.size) for limit in limits]
     return all(ends is not None and ends[0] >= -size * may_wrap and ends[1] < size for ends, size in found)
 
@@ -110,8 +113,8 @@ def _largest_sizes(unsized: Sequence[Var], limits: Sequence[Limit], sizes: Sizes
     alone: Sizes = {}
     for index in unsized:
         least = sizes | dict.fromkeys(others[index], 1)
-        size = largest(lambda size: fits(own[index], least | {index: size}))  # noqa: B023
-        if size < UNLIMITED and (size or _is_just_empty(index, own[index], least)):
+        size = _largest_size(index, own[index], least)
+        if example(size) < UNLIMITED and (size or _is_just_empty(index, own[index], least)):
             alone[index] = size
     # Indices that share a read have one answer only if all can be at their largest at once. A size of 1 is then an
     # accident of the other's range, as in x[i - j].
@@ -123,9 +126,47 @@ def _largest_sizes(unsized: Sequence[Var], limits: Sequence[Limit], sizes: Sizes
     }
 
 
+def _largest_size(index: Var, limits: Sequence[Limit], sizes: Sizes) -> int:
+    """It is searched for among numbers. If sizes are symbolic, the read that sets it is then solved for the index."""
+    problem = limits, list(sizes.items())
+    if not symbols_in(problem):
+        return largest(lambda size: fits(limits, sizes | {index: size}))
+
+    def at_values(size_of: Callable[[Any], int]) -> int:
+        plain, known = resized(problem, size_of)
+        return _largest_size(index, plain, dict(known))
+
+    found = at_values(example)
+    if found >= UNLIMITED and fits(limits, sizes | {index: UNLIMITED}):
+        return found
+    ranges = {var: (0, greatest(size - 1, 0)) for var, size in sizes.items()}
+    for limit in limits:
+        last = _last_value(index, limit.position, 0, limit.size - 1, ranges)
+        if found and last is not None and example(last + 1) == found and fits(limits, sizes | {index: last + 1}):
+            return last + 1
+    return at_values(operator.index)  # which guards that the sizes stay as they are
+
+
+def _last_value(index: Var, position: Expr, low: int, high: int, ranges: Mapping[Var, Interval]) -> int | None:
+    """The value of the index after which `position` leaves [low, high], if that can be written down."""
+    terms, offset = linear(position)
+    moving = [term for term in terms if index in term.free]
+    rest = bounds_given(Linear({t: scale for t, scale in terms.items() if t not in moving}, offset).formula(), ranges)
+    if len(moving) != 1 or rest is None:
+        return None
+    scale, room = terms[moving[0]], (low - rest[0], high - rest[1])
+    low, high = (-(-room[0] // scale), room[1] // scale) if scale > 0 else (-(room[1] // -scale), -room[0] // -scale)
+    match moving[0]:
+        case Var():
+            return high
+        case Apply("floor_divide", [inner, Const(divisor)]) if divisor > 0:
+            return _last_value(index, inner, low * divisor, (high + 1) * divisor - 1, ranges)
+    return None
+
+
 def _is_just_empty(index: Var, limits: Sequence[Limit], sizes: Sizes) -> bool:
     """Whether the reads run out exactly before the first entry, as x[i + k] does if x is one shorter than w."""
-    ranges = {var: (0, max(size - 1, 0)) for var, size in sizes.items()}
+    ranges = {var: (0, greatest(size - 1, 0)) for var, size in sizes.items()}
     for limit in limits:
         first, before = (bounds_given(limit.position, {**ranges, index: (place, place)}) for place in (0, -1))
         if first is None or before is None or first[0] < 0 or before[1] >= limit.size:
@@ -134,11 +175,11 @@ def _is_just_empty(index: Var, limits: Sequence[Limit], sizes: Sizes) -> bool:
 
 
 def _compared_sizes(unsized: Sequence[Var], body: Expr, sizes: Sizes) -> Sizes:
-    candidates: dict[Var, set[int]] = {}
+    candidates: dict[Var, list[int]] = {}
     for node in postorder([body]):
         match node:
             case Apply("eq", [Var() as a, Var() as b]):
                 for index, other in ((a, b), (b, a)):
                     if index in unsized and not _is_open(other, sizes):
-                        candidates.setdefault(index, set()).add(sizes.get(other, other.size))
-    return {index: found.pop() for index, found in candidates.items() if len(found) == 1}
+                        candidates.setdefault(index, []).append(sizes.get(other, other.size))
+    return {index: found[0] for index, found in candidates.items() if all_equal(found)}

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from lazyein.errors import ShapeError
-from lazyein.formula.expr import HALF_TYPES, Const, Number
+from lazyein.formula.expr import HALF_TYPES, NUMBERS, Const
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.composite import Composite, promoted
@@ -24,6 +24,7 @@ from lazyein.lazy.non_lazy import lazify
 from lazyein.lazy.scaled import ScaledLazyTensor, is_scale
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.triangular import TriangularLazyTensor
+from lazyein.shapes.sizes import hashable
 from lazyein.tracing.rules.views import CASTS
 
 # Each rule takes the operation's plain result, which has torch's shape and dtype, and then its arguments.
@@ -43,7 +44,7 @@ def structured(name: str, plain: Any, args: Sequence[Any], kwargs: dict[str, Any
 def _operand(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
-    return lazify(value) if isinstance(value, torch.Tensor | np.ndarray) else value
+    return lazify(value) if isinstance(value, torch.Tensor | np.ndarray) else hashable(value)
 
 
 def _is_matrix_of(plain: LazyTensor, value: Any) -> bool:
@@ -62,7 +63,7 @@ def _add(plain: LazyTensor, a: Any, b: Any, alpha: Any = 1, sign: int = 1) -> La
 
 
 def _spread(value: Any, plain: LazyTensor) -> LazyTensor:
-    if isinstance(value, Number):
+    if isinstance(value, NUMBERS):
         value = lazify(torch.full((), Const(value, plain.dtype).value, dtype=plain.dtype, device=plain.device))
     value = cast(value.to(plain.device), plain.dtype)
     return value.expand(*value.shape[:-2], *plain.matrix_shape)

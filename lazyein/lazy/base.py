@@ -19,6 +19,7 @@ from lazyein._html import card
 from lazyein._options import current_options, format_bytes, options
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Array, is_inexact
+from lazyein.lazy.boundary import deferrable, entry_point, refuse_to_record
 from lazyein.lazy.columns import entry_by_products
 from lazyein.lazy.linking import link
 from lazyein.lazy.node import MAX_DEPTH, Node, common_device, walk
@@ -28,6 +29,7 @@ from lazyein.runtime.execution import plan_for, run
 from lazyein.runtime.plan import Plan
 from lazyein.runtime.saving import save
 from lazyein.runtime.streaming import Stream
+from lazyein.shapes.sizes import shape_of
 from lazyein.tracing.entries import trace_entry
 
 Key = slice | Tensor
@@ -163,7 +165,7 @@ class LazyTensor(Node):
 
     @cached_property
     def shape(self) -> torch.Size:
-        return torch.Size(self._fact("shape", self._size))
+        return torch.Size(shape_of(self._fact("shape", self._size)))
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -173,6 +175,7 @@ class LazyTensor(Node):
     def device(self) -> torch.device:
         return self._fact("device", self._device)
 
+    @entry_point
     def _fact(self, name: str, find: Callable[[], Any]) -> Any:
         """In a large tree the children's facts are settled first, from the leaves up, so that nothing recurses."""
         if self._visits > MAX_DEPTH:
@@ -182,6 +185,7 @@ class LazyTensor(Node):
         return find()
 
     @property
+    @entry_point
     def requires_grad(self) -> bool:
         (array,), tensors = link([self])
         return array in varying([array], {slot for slot, tensor in enumerate(tensors) if tensor.requires_grad})
@@ -224,6 +228,7 @@ class LazyTensor(Node):
 
     # Evaluation
 
+    @entry_point
     def evaluate(self, out: Any = None, **options: Any) -> Any:
         """The dense value, as a new tensor. `options` are those of `le.options`.
 
@@ -232,22 +237,24 @@ class LazyTensor(Node):
         if out is None:
             return evaluate(self, **options)[0]
         with _setting(options):
-            (array,), tensors = _program_of([self])
+            (array,), tensors = program_of([self])
             fill(out, array, tensors, self.device, current_options())
         return out
 
     to_dense = evaluate
 
+    @entry_point
     def save(self, path: str | os.PathLike[str], **options: Any) -> None:
         """Write the dense value to a `.npy` file, in blocks. If that fails, an earlier file there stays whole."""
         with _setting(options):
-            (array,), tensors = _program_of([self])
+            (array,), tensors = program_of([self])
             save(path, array, tensors, self.device, current_options())
 
+    @entry_point
     def blocks(self, **options: Any) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
         """(slices, the dense value there), for blocks that cover the array once."""
         with _setting(options):
-            (array,), tensors = _program_of([self])
+            (array,), tensors = program_of([self])
             stream = Stream(array, tensors, self.device, current_options())
 
         def block(slices: tuple[slice, ...]) -> Tensor:
@@ -256,8 +263,10 @@ class LazyTensor(Node):
 
         return ((slices, block(slices)) for slices in stream)
 
+    @entry_point
     def explain(self, **options: Any) -> Plan:
         """What `evaluate` would do. Nothing is computed or compiled."""
+        refuse_to_record("explain()")
         with _setting(options):
             plan = plan_for(*link([self], shortcuts=True), self.device, current_options())
         return replace(plan, _tree=self._tree())
@@ -309,6 +318,11 @@ class LazyTensor(Node):
         def __neg__(self) -> Any: ...
 
 
+def _blanks(*tensors: LazyTensor, **_: Any) -> tuple[Tensor, ...]:
+    return tuple(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in tensors)
+
+
+@deferrable(_blanks)
 def evaluate(*tensors: LazyTensor, **options: Any) -> tuple[Tensor, ...]:
     """The dense values of several lazy tensors, computing once what they share."""
     for tensor in tensors:
@@ -316,10 +330,12 @@ def evaluate(*tensors: LazyTensor, **options: Any) -> tuple[Tensor, ...]:
             raise TypeError(f"evaluate() takes lazy tensors, not a {type(tensor).__name__}. See le.lazify.")
     device = common_device(tensors) or torch.device("cpu")
     with _setting(options):
-        return tuple(run(*_program_of(tensors), device, current_options()))
+        return tuple(run(*program_of(tensors), device, current_options()))
 
 
-def _program_of(tensors: Sequence[LazyTensor]) -> tuple[tuple[Array, ...], list[Tensor]]:
+def program_of(tensors: Sequence[LazyTensor]) -> tuple[tuple[Array, ...], list[Tensor]]:
+    """What evaluates the lazy tensors, and the tensors that it reads."""
+    refuse_to_record("writing a result in blocks")
     for tensor in tensors:
         tensor._check_fresh()
     for node in walk([tensor for tensor in tensors if tensor._needs_preparing]):

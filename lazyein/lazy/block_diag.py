@@ -16,6 +16,7 @@ from lazyein.lazy.keys import count_of, own_batch, submatrix
 from lazyein.lazy.non_lazy import NonLazyTensor, value_of
 from lazyein.lazy.routes import Route, route_of
 from lazyein.runtime.autograd import is_transformed
+from lazyein.shapes.sizes import greatest
 from lazyein.tracing.arrays import broadcast_shapes
 
 
@@ -28,7 +29,7 @@ class BlockDiagLazyTensor(Composite):
         self.parts = as_matrices(blocks, "the blocks")
         super().__init__(*self.parts)
         routes = [route_of(block) for block in self.parts]
-        workspace = max(route.workspace for route in routes) + max(self.matrix_shape)
+        workspace = greatest(*(route.workspace for route in routes)) + greatest(*self.matrix_shape)
         self._route = Route(sum(route.operations for route in routes), workspace, is_hidden=True)
 
     def _size(self) -> Sequence[int]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from lazyein.formula.opaque import Hole, freeze
+from lazyein.formula.resizing import Resizable
 from lazyein.lazy.node import Node, Place, mapped, walk
 
 
@@ -19,7 +20,7 @@ class _Identical:
     address: int
 
 
-class Blueprint:
+class Blueprint(Resizable):
     """Equal for trees that differ only in their tensors, so that those share a plan."""
 
     def __init__(self, records: Sequence[tuple[type, dict[str, Any]]]) -> None:
@@ -32,6 +33,9 @@ class Blueprint:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Blueprint) and self._key == other._key
+
+    def resized(self, resize: Callable[[Any], Any]) -> Blueprint:
+        return Blueprint(resize(self._records))
 
     def build(self, tensors: Sequence[Tensor]) -> Any:
         nodes: list[Node] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,7 @@ from lazyein.lazy.non_lazy import NonLazyTensor
 from lazyein.lazy.routes import Route
 from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.execution import run
+from lazyein.shapes.fakes import is_recorded
 from lazyein.tracing.operands import Operands
 
 
@@ -35,7 +37,7 @@ class CachedLazyTensor(LazyTensor):
     def __init__(self, base: LazyTensor) -> None:
         super().__init__(base)
         self.base, self._memory = base, _Memory()
-        self._route = Route(base.matrix_shape.numel(), 0, is_hidden=False) if base.ndim > 1 else None
+        self._route = Route(math.prod(base.matrix_shape), 0, is_hidden=False) if base.ndim > 1 else None
 
     @cached_property
     def _memory(self) -> _Memory:
@@ -52,7 +54,7 @@ class CachedLazyTensor(LazyTensor):
         return self.base.dtype
 
     def _prepare(self) -> None:
-        if self._memory.value is None and not is_transformed():
+        if self._memory.value is None and not (is_transformed() or is_recorded()):
             with torch.inference_mode(False), torch.no_grad():  # so that it can take part in autograd later
                 self._memory.has_history = self.base.requires_grad
                 self._memory.value = self.base.evaluate()

@@ -17,6 +17,7 @@ from lazyein.lazy.formula import lower_call
 from lazyein.lazy.keys import count_of
 from lazyein.lazy.non_lazy import lazify, value_of
 from lazyein.lazy.routes import Route, route_of
+from lazyein.shapes.sizes import all_equal, greatest, least
 
 # Joins along one axis merge up to this many parts, so that appending in a loop builds a shallow tree.
 MAX_MERGED = 256
@@ -33,8 +34,9 @@ class CatLazyTensor(LazyTensor):
         self._route = None
         if self.ndim > 1:
             routes = [route_of(part) for part in self.parts]
-            operations = (sum if dim >= -2 else max)(route.operations for route in routes)
-            workspace = max(route.workspace for route in routes) + 2 * max(self.matrix_shape)
+            counts = [route.operations for route in routes]
+            operations = sum(counts) if dim >= -2 else greatest(*counts)
+            workspace = greatest(*(route.workspace for route in routes)) + 2 * greatest(*self.matrix_shape)
             self._route = Route(operations, workspace, is_hidden=True)
 
     def _size(self) -> Sequence[int]:
@@ -108,7 +110,7 @@ class CatLazyTensor(LazyTensor):
             return concatenate([part._diagonal() for part in self.parts], dim + 1)
         starts = accumulate(self._lengths(), initial=0)
         places = [
-            (part, start) for part, start in zip(self.parts, starts, strict=False) if start < min(self.matrix_shape)
+            (part, start) for part, start in zip(self.parts, starts, strict=False) if start < least(*self.matrix_shape)
         ]
         return concatenate([part.diagonal(start if dim == -2 else -start, -2, -1) for part, start in places], -1)
 
@@ -133,7 +135,7 @@ def concatenate(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None
     if not -rank <= dim < rank:
         raise IndexError(f"dim {dim} is out of range for shape {tuple(parts[0].shape)}.")
     dim %= rank
-    if len({(part.ndim, part.shape[:dim], part.shape[dim + 1 :]) for part in parts}) > 1:
+    if not all_equal((part.ndim, part.shape[:dim], part.shape[dim + 1 :]) for part in parts):
         raise ShapeError(f"cannot join shapes {[tuple(part.shape) for part in parts]} along axis {dim}.")
     parts = tuple(part for part in parts if part.shape[dim]) or parts[:1]
     merged = [piece for part in parts for piece in _pieces(part, dim - rank)]

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyein.formula.expr import HALF_TYPES, Array, Number, is_inexact
+from lazyein.formula.expr import HALF_TYPES, NUMBERS, Array, is_inexact
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.composite import Composite
 from lazyein.lazy.formula import ExpressionLazyTensor
 from lazyein.lazy.node import walk
+from lazyein.shapes.sizes import is_known
 
 # Terms with no product of their own share a kernel, this many at most: compile time grows faster than its length.
 MAX_FUSED_TERMS = 64
@@ -86,7 +87,7 @@ def _inside(node: LazyTensor) -> list[LazyTensor]:
 
 
 def _is_one(weight: Any) -> bool:
-    return isinstance(weight, Number) and weight == 1
+    return isinstance(weight, NUMBERS) and is_known(weight == 1)
 
 
 def _plus(total: Tensor | None, weight: Any, term: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.keys import count_of, is_whole, own_batch, submatrix, whole
 from lazyein.lazy.node import FREE_VISITS, MAX_DEPTH
 from lazyein.lazy.non_lazy import lazify
+from lazyein.shapes.sizes import example, least
 
 # What a call into a node costs in Python, about 10 µs, in arithmetic operations.
 OPERATIONS_PER_CALL = 10_000
@@ -62,7 +64,7 @@ class Composite(LazyTensor):
         if self._route is None or not self._is_tangled:
             return self._route is not None
         work = self._route.operations + self._visits * OPERATIONS_PER_CALL
-        return self._depth <= MAX_DEPTH and work < self.matrix_shape.numel()
+        return self._depth <= MAX_DEPTH and example(work) < example(math.prod(self.matrix_shape))
 
     def _is_left_whole(self) -> bool:
         """Whether to refer to the tree, and not to rebuild it. Copies would double at each step of `a = a + a.mT`."""
@@ -73,7 +75,7 @@ class Composite(LazyTensor):
 
     def _diagonal(self) -> LazyTensor:
         found = None if self._is_left_whole() or not self.numel() else self._main_diagonal()
-        return super()._diagonal() if found is None else found.expand(*self.batch_shape, min(self.matrix_shape))
+        return super()._diagonal() if found is None else found.expand(*self.batch_shape, least(*self.matrix_shape))
 
     def _cast(self, dtype: torch.dtype) -> LazyTensor | None:
         is_exact = self._copies_entries and not self._is_left_whole()

@@ -8,11 +8,16 @@ import torch
 from torch import Tensor
 
 from lazyein.formula.expr import working_type
+from lazyein.shapes.sizes import greatest, is_symbolic
+
+
+def fast_length(least: int) -> int:
+    """The first even length from `least` on with no prime factor above 5. A symbolic one is only made even."""
+    return 2 * (least // 2 + 1) if is_symbolic(least) else _smooth_length(least)
 
 
 @lru_cache(maxsize=256)
-def fast_length(least: int) -> int:
-    """The first even length from `least` on with no prime factor above 5."""
+def _smooth_length(least: int) -> int:
     odd = (3**a * 5**b for a in range(least.bit_length()) for b in range(least.bit_length() // 2 + 1))
     return min(part << max(((least - 1) // part).bit_length(), 1) for part in odd)
 
@@ -21,7 +26,7 @@ def by_fft(column: Tensor, row: Tensor, rhs: Tensor, height: int) -> Tensor:
     """The matrix is the corner of a circulant one. `column` and `row` may stop where only zeros follow."""
     dtype, width = rhs.dtype, rhs.shape[-2]
     column, row, rhs = (tensor.to(working_type(dtype)) for tensor in (column, row, rhs))
-    length = fast_length(max(height + row.shape[-1] - 1, width + column.shape[-1] - 1))
+    length = fast_length(greatest(height + row.shape[-1] - 1, width + column.shape[-1] - 1))
     gap = column.new_zeros(()).expand(*column.shape[:-1], length - column.shape[-1] - row.shape[-1] + 1)
     circulant = torch.cat([column, gap, row[..., 1:].flip(-1)], -1).unsqueeze(-2)
     forward, inverse = (torch.fft.fft, torch.fft.ifft) if dtype.is_complex else (torch.fft.rfft, torch.fft.irfft)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lazyein.errors import ShapeError
 from lazyein.lazy.base import Key, LazyTensor
+from lazyein.lazy.boundary import entry_point
 from lazyein.lazy.composite import Change, Composite
 from lazyein.lazy.keys import whole
 from lazyein.lazy.non_lazy import lazify, value_of
@@ -58,6 +59,7 @@ class DiagLazyTensor(Composite):
         return self.entries
 
 
+@entry_point
 def diag(d: Any) -> DiagLazyTensor:
     """The matrix with `d` on its diagonal, or a batch of them if `d` has several axes."""
     return DiagLazyTensor(d)

@@ -13,6 +13,7 @@ from lazyein.formula.walk import seal
 from lazyein.lazy.base import LazyTensor, evaluate
 from lazyein.lazy.formula import DerivedLazyTensor, derive
 from lazyein.tracing.arrays import at, axes_of, indices_of, read_all
+from lazyein.tracing.keys import as_integer
 
 
 def extreme(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -37,7 +38,7 @@ def topk(input: LazyTensor, k: int, dim: int = -1, largest: bool = True, sorted:
     if not input.ndim or not k or not input.numel():
         part = input if not input.ndim else input[(*[slice(None)] * (dim % input.ndim), slice(k))]
         return part.evaluate().topk(k, dim, largest)
-    ranking, reading = _formulas(Source(0, tuple(shape), input.dtype), k, dim % input.ndim, bool(largest))
+    ranking, reading = _formulas(Source(0, tuple(shape), input.dtype), as_integer(k), dim % input.ndim, bool(largest))
     positions = DerivedLazyTensor("topk", ranking, [input]).evaluate()
     values = DerivedLazyTensor("topk", reading, [input, positions]).evaluate()
     # The second computation may round differently, and the values must be in order all the same.

@@ -10,6 +10,7 @@ from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.rescaled import RescaledLazyTensor
 from lazyein.lazy.toeplitz import ToeplitzLazyTensor
+from lazyein.shapes.sizes import least
 
 
 def hadamard(plain: LazyTensor, a: LazyTensor, b: LazyTensor) -> LazyTensor | None:
@@ -28,7 +29,7 @@ def hadamard(plain: LazyTensor, a: LazyTensor, b: LazyTensor) -> LazyTensor | No
         return None
     if isinstance(a, ToeplitzLazyTensor) and isinstance(b, ToeplitzLazyTensor):
         row = None if a.row is None and b.row is None else a._first_row() * b._first_row()
-        reach = min(a._reach[0], b._reach[0]), min(a._reach[1], b._reach[1])
+        reach = least(a._reach[0], b._reach[0]), least(a._reach[1], b._reach[1])
         return ToeplitzLazyTensor(a.column * b.column, row)._knowing(reach, plain)
     if isinstance(a, KroneckerLazyTensor) and isinstance(b, KroneckerLazyTensor) and _factors_align(a, b):
         return KroneckerLazyTensor(*map(mul, a.factors, b.factors))  # (A ⊗ B) ∘ (C ⊗ D) = (A ∘ C) ⊗ (B ∘ D)

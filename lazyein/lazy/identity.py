@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lazyein.errors import ShapeError
 from lazyein.lazy.base import Key, LazyTensor
+from lazyein.lazy.boundary import entry_point
 from lazyein.lazy.composite import Change
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.keys import count_of, is_whole
@@ -28,13 +29,13 @@ class IdentityLazyTensor(DiagLazyTensor):
         entries = change(self.entries, 1)
         if entries.ndim > 1:
             return DiagLazyTensor(entries)
-        return IdentityLazyTensor(len(entries), entries.dtype, entries.device)
+        return IdentityLazyTensor(entries.shape[0], entries.dtype, entries.device)
 
     def _product(self, rhs: Tensor) -> Tensor:
         return rhs.clone()
 
     def _submatrix(self, rows: Key, cols: Key) -> LazyTensor | None:
-        size = len(self)
+        size = self.shape[0]
         if isinstance(rows, slice) and isinstance(cols, slice):
             if rows.stop <= cols.start or cols.stop <= rows.start:
                 return ZeroLazyTensor((count_of(rows), count_of(cols)), self.dtype, self.device)
@@ -46,6 +47,7 @@ class IdentityLazyTensor(DiagLazyTensor):
         return None
 
 
+@entry_point
 def eye(n: int, *, dtype: torch.dtype | None = None, device: Any = None) -> DiagLazyTensor:
     """The n × n identity, in constant memory."""
     return IdentityLazyTensor(n, dtype, device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.formula import ExpressionLazyTensor, lower_call
 from lazyein.lazy.non_lazy import lazify, value_of
 from lazyein.lazy.routes import Route
+from lazyein.shapes.fakes import is_recorded
+from lazyein.shapes.sizes import example, greatest, is_symbolic, least
 from lazyein.tracing.keys import check_range, plain_key
 from lazyein.tracing.rules.indexing import items_by_axis
 
@@ -27,8 +30,9 @@ class IndexLazyTensor(ExpressionLazyTensor):
         super().__init__(*lower_call(operator.getitem, self.base, self.indices))
         if (route := self.base._route) and self._is_submatrix() and self.dtype not in HALF_TYPES:
             operations = route.operations + sum(self.matrix_shape) + sum(self.base.matrix_shape)
-            if operations < min(self.matrix_shape.numel(), self.base.matrix_shape.numel()):
-                workspace = route.workspace + sum(self.base.matrix_shape) + 4 * max(self.matrix_shape)
+            entries = least(math.prod(self.matrix_shape), math.prod(self.base.matrix_shape))
+            if route.is_hidden if is_symbolic(entries) else example(operations) < entries:
+                workspace = route.workspace + sum(self.base.matrix_shape) + 4 * greatest(*self.matrix_shape)
                 self._route = Route(operations, workspace, is_hidden=True)
 
     def _is_submatrix(self) -> bool:
@@ -67,7 +71,7 @@ class IndexLazyTensor(ExpressionLazyTensor):
         places = value_of(lazify(item)).flatten().to(self.device, torch.int64)
         if is_inspectable(places):
             check_range(int(places.min()), int(places.max()), self.ndim + axis, size)
-        return places % size
+        return torch.where(places < 0, places + size, places)
 
 
 def checked_key(shape: Sequence[int], key: Any) -> list[Any]:
@@ -81,7 +85,10 @@ def checked_key(shape: Sequence[int], key: Any) -> list[Any]:
 
 
 def is_inspectable(item: Any) -> bool:
-    return isinstance(item, Tensor) and not item.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(item)
+    """Whether it is a tensor whose values Python can read."""
+    if not isinstance(item, Tensor) or item.is_meta or is_recorded():
+        return False
+    return not torch._C._functorch.is_functorch_wrapped_tensor(item)
 
 
 def select_along_axes(base: LazyTensor, keys: Sequence[Key]) -> LazyTensor:

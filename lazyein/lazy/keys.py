@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazyein.lazy.base import Key, LazyTensor
+from lazyein.shapes.sizes import is_known
 from lazyein.tracing.keys import length_of
 
 
@@ -20,11 +21,11 @@ def whole(size: int) -> slice:
 
 
 def is_whole(key: Key, size: int) -> bool:
-    return isinstance(key, slice) and length_of(key) == size
+    return isinstance(key, slice) and is_known(length_of(key) == size)
 
 
 def count_of(key: Key) -> int:
-    return length_of(key) if isinstance(key, slice) else len(key)
+    return length_of(key) if isinstance(key, slice) else key.shape[0]
 
 
 def submatrix(node: LazyTensor, rows: Key, cols: Key) -> LazyTensor:

@@ -17,6 +17,7 @@ from lazyein.lazy.composite import Change, Composite, as_matrices
 from lazyein.lazy.keys import own_batch, submatrix
 from lazyein.lazy.non_lazy import NonLazyTensor, value_of
 from lazyein.lazy.routes import Route, route_of
+from lazyein.shapes.sizes import example, greatest
 from lazyein.tracing.arrays import broadcast_shapes
 
 # Products among the factors are merged into one list up to this length, so that repeated squaring stays small.
@@ -41,7 +42,7 @@ class KroneckerLazyTensor(Composite):
             route, columns = route_of(factor), length // factor.shape[-1]
             operations += route.operations * columns
             # The input and the output of each step may both be copied into another layout.
-            workspace = max(workspace, 2 * length + columns * (route.workspace + factor.shape[-2]))
+            workspace = greatest(workspace, 2 * length + columns * (route.workspace + factor.shape[-2]))
             length = columns * factor.shape[-2]
         self._route = Route(operations, workspace, is_hidden=True) if self.numel() else None
 
@@ -60,7 +61,8 @@ class KroneckerLazyTensor(Composite):
 
     def _order(self) -> list[int]:
         """The factors that shorten a vector most go first."""
-        return sorted(range(len(self.factors)), key=lambda k: self.factors[k].shape[-2] / self.factors[k].shape[-1])
+        ratios = [example(factor.shape[-2]) / example(factor.shape[-1]) for factor in self.factors]
+        return sorted(range(len(ratios)), key=ratios.__getitem__)
 
     def _product(self, rhs: Tensor) -> Tensor:
         """With the rows of `rhs` as one axis for each factor, each factor acts along its own."""
@@ -123,7 +125,7 @@ def _along_middle(factor: LazyTensor, x: Tensor) -> Tensor:
 def _stored_times(matrix: Tensor, x: Tensor) -> Tensor:
     if x.shape[-3] == 1:
         return (matrix @ x.squeeze(-3)).unsqueeze(-3)
-    if matrix.ndim == 2 and x.shape[-1] >= MIN_COLUMNS_IN_PLACE and not matrix.requires_grad:
+    if matrix.ndim == 2 and example(x.shape[-1]) >= MIN_COLUMNS_IN_PLACE and not matrix.requires_grad:
         return matrix @ x  # a gradient would be one matrix for each place on the first axis
     return torch.einsum("...ij,...bja->...bia", matrix, x)
 

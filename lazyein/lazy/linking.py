@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lazyein.formula.expr import Array, Expr, Pick, Read, Source, Var, volume
+from lazyein.formula.expr import Array, Expr, Pick, Read, Source, Var, points
 from lazyein.formula.walk import body_at, is_intricate, rewrite, seal
 from lazyein.lazy.node import Node, walk
 from lazyein.lazy.shortcuts import Shortcuts, without_final_copy
@@ -62,6 +62,6 @@ def _is_cheaper_whole(read: Read, array: Array) -> bool:
     variables: list[Var] = [var for index in read.args for var in index.free]
     are_paired = len(set(variables)) < len(variables)
     is_moved = list(read.args) != indices_of(array.binds)
-    if is_moved and volume(read.free) >= volume(array.binds) > 0 and is_intricate(array):
+    if is_moved and points(read.free) >= points(array.binds) > 0 and is_intricate(array):
         return True  # or `a = a @ a` would double its formula at each step
-    return volume(read.free) > volume(array.binds) * (1 if are_paired else MAX_REPEATS) > 0
+    return points(read.free) > points(array.binds) * (1 if are_paired else MAX_REPEATS) > 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -18,6 +19,7 @@ from lazyein.lazy.formula import lower_call
 from lazyein.lazy.keys import count_of, submatrix, whole
 from lazyein.lazy.non_lazy import lazify
 from lazyein.lazy.routes import Route, route_of
+from lazyein.shapes.sizes import example, greatest
 from lazyein.tracing.rules.products import product_shape
 
 
@@ -35,11 +37,13 @@ class MatmulLazyTensor(Composite):
         first, second = route_of(self.left), route_of(self.right)
         inner = self.left.shape[-1]
         held = [
-            route.workspace if isinstance(factor, MatmulLazyTensor) else route.workspace + max(factor.matrix_shape)
+            route.workspace
+            if isinstance(factor, MatmulLazyTensor)
+            else route.workspace + greatest(*factor.matrix_shape)
             for route, factor in ((first, self.left), (second, self.right))
         ]
         self._route = Route(
-            first.operations + second.operations, max(*held, inner), first.is_hidden or second.is_hidden
+            first.operations + second.operations, greatest(*held, inner), first.is_hidden or second.is_hidden
         )
 
     def _size(self) -> Sequence[int]:
@@ -94,7 +98,7 @@ class MatmulLazyTensor(Composite):
         return self._regrouped([factor._transpose_nonbatch() for factor in self._chain()], reverse=True)
 
     def _submatrix(self, rows: Key, cols: Key) -> LazyTensor | None:
-        if count_of(rows) * count_of(cols) > self.matrix_shape.numel():
+        if example(count_of(rows) * count_of(cols)) > example(math.prod(self.matrix_shape)):
             return None  # the whole product is less work than its repeated parts
         first, *middle, last = self._chain()
         first, last = submatrix(first, rows, whole(first.shape[-1])), submatrix(last, whole(last.shape[-2]), cols)
@@ -108,8 +112,8 @@ def _has_better_order(chain: Sequence[LazyTensor], columns: int) -> bool:
     right-hand side, and only for factors whose formula is their fastest product.
     """
     is_visible = not any(route_of(factor).is_hidden for factor in chain)
-    outer = min(chain[0].shape[-2], *(factor.shape[-1] for factor in chain[1:]))
-    return is_visible and columns > outer and len(chain) <= MAX_FACTORS
+    outer = min(map(example, [chain[0].shape[-2], *(factor.shape[-1] for factor in chain[1:])]))
+    return is_visible and example(columns) > outer and len(chain) <= MAX_FACTORS
 
 
 def check_product(left: Any, right: Any) -> tuple[int, ...]:

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.formula.expr import NUMBERS
 from lazyein.lazy import algebra, conversion, extremes, structural
 from lazyein.lazy.base import DEFAULTS, LazyTensor
+from lazyein.lazy.boundary import entry_point
 from lazyein.lazy.cached import cache
 from lazyein.lazy.cat import concatenate
 from lazyein.lazy.formula import derive
@@ -75,6 +77,7 @@ DEFAULTS.update(
 )
 
 
+@entry_point
 def dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if has_values(args) or has_values(list(kwargs.values())):
         return trace_call(function, args, kwargs)
@@ -112,7 +115,7 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        if not all(hasattr(operand, "shape") or isinstance(operand, int | float | complex) for operand in operands):
+        if not all(hasattr(operand, "shape") or isinstance(operand, NUMBERS) for operand in operands):
             return NotImplemented
         return dispatch(function, operands[::-1] if reflected else operands, {})
 

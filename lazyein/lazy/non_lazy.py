@@ -13,8 +13,10 @@ from torch import Tensor
 from lazyein.backends.tiled.program import LONGEST_DOT, SKINNY_ENTRIES
 from lazyein.formula.expr import Array
 from lazyein.lazy.base import Key, LazyTensor
+from lazyein.lazy.boundary import entry_point
 from lazyein.lazy.routes import Route
 from lazyein.lazy.sparse import SparseLazyTensor
+from lazyein.shapes.sizes import example
 from lazyein.tracing.operands import Operands, from_numpy
 
 # How to lazify other libraries' objects. Each returns a lazy tensor, or None for an object that is not its kind.
@@ -78,7 +80,7 @@ class NonLazyTensor(LazyTensor):
 
 def _is_skinny(left: Tensor, right: Tensor) -> bool:
     """Whether this is a few very long sums, for which the planner may know better than BLAS."""
-    return left.shape[-1] > LONGEST_DOT and left.shape[-2] * right.shape[-1] <= SKINNY_ENTRIES
+    return example(left.shape[-1]) > LONGEST_DOT and example(left.shape[-2] * right.shape[-1]) <= SKINNY_ENTRIES
 
 
 def value_of(node: LazyTensor) -> Tensor:
@@ -86,6 +88,7 @@ def value_of(node: LazyTensor) -> Tensor:
     return node.tensor if isinstance(node, NonLazyTensor) else node.evaluate()
 
 
+@entry_point
 def lazify(a: Any) -> LazyTensor:
     """A dense or sparse tensor or a NumPy array as a lazy tensor on the same memory. A lazy one is returned as is."""
     if isinstance(a, LazyTensor):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from operator import methodcaller
@@ -38,20 +39,20 @@ def _hook_for(array: Array) -> Hook | None:
     def goes_to(targets: Sequence[int]) -> bool:
         return all(place in (None, target) for place, target in zip(places, targets, strict=True))
 
-    if new == old and goes_to(range(rank)):
+    if len(new) == rank and goes_to(range(rank)) and new == old:
         return lambda node: node
     if min(rank, len(new)) < 2:
         return None
-    if new == (*old[:-2], old[-1], old[-2]) and goes_to([*range(rank - 2), rank - 1, rank - 2]):
+    if goes_to([*range(rank - 2), rank - 1, rank - 2]) and new == (*old[:-2], old[-1], old[-2]):
         return methodcaller("_transpose_nonbatch")
-    if new[-2:] != old[-2:] or any(places[axis] not in (None, len(new) + axis) for axis in (-2, -1)):
+    if any(places[axis] not in (None, len(new) + axis) for axis in (-2, -1)) or new[-2:] != old[-2:]:
         return None
     if len(new) >= rank and goes_to(range(len(new) - rank, len(new))):
         return methodcaller("_expand_batch", new[:-2])
     for dim in range(rank - 2):
         if old[dim] == 1 and new == old[:dim] + old[dim + 1 :] and goes_to([a - (a > dim) for a in range(rank)]):
             return methodcaller("_squeeze_batch", dim)
-    if sorted(new) == sorted(old):
+    if Counter(new) == Counter(old):
         units = (axis for axis in range(rank - 2) if places[axis] is None)
         return methodcaller(
             "_permute_batch", *(places.index(p) if p in places else next(units) for p in range(rank - 2))

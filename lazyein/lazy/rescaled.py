@@ -10,6 +10,7 @@ from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.formula import ExpressionLazyTensor, lower_call
 from lazyein.lazy.non_lazy import value_of
 from lazyein.lazy.routes import route_of
+from lazyein.shapes.sizes import greatest
 
 
 class RescaledLazyTensor(ExpressionLazyTensor):
@@ -19,7 +20,7 @@ class RescaledLazyTensor(ExpressionLazyTensor):
         self.base, self.weights = base, weights if weights.ndim > 1 else weights[None]
         super().__init__(*lower_call(operator.mul, self.base, self.weights))
         route = route_of(base)
-        self._route = route._replace(workspace=route.workspace + 2 * max(self.matrix_shape))
+        self._route = route._replace(workspace=route.workspace + 2 * greatest(*self.matrix_shape))
 
     def _has_own_product(self) -> bool:
         return not self._is_tangled

@@ -13,6 +13,7 @@ from lazyein._options import current_options
 from lazyein.formula.expr import working_type
 from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.memory import budget_for, narrowed
+from lazyein.shapes.sizes import greatest, is_symbolic
 
 if TYPE_CHECKING:
     from lazyein.lazy.base import LazyTensor
@@ -43,7 +44,7 @@ def route_of(node: LazyTensor) -> Route:
 
 def workspace_bytes(node: LazyTensor, matrices: int) -> int:
     """What a product with one column in each of so many matrices holds, its own result included."""
-    return (route_of(node).workspace + max(node.matrix_shape)) * matrices * working_type(node.dtype).itemsize
+    return (route_of(node).workspace + greatest(*node.matrix_shape)) * matrices * working_type(node.dtype).itemsize
 
 
 def within_budget(
@@ -56,7 +57,7 @@ def within_budget(
     settings = current_options()
     budget, columns = budget_for(settings, rhs.device) // share, shape[-1]
     result_bytes, each = math.prod(shape) * node.dtype.itemsize, workspace_bytes(node, math.prod(shape[:-2]))
-    if not route_of(node).workspace:
+    if is_symbolic(each, columns) or not route_of(node).workspace:
         return multiply(rhs)
     if each * columns < budget:
         if settings.max_memory is None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyein.errors import ShapeError
-from lazyein.formula.expr import Number, working_type
+from lazyein.formula.expr import NUMBERS, Number, working_type
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.combination import LinearCombination
 from lazyein.lazy.composite import Change
@@ -18,6 +18,7 @@ from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.formula import lower_call
 from lazyein.lazy.keys import submatrix
 from lazyein.lazy.non_lazy import lazify, value_of
+from lazyein.shapes.sizes import greatest
 
 
 class ScaledLazyTensor(LinearCombination):
@@ -28,7 +29,7 @@ class ScaledLazyTensor(LinearCombination):
 
     def __init__(self, base: LazyTensor | Tensor, factor: Any, divides: bool = False) -> None:
         self.base, self.divides = lazify(base), divides
-        self.factor: LazyTensor | Number = factor if isinstance(factor, Number) else lazify(factor)
+        self.factor: LazyTensor | Number = factor if isinstance(factor, NUMBERS) else lazify(factor)
         if self.base.ndim < 2 or not is_scale(self.factor):
             raise ShapeError("a scaling takes a matrix, and a factor that is 0-d or of shape (*batch, 1, 1).")
         array, operands = self._scaling(self.base)
@@ -37,7 +38,7 @@ class ScaledLazyTensor(LinearCombination):
             array, operands = self._scaling(self.base)
         super().__init__(array, operands)
         route = self.base._route
-        self._route = route and route._replace(workspace=route.workspace + max(self.matrix_shape))
+        self._route = route and route._replace(workspace=route.workspace + greatest(*self.matrix_shape))
 
     def _scaling(self, base: LazyTensor) -> tuple[Any, list[Any]]:
         if self._negates():
@@ -53,7 +54,7 @@ class ScaledLazyTensor(LinearCombination):
         return self._applied_to(torch.ones((), dtype=self.dtype, device=self.device)).to(self.dtype)
 
     def _applied_to(self, value: Any) -> Any:
-        if isinstance(self.factor, Number) and not (self.divides and self.factor == 0):  # which Python refuses
+        if isinstance(self.factor, NUMBERS) and not (self.divides and self.factor == 0):  # which Python refuses
             return self._operation(value, self.factor)
         factor = value_of(self.factor) if isinstance(self.factor, LazyTensor) else torch.tensor(self.factor)
         return self._operation(value, factor.to(self.device, working_type(self.dtype)))
@@ -93,4 +94,4 @@ class ScaledLazyTensor(LinearCombination):
 
 def is_scale(factor: Any) -> bool:
     """Whether a number or an array, broadcast against matrices, is constant within each."""
-    return isinstance(factor, Number) or not factor.ndim or tuple(factor.shape[-2:]) == (1, 1)
+    return isinstance(factor, NUMBERS) or not factor.ndim or tuple(factor.shape[-2:]) == (1, 1)

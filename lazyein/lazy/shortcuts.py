@@ -17,13 +17,28 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
-from lazyein.formula.expr import HALF_TYPES, Array, Call, Const, Expr, Pick, Read, Reduce, Source, Var, free_in, volume
+from lazyein.formula.expr import (
+    HALF_TYPES,
+    Array,
+    Call,
+    Const,
+    Expr,
+    Pick,
+    Read,
+    Reduce,
+    Source,
+    Var,
+    free_in,
+    points,
+    volume,
+)
 from lazyein.formula.opaque import Opaque
 from lazyein.formula.walk import body_at, compact, operands_of, postorder, rewrite, seal
 from lazyein.lazy.blueprint import Blueprint, take_apart
 from lazyein.lazy.routes import carries_derivatives, within_budget, workspace_bytes
 from lazyein.runtime.memory import budget_for
 from lazyein.runtime.planner import KEPT_SHARE
+from lazyein.shapes.sizes import example, shape_of
 from lazyein.tracing.arrays import build, indices_of
 from lazyein.tracing.operands import Operands
 
@@ -64,14 +79,14 @@ class Shortcuts:
     """Gives nodes their formulas, each after one that reads it, and so knows about how many entries are wanted."""
 
     def __init__(self, roots: Sequence[Any]) -> None:
-        self._wanted = {id(root): root.numel() for root in roots}
+        self._wanted = {id(root): example(root.numel()) for root in roots}
         self._largest = max(self._wanted.values())
         self._budget = budget_for(current_options(), roots[0].device)
         if any(carries_derivatives(tensor) for root in roots for tensor in root._tensors()):
             self._budget //= KEPT_SHARE  # a call's backward pass takes a few times what the call does
 
     def formula_of(self, node: Any) -> tuple[Array, Sequence[Any]]:
-        wanted = min(self._wanted.get(id(node), 0), node.numel())
+        wanted = min(self._wanted.get(id(node), 0), example(node.numel()))
         if self._is_worth_assembling(node, wanted):
             return _assembly_of(node)
         array, operands = node._formula()
@@ -84,20 +99,20 @@ class Shortcuts:
 
     def _is_worth_assembling(self, node: Any, wanted: int) -> bool:
         """Not on the way to a much smaller result, since a reduction need never store the node."""
-        if not node._assembles or not 0 < node.numel() <= 2 * min(wanted, self._largest) or node._is_tangled:
+        if not node._assembles or not 0 < example(node.numel()) <= 2 * min(wanted, self._largest) or node._is_tangled:
             return False
         return self._fits(node, node.numel() * node.dtype.itemsize)
 
     def _fits(self, node: Any, arrays: int, workspace: int = 0) -> bool:
         inputs = sum(tensor.numel() * tensor.itemsize for tensor in node._tensors() if tensor.layout == torch.strided)
-        return COPIES * arrays + 2 * inputs + workspace <= self._budget
+        return example(COPIES * arrays + 2 * inputs + workspace) <= self._budget
 
     def _with_products(self, array: Array, operands: Sequence[Any], wanted: int) -> tuple[Array, Sequence[Any]]:
         slots = list(operands)
 
         def read_tensor(tensor: Tensor) -> Array:
             slots.append(tensor)
-            source = Source(len(slots) - 1, tuple(tensor.shape), tensor.dtype)
+            source = Source(len(slots) - 1, shape_of(tensor.shape), tensor.dtype)
             return seal(build(source.shape, lambda indices: Read(source, indices)))
 
         def shorten(total: Expr) -> Expr:
@@ -120,13 +135,12 @@ class Shortcuts:
         if not vectors or not node.numel() or (found.transposed and not node._has_own_t_matmul()):
             return False
         sums = _times_computed(total, array, wanted)
-        is_mostly_wanted = 2 * sums >= vectors * found.height
-        if not (
-            is_mostly_wanted or vectors * node._route.operations < sums * total.var.size or node._only_multiplies()
-        ):
+        is_mostly_wanted = 2 * sums >= example(vectors * found.height)
+        is_cheaper = example(vectors * node._route.operations) < sums * example(total.var.size)
+        if not (is_mostly_wanted or is_cheaper or node._only_multiplies()):
             return False
-        arrays = vectors * sum(node.matrix_shape) * node.dtype.itemsize
-        all_columns, one_column = workspace_bytes(node, vectors), workspace_bytes(node, vectors // found.width)
+        arrays = example(vectors * sum(node.matrix_shape)) * node.dtype.itemsize
+        all_columns, one_column = (example(workspace_bytes(node, n)) for n in (vectors, vectors // found.width))
         room = self._budget // SHARE
         return min(all_columns, 2 * one_column + arrays) < room and self._fits(node, arrays, min(all_columns, room))
 
@@ -162,7 +176,7 @@ class _FoundProduct:
         shape = (*(var.size for var in (*extra, *batch)), self.height, column.size)
         result = Source(0, shape, node.dtype)
         # With less room than all the columns would take, they go a few at a time.
-        temporaries = min(workspace_bytes(node, self.vectors), room)
+        temporaries = min(example(workspace_bytes(node, self.vectors)), room)
         costs = {"temporaries": temporaries, "operations": self.vectors * node._route.operations}
         function = _Product(type(node).__name__, (result,), blueprint, self.transposed, **costs)
         rhs = seal(Array(axes, self.rhs))
@@ -229,7 +243,7 @@ def _hides_product(operand: Any) -> bool:
 
 def _times_computed(part: Expr, array: Array, wanted: int) -> int:
     """For how many values of its variables a part of the array's formula is needed, if so many entries are."""
-    return min(volume(part.free), wanted * volume(var for var in part.free if var not in array.binds))
+    return min(points(part.free), wanted * points(var for var in part.free if var not in array.binds))
 
 
 @lru_cache(maxsize=4096)

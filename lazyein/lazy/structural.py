@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
+from lazyein.lazy import boundary
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.formula import derive
 from lazyein.lazy.index import IndexLazyTensor, checked_key, is_inspectable
@@ -19,7 +20,9 @@ from lazyein.lazy.node import common_device
 from lazyein.lazy.non_lazy import lazify
 from lazyein.lazy.routes import within_budget
 from lazyein.runtime.memory import budget_for, over_budget
+from lazyein.shapes.sizes import example
 from lazyein.tracing.arrays import broadcast_shapes
+from lazyein.tracing.keys import is_integer
 from lazyein.tracing.lowering import autocast_of
 from lazyein.tracing.operands import from_numpy
 
@@ -27,23 +30,27 @@ from lazyein.tracing.operands import from_numpy
 def getitem(base: Any, key: Any) -> LazyTensor:
     base = lazify(base)
     items = checked_key(base.shape, key)
-    if base._route and items[0] is None and all(item is None or type(item) in (int, slice) for item in items):
+    if base._route and items[0] is None and all(item is None or _is_basic(item) for item in items):
         return getitem(base, tuple(items[1:])).unsqueeze(0)  # a new batch axis
     vectors = [item for item in items if is_inspectable(item) and item.ndim == 1]
-    if len(vectors) > 1 or any(not (type(i) in (int, slice) or any(i is v for v in vectors)) for i in items):
+    if len(vectors) > 1 or any(not (_is_basic(i) or any(i is v for v in vectors)) for i in items):
         return IndexLazyTensor(base, *items)
     keys = [_own_axis_key(item, size, base.device) for item, size in zip(items, base.shape, strict=True)]
     result = base._passing_on(base._getitem(*keys))
-    for axis in reversed([axis for axis, item in enumerate(items) if type(item) is int]):
+    for axis in reversed([axis for axis, item in enumerate(items) if is_integer(item)]):
         result = result.squeeze(axis)
     return result
+
+
+def _is_basic(item: Any) -> bool:
+    return is_integer(item) or isinstance(item, slice)
 
 
 def _own_axis_key(item: Any, size: int, device: torch.device) -> Any:
     if isinstance(item, Tensor):
         item = item.to(device, torch.int64)
         return item % size if item.numel() and item.min() < 0 else item
-    return slice(item, item + 1, 1) if isinstance(item, int) else item
+    return slice(item, item + 1, 1) if is_integer(item) else item
 
 
 def matmul(left: Any, right: Any) -> Any:
@@ -57,9 +64,11 @@ def matmul(left: Any, right: Any) -> Any:
     if isinstance(left, LazyTensor) and isinstance(right, LazyTensor):
         product = MatmulLazyTensor(left if left.ndim > 1 else left[None], right if right.ndim > 1 else right[:, None])
         return product.reshape(shape)
+    if boundary.state.recorder is not None:  # which route pays is decided for each size
+        return derive(torch.matmul, left, right).evaluate()
     device = common_device([left, right]) or left.device
     needed, budget = math.prod(shape) * left.dtype.itemsize, budget_for(current_options(), device)
-    if needed > budget:
+    if example(needed) > budget:
         raise over_budget(f"a product of shape {shape}", needed, budget)
     lazy = left if isinstance(left, LazyTensor) else right
     lazy._check_fresh()

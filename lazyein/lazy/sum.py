@@ -18,7 +18,8 @@ from lazyein.lazy.keys import submatrix
 from lazyein.lazy.node import walk
 from lazyein.lazy.routes import Route, route_of
 from lazyein.lazy.scaled import ScaledLazyTensor
-from lazyein.tracing.arrays import axes_of, broadcast_shapes
+from lazyein.shapes.sizes import all_equal, greatest
+from lazyein.tracing.arrays import axes_of, broadcast_shapes, stretched
 from lazyein.tracing.operands import Operands
 
 
@@ -29,17 +30,19 @@ class SumLazyTensor(LinearCombination):
 
     def __init__(self, *terms: LazyTensor | Tensor) -> None:
         self._addends = as_matrices(terms, "the terms of a sum")
-        if len({term.matrix_shape for term in self._addends}) > 1:
+        if not all_equal(term.matrix_shape for term in self._addends):
             raise ShapeError(f"cannot add matrices of shapes {[tuple(term.shape) for term in self._addends]}.")
         operands = Operands()
         super().__init__(_added(tuple(map(operands.read, self._addends))), operands.items)
         if any(term._route for term in self._addends):
             routes = [route_of(term) for term in self._addends]
             # The total so far, the next term's product and their sum are held at once, however long the sum is.
-            held = [0 if isinstance(term, SumLazyTensor) else 2 * max(self.matrix_shape) for term in self._addends]
+            held = [
+                0 if isinstance(term, SumLazyTensor) else 2 * greatest(*self.matrix_shape) for term in self._addends
+            ]
             self._route = Route(
                 sum(route.operations for route in routes),
-                max(route.workspace + extra for route, extra in zip(routes, held, strict=True)),
+                greatest(*(route.workspace + extra for route, extra in zip(routes, held, strict=True))),
                 any(route.is_hidden for route in routes),
             )
 
@@ -91,5 +94,6 @@ def _addends_of(node: LazyTensor) -> list[LazyTensor]:
 def _added(terms: tuple[Array, ...]) -> Array:
     dtype = terms[0].dtype
     wide = working_type(dtype)
-    body = reduce(lambda a, b: (a.to(wide) + b.to(wide)).to(dtype), (term.body for term in terms))
-    return Array(axes_of(broadcast_shapes(*(term.shape for term in terms))), body)
+    shape = broadcast_shapes(*(term.shape for term in terms))
+    body = reduce(lambda a, b: (a.to(wide) + b.to(wide)).to(dtype), (stretched(term, shape).body for term in terms))
+    return Array(axes_of(shape), body)

@@ -11,11 +11,13 @@ from torch import Tensor
 from lazyein.errors import ShapeError
 from lazyein.formula.expr import is_inexact
 from lazyein.lazy.base import Key, LazyTensor
+from lazyein.lazy.boundary import entry_point
 from lazyein.lazy.composite import Change, Composite, promoted
 from lazyein.lazy.convolution import by_fft, by_shifts, fast_length
 from lazyein.lazy.keys import count_of, submatrix, whole
 from lazyein.lazy.non_lazy import lazify, value_of
 from lazyein.lazy.routes import Route, carries_derivatives
+from lazyein.shapes.sizes import example, greatest, is_symbolic, least
 from lazyein.tracing.arrays import broadcast_shapes
 
 # An FFT product of length L does three transforms of about L log₂ L multiply-adds. A pass along one diagonal does L,
@@ -47,7 +49,11 @@ class ToeplitzLazyTensor(Composite):
     def _set_reach(self, below: int, above: int) -> None:
         """Only the first `below` entries of the column, and the first `above` of the row, can be other than zero."""
         height, width = self.matrix_shape
-        self._reach = max(min(below, height), 1), max(min(above, width), 1)
+        # A band is not cut to a symbolic size, so that it stays a plain number.
+        self._reach = tuple(
+            greatest(reach if is_symbolic(size) else least(reach, size), 1)
+            for reach, size in ((below, height), (above, width))
+        )
         length, diagonals = height + width, sum(self._reach) - 1
         if not self.numel() or not (is_inexact(self.dtype) or self._is_narrow(diagonals)):
             self._route = None  # an FFT would round integers
@@ -56,10 +62,11 @@ class ToeplitzLazyTensor(Composite):
         else:
             # Both vectors, the circulant, the padded input, three spectra, the result and the transform's own buffer.
             length = fast_length(length)
-            self._route = Route(DIAGONALS_PER_BIT * length * length.bit_length(), 8 * length, is_hidden=True)
+            self._route = Route(DIAGONALS_PER_BIT * length * example(length).bit_length(), 8 * length, is_hidden=True)
 
     def _is_narrow(self, diagonals: int) -> bool:
-        return diagonals <= DIAGONALS_PER_BIT * max(self.matrix_shape).bit_length()
+        bits = max(map(example, self.matrix_shape)).bit_length()
+        return not is_symbolic(diagonals) and diagonals <= DIAGONALS_PER_BIT * bits
 
     def _knowing(self, reach: tuple[int, int], entries: LazyTensor | None) -> ToeplitzLazyTensor:
         """This new node, told its band and a formula of its entries in which the planner can see the masks."""
@@ -91,7 +98,7 @@ class ToeplitzLazyTensor(Composite):
             return LazyTensor._matmul(self, rhs)
         column = _leading(self.column, self._reach[0])
         row = column if self.row is None else _leading(self.row, self._reach[1])
-        is_narrow = self._is_narrow(column.shape[-1] + row.shape[-1] - 1)
+        is_narrow = self._is_narrow(column.shape[-1] + row.shape[-1] - 1) or not is_inexact(self.dtype)
         return (by_shifts if is_narrow else by_fft)(column, row, rhs, self.shape[-2])
 
     def _rebuilt(self, change: Change) -> LazyTensor:
@@ -137,9 +144,9 @@ class ToeplitzLazyTensor(Composite):
 
 def _leading(vector: LazyTensor, reach: int) -> Tensor:
     """The first `reach` entries, without trailing zeros if those are constants."""
-    values = value_of(vector if reach == vector.shape[-1] else vector[..., :reach])
+    values = value_of(vector if reach >= vector.shape[-1] else vector[..., :reach])
     if _is_constant(values) and not values[..., -1].any():
-        used = values.ne(0).reshape(-1, reach).any(0).nonzero()
+        used = values.ne(0).reshape(-1, values.shape[-1]).any(0).nonzero()
         return values[..., : int(used[-1]) + 1 if len(used) else 1]
     return values
 
@@ -150,6 +157,7 @@ def _is_constant(values: Tensor) -> bool:
     return type(values) is Tensor and values.is_cpu and not is_traced and not carries_derivatives(values)
 
 
+@entry_point
 def toeplitz(column: Any, row: Any = None) -> ToeplitzLazyTensor:
     """The matrix with this first column and first row, constant along each diagonal. Symmetric without `row`."""
     return ToeplitzLazyTensor(column, row)

@@ -14,6 +14,7 @@ from lazyein.lazy.keys import submatrix
 from lazyein.lazy.non_lazy import lazify, value_of
 from lazyein.lazy.routes import Route
 from lazyein.lazy.toeplitz import ToeplitzLazyTensor
+from lazyein.shapes.sizes import is_symbolic
 
 # A stored triangle multiplies in panels of this many rows: enough for BLAS, while the masked corner stays in cache.
 PANEL = 256
@@ -33,7 +34,7 @@ class TriangularLazyTensor(Composite, ExpressionLazyTensor):
         # Any other base multiplies by the formula, in which the planner skips what the mask discards.
         if isinstance(self.base, ToeplitzLazyTensor):
             self._route = self.base._route
-        elif self.base._is_stored and size and self.dtype not in HALF_TYPES:
+        elif self.base._is_stored and not is_symbolic(size) and size and self.dtype not in HALF_TYPES:
             self._route = Route(size * size // 2, size + min(size, PANEL) ** 2, is_hidden=False)
 
     def _product(self, rhs: Tensor) -> Tensor:

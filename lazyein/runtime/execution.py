@@ -18,6 +18,7 @@ from lazyein.formula.expr import FALSE, TRUE, Array, Expr, Program, is_inexact, 
 from lazyein.formula.reductions import reduce_over
 from lazyein.formula.walk import postorder
 from lazyein.runtime.autograd import Looped, is_transformed
+from lazyein.runtime.graphs import run_in_graph
 from lazyein.runtime.jobs import size_in_bytes
 from lazyein.runtime.limits import check_limits, too_deep
 from lazyein.runtime.memory import budget_for
@@ -25,12 +26,7 @@ from lazyein.runtime.plan import Plan, Step
 from lazyein.runtime.planner import Context, make_plan
 from lazyein.runtime.ranks import Ranks
 from lazyein.runtime.sharing import exchange_bytes, run_shared, split_of
-
-
-def _is_recorded() -> bool:
-    """Whether torch calls are being recorded into a graph, which a kernel's launch would be missing from."""
-    modes = torch._C._TorchDispatchModeKey
-    return torch.jit.is_tracing() or any(torch._C._get_dispatch_mode(key) for key in (modes.PROXY, modes.FAKE))
+from lazyein.shapes.fakes import is_recorded
 
 
 def plan_for(program: Program, tensors: Sequence[Tensor], device: torch.device, options: Options) -> Plan:
@@ -39,9 +35,7 @@ def plan_for(program: Program, tensors: Sequence[Tensor], device: torch.device, 
     else:
         recording = torch.is_grad_enabled()
         moving = frozenset(slot for slot, tensor in enumerate(tensors) if recording and tensor.requires_grad)
-    is_addressable = not _is_recorded() and all(
-        type(t).__torch_dispatch__ is Tensor.__torch_dispatch__ for t in tensors
-    )
+    is_addressable = not is_recorded() and all(type(t).__torch_dispatch__ is Tensor.__torch_dispatch__ for t in tensors)
     budget, threads = budget_for(options, device), torch.get_num_threads()
     context = Context(len(tensors), moving, device, budget, options.backend, threads, is_addressable)
     check_limits(program)
@@ -53,7 +47,12 @@ def plan_for(program: Program, tensors: Sequence[Tensor], device: torch.device, 
 
 def run(program: Program, tensors: Sequence[Tensor], device: torch.device, options: Options) -> list[Tensor]:
     """The program's outputs, as new tensors."""
-    plan = plan_for(program, tensors, device, options)
+    if is_recorded() and all(isinstance(output, Array) for output in program):
+        return run_in_graph(program, tensors, device)
+    return run_plan(plan_for(program, tensors, device, options), tensors, device, options)
+
+
+def run_plan(plan: Plan, tensors: Sequence[Tensor], device: torch.device, options: Options) -> list[Tensor]:
     values, slots = run_steps(plan, plan.steps, tensors, device, options), plan._results
     return [values[slot].clone() if slot in slots[:place] else values[slot] for place, slot in enumerate(slots)]
 

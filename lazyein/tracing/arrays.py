@@ -12,10 +12,11 @@ from functools import lru_cache
 from lazyein.errors import ShapeError
 from lazyein.formula.expr import ZERO, Array, Expr, Read, Source, Var
 from lazyein.formula.walk import body_at
+from lazyein.shapes.sizes import all_equal, shape_of
 
 
 def axes_of(shape: Sequence[int]) -> list[Var]:
-    return [Var("axis", len(shape) - place, size) for place, size in enumerate(shape)]
+    return [Var("axis", len(shape) - place, size) for place, size in enumerate(shape_of(shape))]
 
 
 def indices_of(variables: Iterable[Var]) -> list[Expr]:
@@ -48,12 +49,19 @@ def at(array: Array, indices: Sequence[Expr]) -> Expr:
     return body_at(array, *indices[len(indices) - array.ndim :])
 
 
+def stretched(array: Array, shape: Sequence[int]) -> Array:
+    """The array broadcast to a shape. Its variables change only where equal sizes have different symbols."""
+    return build(shape, lambda indices: at(array, indices))
+
+
 def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
     result = []
     for place in range(-max(map(len, shapes), default=0), 0):
-        sizes = {shape[place] for shape in shapes if len(shape) >= -place} - {1}
-        if len(sizes) > 1:
+        sizes = [shape[place] for shape in shapes if len(shape) >= -place and shape[place] != 1] or [1]
+        if not all_equal(sizes):
             listed = " and ".join(str(tuple(shape)) for shape in shapes)
-            raise ShapeError(f"shapes {listed} do not broadcast: axis {place} has sizes {sorted(sizes)}.")
-        result.append(sizes.pop() if sizes else 1)
-    return tuple(result)
+            raise ShapeError(
+                f"shapes {listed} do not broadcast: axis {place} has sizes {sorted(set(shape_of(sizes)))}."
+            )
+        result.append(sizes[0])
+    return shape_of(result)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from lazyein.errors import ShapeError, TraceError
-from lazyein.formula.expr import Array, Const, Expr, Var
+from lazyein.formula.expr import NUMBERS, Array, Const, Expr, Var
+from lazyein.shapes.sizes import example, shape_of
 from lazyein.tracing.arrays import indices_of, over, scalar
 from lazyein.tracing.operands import Readable
 from lazyein.tracing.trace import Trace
@@ -27,8 +28,8 @@ def call_on_indices(trace: Trace, function: Callable[..., Any], indices: Sequenc
         return result.array
     if isinstance(result, Tensor | Readable | np.ndarray):
         return trace.lift(result)
-    if isinstance(result, int | float | complex | np.generic):
-        return scalar(Const(trace.lift(result), torch.tensor(result).dtype))
+    if isinstance(result, (*NUMBERS, np.generic)):
+        return scalar(Const(trace.lift(result), torch.tensor(example(result)).dtype))
     raise TraceError(
         f"an index function must return a tensor or a number, not {type(result).__name__}. "
         "To return several values, torch.stack them."
@@ -37,7 +38,7 @@ def call_on_indices(trace: Trace, function: Callable[..., Any], indices: Sequenc
 
 def trace_entry(function: Callable[..., Any], shape: Sequence[int], name: str) -> tuple[Array, Sequence[Any]]:
     """The array of a function that gives one entry of a known shape, and the operand in each slot."""
-    variables = [Var("entry", place, size) for place, size in enumerate(shape)]
+    variables = [Var("entry", place, size) for place, size in enumerate(shape_of(shape))]
     with Trace() as trace:
         entry = call_on_indices(trace, function, indices_of(variables))
     if entry.ndim:

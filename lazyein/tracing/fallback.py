@@ -13,7 +13,10 @@ from torch import Tensor
 from lazyein.errors import TraceError
 from lazyein.formula.expr import ZERO, Array, Call, Pick, Source, Var
 from lazyein.formula.opaque import Autocast, Hole, TorchCall, freeze, tensors_in
+from lazyein.formula.resizing import symbols_in
 from lazyein.formula.walk import seal
+from lazyein.shapes.fakes import faking
+from lazyein.shapes.sizes import hashable, shape_of
 from lazyein.tracing.arrays import build, scalar
 from lazyein.tracing.rules.registry import Invocation, ones
 from lazyein.tracing.trace import Observer
@@ -37,17 +40,17 @@ def call_whole(
         return Hole(len(operands) - 1)
 
     function = TorchCall(name, (), call.function, freeze((call.args, list(call.kwargs.items())), hole), autocast)
-    example, parts, temporaries = _probe(function, operands)
-    results = tuple(Source(slot, tuple(part.shape[1:]), part.dtype) for slot, part in enumerate(parts))
+    returned, parts, temporaries = _probe(function, operands)
+    results = tuple(Source(slot, shape_of(part.shape[1:]), part.dtype) for slot, part in enumerate(parts))
     function = replace(function, results=results, temporaries=temporaries)
     node = Call(function, [_sealed(array, entrywise is None) for array in operands])
     if entrywise is None:
         arrays = [build(r.shape, lambda indices, r=r: Pick(node, r, indices)) for r in results]  # type: ignore[misc]
     else:
         arrays = [Array(entrywise, Pick(node, result, [ZERO] * len(result.shape))) for result in results]
-    if isinstance(example, Tensor):
+    if isinstance(returned, Tensor):
         return arrays[0]
-    return type(example)([None if part is None else arrays.pop(0) for part in example])
+    return type(returned)([None if part is None else arrays.pop(0) for part in returned])
 
 
 class _Tally(Observer):
@@ -73,8 +76,6 @@ def _probe(function: TorchCall, operands: Sequence[Array]) -> tuple[Any, tuple[T
 
     Running it under vmap shows that the tiled backend can.
     """
-    blanks = [ones([], array.dtype).expand(1, *array.shape) for array in operands]
-    blanks = [blank.contiguous() if blank.numel() <= MAX_PROBE_ENTRIES else blank for blank in blanks]
 
     def attempt(tensors: Sequence[Tensor]) -> tuple[Any, tuple[Tensor, ...], int]:
         returned = []
@@ -87,8 +88,13 @@ def _probe(function: TorchCall, operands: Sequence[Array]) -> tuple[Any, tuple[T
 
         with _Tally() as tally:
             parts = torch.vmap(record)(*tensors)
-        return returned[0], parts, tally.allocated
+        return returned[0], parts, hashable(tally.allocated)
 
+    if symbols := symbols_in([function, *(array.shape for array in operands)]):
+        with faking(symbols[0]):
+            return attempt([ones([1, *array.shape], array.dtype) for array in operands])
+    blanks = [ones([], array.dtype).expand(1, *array.shape) for array in operands]
+    blanks = [blank.contiguous() if blank.numel() <= MAX_PROBE_ENTRIES else blank for blank in blanks]
     try:
         return attempt(blanks)
     except TraceError:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lazyein.errors import TraceError
 from lazyein.formula.expr import Array
+from lazyein.shapes.sizes import hashable, shape_of
 
 
 def plain_key(shape: Sequence[int], key: Any) -> list[Any]:
@@ -19,6 +20,7 @@ def plain_key(shape: Sequence[int], key: Any) -> list[Any]:
 
     An item is a non-negative int, a slice with its ends clipped, or an array of integers. Masks become indices.
     """
+    shape = shape_of(shape)
     items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
     used = sum(map(_axes_used, items))
     if used > len(shape):
@@ -35,13 +37,17 @@ def plain_key(shape: Sequence[int], key: Any) -> list[Any]:
             plain.extend(item.nonzero(as_tuple=True))
         elif isinstance(item, slice):
             plain.append(_clipped(item, shape[axis]))
-        elif type(item) is int:
+        elif is_integer(item):
             check_range(item, item, axis, shape[axis])
-            plain.append(item % shape[axis])
+            plain.append(item + shape[axis] if item < 0 else item)
         else:
             plain.append(item)
         axis += _axes_used(item)
     return plain
+
+
+def is_integer(item: Any) -> bool:
+    return type(item) is int or isinstance(item, torch.SymInt)
 
 
 def check_range(low: int, high: int, axis: int, size: int) -> None:
@@ -50,7 +56,8 @@ def check_range(low: int, high: int, axis: int, size: int) -> None:
 
 
 def length_of(item: slice) -> int:
-    return len(range(item.start, item.stop, item.step or 1))
+    """Of a slice whose ends are clipped."""
+    return (item.stop - item.start + (step := item.step or 1) - 1) // step if item.stop >= item.start else 0
 
 
 def _item(item: Any) -> Any:
@@ -63,7 +70,7 @@ def _item(item: Any) -> Any:
     if isinstance(getattr(item, "dtype", None), torch.dtype):
         return _index_array(item)
     try:
-        return operator.index(item)
+        return as_integer(item)
     except TypeError:
         raise IndexError(f"cannot index with a {type(item).__name__}. Use integers, slices or tensors.") from None
 
@@ -102,5 +109,17 @@ def _clipped(item: slice, size: int) -> slice:
         raise TraceError("a slice cannot depend on an index. For x[i : i + 3], write x[i + torch.arange(3)].")
     if item.step is not None and item.step <= 0:
         raise ValueError("a slice's step must be greater than zero. To reverse an axis, index it with a tensor.")
-    start, stop, step = item.indices(size)
-    return slice(start, max(start, stop), step)
+
+    def place(end: Any, default: int) -> int:
+        if end is None:
+            return default
+        if (end := as_integer(end)) < 0:
+            return end + size if end + size >= 0 else 0
+        return end if end <= size else size  # min() would ask for end < size, a stricter guard
+
+    start, stop = place(item.start, 0), place(item.stop, size)
+    return slice(start, stop if stop >= start else start, 1 if item.step is None else as_integer(item.step))
+
+
+def as_integer(value: Any) -> int:
+    return hashable(value) if isinstance(value, torch.SymInt) else operator.index(value)

@@ -12,6 +12,7 @@ import torch
 import lazyein.tracing.rules  # noqa: F401  (fills RULES)
 from lazyein.formula.expr import Array, Call, Pick
 from lazyein.formula.opaque import Autocast, thaw
+from lazyein.shapes.fakes import unrecorded
 from lazyein.tracing.fallback import call_whole
 from lazyein.tracing.pointwise import is_pointwise, lower_pointwise
 from lazyein.tracing.rules.registry import RULES, Invocation, Unsupported, call_if_it_binds
@@ -105,7 +106,7 @@ def lower(
     call = Invocation(function, args, kwargs)
     if name in ("max", "min") and isinstance(args[1] if len(args) > 1 else kwargs.get("other"), Array):
         name += "imum"
-    with torch._C._DisableAutocast():
+    with torch._C._DisableAutocast(), unrecorded():
         try:
             if is_torch and name in RULES:
                 return call_if_it_binds(RULES[name].lower, call, *(args[::-1] if swapped else args), **kwargs)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyein.formula.expr import Array, Source
+from lazyein.shapes.sizes import shape_of
 from lazyein.tracing.arrays import read_all
 
 
@@ -31,7 +32,7 @@ class Operands:
     def source_of(self, operand: Tensor | Readable) -> Source:
         source = self._sources.get(id(operand))
         if source is None:
-            source = self._sources[id(operand)] = Source(len(self.items), tuple(operand.shape), operand.dtype)
+            source = self._sources[id(operand)] = Source(len(self.items), shape_of(operand.shape), operand.dtype)
             self.items.append(operand)
         return source
 

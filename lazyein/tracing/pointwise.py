@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from lazyein.formula.composites import COMPOSITES
-from lazyein.formula.expr import COMPARISONS, Array, Const, Expr, apply, where, working_type
+from lazyein.formula.expr import COMPARISONS, NUMBERS, Array, Const, Expr, apply, where, working_type
 from lazyein.formula.ops import OPS
-from lazyein.tracing.arrays import axes_of, broadcast_shapes
+from lazyein.shapes.sizes import example, is_symbolic
+from lazyein.tracing.arrays import axes_of, broadcast_shapes, stretched
 from lazyein.tracing.fallback import call_whole
 from lazyein.tracing.rules.registry import Invocation, Unsupported, call_if_it_binds, ones
 
@@ -35,7 +36,9 @@ def is_pointwise(name: str) -> bool:
 def lower_pointwise(name: str, call: Invocation, swapped: bool) -> Any:
     """`swapped` marks a reflected operator, whose operands come in the opposite order."""
     arrays = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, Array)]
-    axes = axes_of(broadcast_shapes(*(array.shape for array in arrays)))
+    axes = axes_of(shape := broadcast_shapes(*(array.shape for array in arrays)))
+    if is_symbolic(*shape):
+        call = call.over(lambda array: stretched(array, shape) if array.ndim else array)
     # Promotion depends on which operands have axes at all, and on nothing else about their shapes.
     probed = call.run(lambda array: ones([1] if array.ndim else [], array.dtype))
     try:
@@ -47,7 +50,7 @@ def lower_pointwise(name: str, call: Invocation, swapped: bool) -> Any:
 
 
 def _entry(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: torch.dtype) -> Expr:
-    operands = [value for value in (*args, *kwargs.values()) if isinstance(value, Array | int | float | complex)]
+    operands = [value for value in (*args, *kwargs.values()) if isinstance(value, (Array, *NUMBERS))]
     has_complex = any(isinstance(x, complex) or (isinstance(x, Array) and x.dtype.is_complex) for x in operands)
     if has_complex and name not in COMPLEX_OPS:
         raise Unsupported
@@ -58,7 +61,7 @@ def _entry(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: tor
     def operand(value: Any) -> Any:
         if isinstance(value, Array):
             return value.body.to(torch.bool if name.startswith("logical") else common).to(working_type(common))
-        if isinstance(value, int | float | complex):
+        if isinstance(value, NUMBERS):
             # Arithmetic on half types keeps a Python number's precision; a comparison rounds it first.
             return Const(value, common if name in COMPARISONS else working_type(common)).to(working_type(common))
         return value
@@ -78,7 +81,7 @@ def _spelling(name: str) -> Callable[..., Expr]:
 
 def _common_type(operands: list[Any]) -> torch.dtype:
     """The dtype in which a function with a boolean result compares its operands."""
-    tiny = [ones([1] if x.ndim else [], x.dtype) if isinstance(x, Array) else x for x in operands]
+    tiny = [ones([1] if x.ndim else [], x.dtype) if isinstance(x, Array) else example(x) for x in operands]
     return torch.result_type(tiny[0], tiny[-1])
 
 

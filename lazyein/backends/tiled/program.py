@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lazyein.backends.tiled.reads import Dims, Reader, Window, aligner, flat_places, span, spread
+from lazyein.backends.tiled.reads import Dims, Reader, Window, aligner, extent, flat_places, span, spread
 from lazyein.formula.checks import in_range
 from lazyein.formula.expr import (
     TRUE,
@@ -23,14 +23,16 @@ from lazyein.formula.expr import (
     Read,
     Reduce,
     Scatter,
+    Symbol,
     TopK,
     Var,
     is_inexact,
-    volume,
+    points,
 )
 from lazyein.formula.ops import OPS
 from lazyein.formula.reductions import REDUCTIONS
 from lazyein.formula.walk import postorder
+from lazyein.shapes.sizes import example
 
 # Torch's loops are slow along a last axis this short, so such axes are laid out first.
 SHORT_AXIS = 16
@@ -66,7 +68,7 @@ class TorchProgram:
         nodes = list(postorder(outputs))
         axes = dict.fromkeys(var for output in outputs for var in output.binds)
         inner = dict.fromkeys(var for node in reversed(nodes) for var in node.binds if var not in axes)
-        self._short = [var for var in inner if var.size <= SHORT_AXIS]
+        self._short = [var for var in inner if example(var.size) <= SHORT_AXIS]
         self._rank = {var: rank for rank, var in enumerate(dict.fromkeys((*self._short, *axes, *inner)))}
         self.instructions = self._schedule()
         place = {instruction.node: n for n, instruction in enumerate(self.instructions)}
@@ -116,7 +118,7 @@ class TorchProgram:
         raise NotImplementedError(type(node))
 
     @_translate.register
-    def _constant(self, node: Const) -> Instruction:
+    def _constant(self, node: Const | Symbol) -> Instruction:
         value, dtype = node.value, node.dtype
         return Instruction(node, lambda frame: torch.scalar_tensor(value, dtype=dtype, device=frame.device), ())
 
@@ -204,7 +206,7 @@ class TorchProgram:
         def matrices(x: Tensor, own: Dims, groups: Sequence[Dims], window: Window) -> Tensor:
             if not batch and len(own) == 2 and len(groups[1]) == 1:
                 return x if own[0] is groups[1][0] else x.mT
-            sizes = [math.prod(len(span(var, window)) for var in group) for group in groups]
+            sizes = [math.prod(extent(var, window) for var in group) for group in groups]
             return spread(x, own, sum(groups, ()), window).reshape(sizes if batch else sizes[1:])
 
         def run(frame: Frame, a: Tensor, b: Tensor) -> Tensor:
@@ -212,7 +214,7 @@ class TorchProgram:
             a = matrices(a, left_dims, (batch, rows, node.binds), window)
             b = matrices(b, right_dims, (batch, node.binds, columns), window)
             product = torch.bmm(a, b) if batch else torch.mm(a, b)
-            return spread(product.view([len(span(var, window)) for var in found]), found, dims, window)
+            return spread(product.view([extent(var, window) for var in found]), found, dims, window)
 
         copies = [_size_of(factor) for factor in (left, right) if len(factor.free) > 2]
         return Instruction(node, run, (left, right), [_size_of(node), *copies], is_product=True)
@@ -225,8 +227,8 @@ class TorchProgram:
         if not (is_inexact(node.dtype) or self.device.type == "cpu") or any(node.var not in a.free for a in body.args):
             return None
         smaller = sum(len(factor.free) < len(body.free) for factor in body.args)
-        short = node.var.size <= LONGEST_DOT or node.var in self._windowed
-        is_wide = smaller == 2 and volume(node.free) > SKINNY_ENTRIES
+        short = example(node.var.size) <= LONGEST_DOT or node.var in self._windowed
+        is_wide = smaller == 2 and points(node.free) > SKINNY_ENTRIES
         return body.args if is_wide or (smaller and short) else None
 
     @_translate.register
@@ -267,7 +269,7 @@ class TorchProgram:
         def run(frame: Frame, *operands: Tensor) -> Sequence[Tensor]:
             if not batch:
                 return function(*operands)
-            sizes = [len(span(var, frame.window)) for var in batch]
+            sizes = [extent(var, frame.window) for var in batch]
             if 0 in sizes:
                 return [torch.empty((*sizes, *r.shape), dtype=r.dtype, device=frame.device) for r in function.results]
             flat = [_flatten_batch(x, own, batch, sizes) if own else x for x, own in zip(operands, dims, strict=True)]

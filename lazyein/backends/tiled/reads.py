@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import eq
 from typing import Any
 
 import torch
@@ -10,14 +11,19 @@ from torch import Tensor
 
 from lazyein.formula.expr import Const, Expr, Var, free_in, working_type
 from lazyein.formula.ranges import linear
+from lazyein.shapes.sizes import is_known
 
 # The part of each variable's range that is being computed. Other variables run in full.
 Window = Mapping[Var, range]
 Dims = tuple[Var, ...]
 
 
-def span(var: Var, window: Window) -> range:
-    return window.get(var) or range(var.size)
+def span(var: Var, window: Window) -> range | slice:
+    return window.get(var) or slice(0, var.size)  # a range would need the size as a plain number
+
+
+def extent(var: Var, window: Window) -> int:
+    return len(window[var]) if window.get(var) else var.size
 
 
 def aligner(dims: Dims, target: Dims) -> Callable[[Tensor], Tensor] | None:
@@ -36,7 +42,7 @@ def spread(tensor: Tensor, dims: Dims, target: Dims, window: Window) -> Tensor:
     if len(dims) == len(target):
         return ordered
     key = tuple(slice(None) if var in dims else None for var in target)
-    return ordered[key].expand([len(span(var, window)) for var in target])
+    return ordered[key].expand([extent(var, window) for var in target])
 
 
 def as_stride(index: Expr) -> tuple[Var, int, int] | None:
@@ -77,7 +83,7 @@ class Reader:
 
     def __call__(self, tensor: Tensor, window: Window, indices: Sequence[Tensor], valid: Tensor | None) -> Tensor:
         """`valid`, over the same variables as the gathered indices, marks the reads that get a gradient."""
-        if not window and tensor.shape == self._whole_shape:
+        if not window and self._is_whole(tensor):
             return spread(tensor, self._dims, self._sorted, window)
         key = tuple(self._key(axis, tensor.shape[axis], window) for axis in range(len(self._indices)))
         if any(item is not _EVERYTHING for item in key):
@@ -92,6 +98,9 @@ class Reader:
                 tensor = torch.where(valid[(..., *[None] * len(self._slices))], tensor, tensor.detach())
         return spread(tensor, self._dims, self._sorted, window)
 
+    def _is_whole(self, tensor: Tensor) -> bool:
+        return self._whole_shape is not None and all(map(is_known, map(eq, tensor.shape, self._whole_shape)))
+
     def _key(self, axis: int, size: int, window: Window) -> Any:
         index = self._indices[axis]
         if isinstance(index, Const):
@@ -100,9 +109,9 @@ class Reader:
             return _EVERYTHING
         var, start, step = self._slices[axis]
         part = span(var, window)
-        if len(part) == size:
+        if is_known(extent(var, window) == size):
             return _EVERYTHING
-        return slice(start + step * part.start, start + step * part.stop, step)
+        return slice(start + step * part.start, start + step * (part.stop - 1) + 1 if part.stop else start, step)
 
 
 _EVERYTHING = slice(None)

@@ -11,8 +11,9 @@ import torch
 from lazyein.errors import ShapeError
 from lazyein.formula.checks import checked
 from lazyein.formula.expr import INDEX_TYPE, Array, Const, Expr, apply, where
-from lazyein.tracing.arrays import at, broadcast_shapes, build
-from lazyein.tracing.keys import length_of, plain_key
+from lazyein.shapes.sizes import all_equal
+from lazyein.tracing.arrays import at, broadcast_shapes, build, stretched
+from lazyein.tracing.keys import is_integer, length_of, plain_key
 from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
 from lazyein.tracing.rules.views import reshape
 
@@ -23,7 +24,7 @@ def items_by_axis(items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
 
 
 def _is_single(item: Any) -> bool:
-    return type(item) is int or (isinstance(item, Array) and item.ndim == 0)
+    return is_integer(item) or (isinstance(item, Array) and item.ndim == 0)
 
 
 def index(array: Array, key: Any) -> Array:
@@ -72,7 +73,7 @@ def _embedding(call: Invocation, input: Array, weight: Array, padding_idx: int |
     rows = index(weight, input)
     if padding_idx is None:
         return rows
-    is_padding = reshape(input, (*input.shape, 1)).body.eq(padding_idx % weight.shape[0])
+    is_padding = stretched(reshape(input, (*input.shape, 1)), rows.shape).body.eq(padding_idx % weight.shape[0])
     return Array(rows.binds, where(is_padding, apply("detach", rows.body), rows.body))
 
 
@@ -120,8 +121,7 @@ def _stack(call: Invocation, tensors: Sequence[Array], dim: int = 0) -> Array:
 def _join(parts: Sequence[Array], dim: int, dtype: torch.dtype) -> Array:
     parts = [part for part in parts if part.shape != (0,)] or parts[:1]
     dim %= parts[0].ndim
-    others = {part.shape[:dim] + part.shape[dim + 1 :] for part in parts}
-    if len(others) > 1:
+    if not all_equal(part.shape[:dim] + part.shape[dim + 1 :] for part in parts):
         raise ShapeError(f"cannot join shapes {[part.shape for part in parts]} along axis {dim}.")
     parts = [part for part in parts if part.shape[dim]] or parts[:1]
     ends = list(accumulate(part.shape[dim] for part in parts))
@@ -142,10 +142,10 @@ def _join(parts: Sequence[Array], dim: int, dtype: torch.dtype) -> Array:
 @rule("tril")
 def _tril(call: Invocation, input: Array, diagonal: int = 0) -> Array:
     call.on_tiny()
-    return build(input.shape, lambda indices: where(indices[-1] - indices[-2] <= diagonal, input.body, 0))
+    return build(input.shape, lambda indices: where(indices[-1] - indices[-2] <= diagonal, at(input, indices), 0))
 
 
 @rule("triu")
 def _triu(call: Invocation, input: Array, diagonal: int = 0) -> Array:
     call.on_tiny()
-    return build(input.shape, lambda indices: where(indices[-1] - indices[-2] >= diagonal, input.body, 0))
+    return build(input.shape, lambda indices: where(indices[-1] - indices[-2] >= diagonal, at(input, indices), 0))

@@ -67,7 +67,7 @@ def _linear(call: Invocation, input: Array, weight: Array, bias: Array | None = 
         return Array(product.binds, product.body.to(dtype))
     if broadcast_shapes(product.shape, bias.shape) != product.shape:
         raise Unsupported
-    return Array(product.binds, (product.body + bias.body.to(product.dtype)).to(dtype))
+    return Array(product.binds, (product.body + at(bias, indices_of(product.binds)).to(product.dtype)).to(dtype))
 
 
 @rule("einsum")
@@ -79,7 +79,7 @@ def _einsum(call: Invocation, equation: Any, *operands: Any) -> Array:
     if not isinstance(equation, str) or dtype == torch.bool:
         raise Unsupported
     try:
-        inputs, output, _ = parse_einsum_input([equation, *(array.shape for array in arrays)], shapes=True)
+        inputs, output, _ = parse_einsum_input([equation, *([1] * array.ndim for array in arrays)], shapes=True)
     except ValueError:
         raise Unsupported from None
     terms = list(zip(inputs.split(","), arrays, strict=True))

@@ -11,6 +11,7 @@ import torch
 from lazyein.formula.expr import ZERO, Array, Expr, Var, apply, volume, where, working_type
 from lazyein.formula.reductions import reduce_over, shifted_exponentials, total
 from lazyein.formula.walk import substitute
+from lazyein.shapes.sizes import least
 from lazyein.tracing.arrays import at, build, indices_of, over, scalar
 from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
 
@@ -117,7 +118,7 @@ def _real_result(call: Invocation) -> torch.dtype:
 
 @rule("trace")
 def _trace(call: Invocation, input: Array) -> Array:
-    result, place = call.on_tiny().dtype, Var("diagonal", 0, min(input.shape))
+    result, place = call.on_tiny().dtype, Var("diagonal", 0, least(*input.shape))
     diagonal = build([], lambda _: at(input, indices_of([place, place])))
     return scalar(total([place], _widened(diagonal, result)).to(result))
 

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from lazyein.formula.expr import Array
 from lazyein.formula.opaque import freeze, thaw
+from lazyein.formula.resizing import symbols_in
+from lazyein.shapes.fakes import faking
+from lazyein.shapes.sizes import example
 
 
 class Unsupported(Exception):
@@ -24,11 +27,16 @@ class Invocation(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def run(self, stand_in: Callable[[Array], Any]) -> Any:
-        """The function's result, with each array replaced."""
+    def over(self, change: Callable[[Array], Any], other: Callable[[Any], Any] = lambda value: value) -> Invocation:
+        """The same call, with each array changed."""
         frozen = freeze((self.args, list(self.kwargs.items())))
-        args, kwargs = thaw(frozen, lambda value: stand_in(value) if isinstance(value, Array) else value)
-        return self.function(*args, **dict(kwargs))
+        args, kwargs = thaw(frozen, lambda value: change(value) if isinstance(value, Array) else other(value))
+        return Invocation(self.function, args, dict(kwargs))
+
+    def run(self, stand_in: Callable[[Array], Any]) -> Any:
+        """The function's result, with each array replaced, and each symbolic number by its example."""
+        function, args, kwargs = self.over(stand_in, example)
+        return function(*args, **kwargs)
 
     def on_tiny(self) -> Any:
         """The result for tensors of the same ranks and dtypes, with at most one entry."""
@@ -36,7 +44,11 @@ class Invocation(NamedTuple):
 
     def on_views(self) -> Any:
         """The result for tensors of the true shapes that take no memory. Only for functions that return views."""
-        return self.run(lambda array: ones([], array.dtype).expand(array.shape))
+        if not (symbols := symbols_in(self.over(lambda array: array.shape))):
+            return self.run(lambda array: ones([], array.dtype).expand(array.shape))
+        with faking(symbols[0]):
+            function, args, kwargs = self.over(lambda array: torch.empty(array.shape, dtype=array.dtype, device="cpu"))
+            return function(*args, **kwargs)
 
 
 def ones(shape: list[int], dtype: torch.dtype) -> Tensor:

@@ -9,17 +9,17 @@ import torch
 from lazyein.formula.composites import clamp
 from lazyein.formula.expr import Array, Const, apply, volume, working_type
 from lazyein.formula.reductions import total
-from lazyein.tracing.arrays import axes_of, broadcast_shapes
+from lazyein.tracing.arrays import broadcast_shapes, stretched
 from lazyein.tracing.rules.reductions import Dims, chosen_axes, norm_over, without_axes
 from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
 
 
 def _aligned(call: Invocation, *arrays: Array) -> tuple[torch.dtype, list[Array]]:
     """The result's dtype, and the operands broadcast and cast for computing it."""
-    dtype, axes = call.on_tiny().dtype, axes_of(broadcast_shapes(*(array.shape for array in arrays)))
+    dtype, shape = call.on_tiny().dtype, broadcast_shapes(*(array.shape for array in arrays))
     if any(array.dtype.is_complex for array in arrays):
         raise Unsupported
-    return dtype, [Array(axes, array.body.to(working_type(dtype))) for array in arrays]
+    return dtype, [stretched(Array(array.binds, array.body.to(working_type(dtype))), shape) for array in arrays]
 
 
 @rule("linalg_vecdot")

@@ -9,12 +9,14 @@ import torch
 
 from lazyein.formula.expr import ZERO, Array, Const, Expr, apply
 from lazyein.formula.simplify import unravel
-from lazyein.tracing.arrays import at, axes_of, build
+from lazyein.shapes.sizes import example, is_symbolic, shape_of
+from lazyein.tracing.arrays import at, build, stretched
 from lazyein.tracing.rules.registry import Invocation, Unsupported, ones, rule
 
 
 def reshape(array: Array, shape: Sequence[int]) -> Array:
     """Only the axes that merge or split pay for index arithmetic."""
+    shape = shape_of(shape)
 
     def entry(indices: list[Expr]) -> Expr:
         if 0 in shape:  # no entry is ever read, but gradients stay connected
@@ -56,12 +58,12 @@ def _reshape(call: Invocation, input: Array, *args: Any, **kwargs: Any) -> Array
 
 @rule("expand", "expand_as", "broadcast_to", is_view=True)
 def _expand(call: Invocation, input: Array, *_: Any, **__: Any) -> Array:
-    return Array(axes_of(call.on_views().shape), input.body)
+    return stretched(input, call.on_views().shape)
 
 
 @rule("broadcast_tensors", is_view=True)
 def _broadcast(call: Invocation, *tensors: Array) -> tuple[Array, ...]:
-    return tuple(Array(axes_of(view.shape), array.body) for view, array in zip(call.on_views(), tensors, strict=True))
+    return tuple(stretched(array, view.shape) for view, array in zip(call.on_views(), tensors, strict=True))
 
 
 @rule("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "T", "mT", is_view=True)
@@ -125,5 +127,5 @@ def _cast(call: Invocation, input: Array, *_: Any, **__: Any) -> Array:
 def _filled(call: Invocation, input: Array, fill_value: Any = None, *, device: Any = None, **options: Any) -> Array:
     if isinstance(fill_value, Array):
         raise Unsupported
-    filler = call.function(ones([], input.dtype), *([] if fill_value is None else [fill_value]), **options)
-    return Array(input.binds, Const(filler.item(), filler.dtype))
+    filler = call.function(ones([], input.dtype), *([] if fill_value is None else [example(fill_value)]), **options)
+    return Array(input.binds, Const(fill_value if is_symbolic(fill_value) else filler.item(), filler.dtype))

@@ -1,0 +1,1 @@
+"""`le.jit`: a function traced once with symbolic sizes, and replayed while its guards hold."""

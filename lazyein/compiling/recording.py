@@ -1,0 +1,61 @@
+"""One trace of a function: its graph, and what must hold for that graph to be the function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+from lazyein.compiling.arguments import kind_of
+from lazyein.compiling.recorder import Recorder
+from lazyein.compiling.surroundings import bindings_of, still_hold
+from lazyein.shapes.env import ShapeEnv
+
+Replay = Callable[[Sequence[Tensor]], Any]
+
+
+class Recording:
+    """Making one runs `function` once, on tensors without data that have symbolic sizes.
+
+    Args:
+        function: It takes a list of tensors.
+        roots: The objects through which it can reach other tensors.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], examples: Sequence[Tensor], names: Sequence[str], roots: Sequence[Any]
+    ) -> None:
+        env = ShapeEnv()
+        recorder = Recorder(env)
+        blanks = [recorder.argument(place, *pair) for place, pair in enumerate(zip(examples, names, strict=True))]
+        self.structure = recorder.record(lambda: function(blanks))
+        self.forward = fx.GraphModule(torch.nn.Module(), recorder.graph).forward
+        self.captured, self.sizes, self.calls = recorder.captured, recorder.sizes, recorder.calls
+        self.accepts, self.sizes_for = env._checker(), env._calculator(self.sizes)
+        self.guards = env.guards
+        self._bindings = bindings_of(*roots)
+        self._tensors = [item for item in self.captured if isinstance(item, Tensor)]
+        self._kinds = [kind_of(tensor) for tensor in self._tensors]
+
+    def is_current(self) -> bool:
+        """Whether the function would still reach the same things. The values of tensors may have changed."""
+        return still_hold(self._bindings) and [kind_of(tensor) for tensor in self._tensors] == self._kinds
+
+    def replay_for(self, tensors: Sequence[Tensor]) -> Replay:
+        """The function for tensors of exactly these kinds."""
+        forward, captured, sizes = self.forward, self.captured, self.sizes_for(*tensors)
+        values = dict(zip(self.sizes, sizes, strict=True))
+        steps = [call.at(values) for call, _ in self.calls]
+        structure, is_single, grad_mode = self.structure, self.structure.is_leaf(), torch.is_grad_enabled()
+
+        def replay(arguments: Sequence[Tensor]) -> Any:
+            try:
+                leaves = forward(arguments, captured, sizes, steps)
+            finally:
+                torch._C._set_grad_enabled(grad_mode)
+            return leaves[0] if is_single else pytree.tree_unflatten(leaves, structure)
+
+        return replay

@@ -1,0 +1,37 @@
+"""Asking torch about shapes and dtypes without that showing in a graph that is being recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+def is_recorded() -> bool:
+    """Whether torch calls are being recorded into a graph, and not run."""
+    modes, active = torch._C._TorchDispatchModeKey, torch._C._get_dispatch_mode
+    return active(modes.FAKE) is not None or active(modes.PROXY) is not None or torch._C._is_tracing()
+
+
+def unrecorded() -> AbstractContextManager[Any]:
+    """Within this, torch calls make real tensors, and no recorder sees them."""
+    return _without_modes() if is_recorded() else nullcontext()
+
+
+@contextmanager
+def _without_modes() -> Iterator[None]:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+@contextmanager
+def faking(size: Any) -> Iterator[None]:
+    """Within this, torch calls make tensors without data, which can have this symbolic size and others of its kind."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._subclasses import FakeTensorMode
+
+    with FakeTensorMode(shape_env=size.node.shape_env, allow_non_fake_inputs=True), enable_python_dispatcher():
+        yield
