@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from lazyein.lazy.base import evaluate, program_of
 from lazyein.lazy.blueprint import Blueprint, take_apart
 from lazyein.lazy.node import Node, common_device, walk
 from lazyein.runtime.execution import plan_for, run_plan
+from lazyein.shapes.sizes import hashable
 
 Step = Callable[..., Sequence[Tensor]]
 
@@ -35,8 +36,9 @@ class DeferredCall:
         self._function, self._blueprint, self._options = function, blueprint, options
         self.symbols = symbols_in(blueprint)
 
-    def at(self, sizes: Mapping[Any, Any]) -> Step:
+    def at(self, symbols: Sequence[Any], values: Sequence[Any]) -> Step:
         """The function from its tensors to its results, when the symbols have these values."""
+        sizes = dict(zip(map(hashable, symbols), values, strict=True))
         return _Sized(self._function, resized(self._blueprint, sizes.__getitem__), self._options)
 
 

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from functools import update_wrapper
+from functools import update_wrapper, wraps
 from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from lazyein._options import current_options
 from lazyein.compiling.arguments import Arguments, split
 from lazyein.runtime.autograd import is_transformed
+from lazyein.runtime.eager import entry_point
 from lazyein.shapes.fakes import is_recorded
 from lazyein.tracing.trace import current_trace
 
@@ -53,12 +54,25 @@ class Jitted:
         self._untraceable: set[Hashable] = set()
         self._hits = self._misses = 0
         self._lock = threading.RLock()
+        # What the latest trace assumes of its arguments, besides that no other size is 0 or 1.
+        self.guards = Guards()
+
+        @wraps(function, updated=())
+        def method(*args: Any, **kwargs: Any) -> Any:  # torch.compile needs a module's forward to be a function
+            return self(*args, **kwargs)
+
+        vars(method).update(cache_info=self.cache_info, guards=self.guards)
+        self._method = method
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             from lazyein.compiling import dynamo
 
             return dynamo.call_in_graph(self, args, kwargs)
+        return self._call(args, kwargs)
+
+    @entry_point
+    def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         arguments = None if _is_being_traced() else split(args, kwargs)
         if arguments is None:
             return self._function(*args, **kwargs)
@@ -68,11 +82,9 @@ class Jitted:
             self._hits += 1
             return known[1](arguments.tensors)
         try:
-            recording = self._recording_for(arguments)
+            recording, reason = self._recording_for(arguments), None
         except Exception as error:
             recording, reason = None, error
-        else:
-            reason = None
         if recording is None:
             return self._directly(args, kwargs, arguments, reason)
         replay = recording.replay_for(arguments.tensors)
@@ -86,13 +98,8 @@ class Jitted:
         """`hits` counts the calls that reused a trace, and `misses` the others."""
         return CacheInfo(self._hits, self._misses)
 
-    @property
-    def guards(self) -> Guards:
-        """What the latest trace assumes of its arguments, besides that no other size is 0 or 1."""
-        return Guards(self._traces[-1][1].guards if self._traces else [])
-
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        return self if instance is None else MethodType(self._method, instance)
 
     def __reduce__(self) -> Any:
         """Traces are not stored. A decorated function is found by its name, which is now this object's."""
@@ -122,6 +129,7 @@ class Jitted:
             roots = self._function, *arguments.objects()
             recording = Recording(call, arguments.tensors, arguments.names(self._function), roots)
             self._traces = [*self._traces[1 - MAX_TRACES :], (category, recording)]
+            self.guards[:] = recording.guards
             return recording
 
     def _directly(self, args: Any, kwargs: Any, arguments: Arguments, reason: Exception | None) -> Any:
@@ -131,7 +139,7 @@ class Jitted:
             self._untraceable.add(_category_of(arguments))
             name = getattr(self, "__name__", "the function")
             why = f"{type(reason).__name__}: {str(reason).partition(chr(10))[0]}"
-            warnings.warn(f"le.jit cannot trace {name}, which runs as it is. {why}", RuntimeWarning, stacklevel=3)
+            warnings.warn(f"le.jit cannot trace {name}, which runs as it is. {why}", RuntimeWarning, stacklevel=4)
         return result
 
 

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from lazyein._options import current_options
 from lazyein.compiling.deferred import DeferredCall, defer
 from lazyein.errors import TraceError
-from lazyein.lazy import boundary
+from lazyein.lazy import deferral
 from lazyein.shapes.env import ShapeEnv
 from lazyein.shapes.sizes import SYMBOLIC, hashable
 from lazyein.tracing.trace import Observer
@@ -71,12 +71,12 @@ class Recorder(Observer):
 
     def record(self, function: Callable[[], Any]) -> pytree.TreeSpec:
         """Run the function, and return the structure of its result, whose leaves are the graph's outputs."""
-        boundary.state.recorder = self
+        deferral.state.recorder = self
         try:
             with self._fake_mode, enable_python_dispatcher(), self, _Gate():
                 leaves, structure = pytree.tree_flatten(function())
         finally:
-            boundary.state.recorder = None
+            deferral.state.recorder = None
         for leaf in leaves:
             if not isinstance(leaf, (Tensor, *SYMBOLIC, int, float, str, type(None))):
                 raise TraceError(f"it returns a {type(leaf).__name__}, and only tensors and numbers can be returned.")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from lazyein._options import current_options
 from lazyein.compiling.arguments import kind_of
 from lazyein.compiling.recorder import Recorder
 from lazyein.compiling.surroundings import bindings_of, still_hold
@@ -32,24 +33,24 @@ class Recording:
         recorder = Recorder(env)
         blanks = [recorder.argument(place, *pair) for place, pair in enumerate(zip(examples, names, strict=True))]
         self.structure = recorder.record(lambda: function(blanks))
+        self.is_single = self.structure.is_leaf()
         self.forward = fx.GraphModule(torch.nn.Module(), recorder.graph).forward
         self.captured, self.sizes, self.calls = recorder.captured, recorder.sizes, recorder.calls
         self.accepts, self.sizes_for = env._checker(), env._calculator(self.sizes)
-        self.guards = env.guards
-        self._bindings = bindings_of(*roots)
+        self.guards, self.options = env.guards, current_options()
+        self.bindings = bindings_of(*roots)
         self._tensors = [item for item in self.captured if isinstance(item, Tensor)]
         self._kinds = [kind_of(tensor) for tensor in self._tensors]
 
     def is_current(self) -> bool:
         """Whether the function would still reach the same things. The values of tensors may have changed."""
-        return still_hold(self._bindings) and [kind_of(tensor) for tensor in self._tensors] == self._kinds
+        return still_hold(self.bindings) and [kind_of(tensor) for tensor in self._tensors] == self._kinds
 
     def replay_for(self, tensors: Sequence[Tensor]) -> Replay:
         """The function for tensors of exactly these kinds."""
         forward, captured, sizes = self.forward, self.captured, self.sizes_for(*tensors)
-        values = dict(zip(self.sizes, sizes, strict=True))
-        steps = [call.at(values) for call, _ in self.calls]
-        structure, is_single, grad_mode = self.structure, self.structure.is_leaf(), torch.is_grad_enabled()
+        steps = [call.at(self.sizes, sizes) for call, _ in self.calls]
+        structure, is_single, grad_mode = self.structure, self.is_single, torch.is_grad_enabled()
 
         def replay(arguments: Sequence[Tensor]) -> Any:
             try:

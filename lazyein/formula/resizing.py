@@ -40,7 +40,8 @@ def resized(value: Any, size_of: Callable[[Any], Any]) -> Any:
     def resize(part: Any) -> Any:
         match part:
             case _ if isinstance(part, SYMBOLIC):
-                return size_of(hashable(part))
+                # A symbol may since have been found equal to another, or to a number.
+                return size_of(size) if isinstance(size := hashable(part), SYMBOLIC) else size
             case Expr():
                 return formula(part)
             case Resizable():

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
 from lazyein.formula.expr import COMPARISONS, INDEX_TYPE, ZERO, Apply, Const, Expr, Var, is_inexact
 from lazyein.formula.ranges import bounds, bounds_given, linear
 from lazyein.formula.walk import postorder, rewrite, substitute
-from lazyein.shapes.sizes import is_known, is_symbolic
+from lazyein.shapes.sizes import example, is_known, is_symbolic
 
 # With a symbolic size, a band is looked for up to this width, and must hold up to this index.
 WIDEST_BAND, ANY_INDEX = 2**12, 2**40
@@ -26,7 +27,10 @@ def depends_only_on_difference(body: Expr, row: Var, col: Var) -> bool:
     for node in postorder([body], lambda node: row in node.free or col in node.free):
         is_constant = row not in node.free and col not in node.free
         drifts[node] = 0 if is_constant else 1 if isinstance(node, Var) else _drift(node, drifts)
-    return row in body.free and col in body.free and drifts[body] == 0
+    if not (row in body.free and col in body.free and drifts[body] == 0):
+        return False
+    # Only now is a guard on symbolic sizes worth having.
+    return all(_is_exact_index(node, bool) for node, drift in drifts.items() if drift and node.label == "cast")
 
 
 def _drift(node: Expr, drifts: Mapping[Expr, int | None]) -> int | None:
@@ -56,12 +60,12 @@ def _drift(node: Expr, drifts: Mapping[Expr, int | None]) -> int | None:
     return None
 
 
-def _is_exact_index(node: Expr) -> bool:
+def _is_exact_index(node: Expr, decide: Callable[[Any], bool] = example) -> bool:
     """Whether it is an index that was converted to a float without rounding."""
     if not (isinstance(node, Apply) and node.op == "cast" and node.dtype in (torch.float32, torch.float64)):
         return False
     ends = bounds(node.args[0]) if node.args[0].dtype == INDEX_TYPE else None
-    return ends is not None and is_known(ends[0] >= 0) and bool(ends[1] < int(1 / torch.finfo(node.dtype).eps) * 2)
+    return ends is not None and is_known(ends[0] >= 0) and decide(ends[1] < 2 * int(1 / torch.finfo(node.dtype).eps))
 
 
 def is_even(body: Expr, row: Var, col: Var) -> bool:

@@ -20,7 +20,7 @@ from lazyein.formula.walk import substitute
 from lazyein.frontend import messages
 from lazyein.frontend.recognition import to_node
 from lazyein.frontend.sizes import Conflict, Sizes, bare_sizes, infer_sizes
-from lazyein.lazy.boundary import entry_point
+from lazyein.runtime.eager import entry_point
 from lazyein.runtime.execution import first_fault
 from lazyein.shapes.fakes import unrecorded
 from lazyein.tracing.arrays import over
@@ -56,6 +56,7 @@ def ein(f: IndexFunction | None = None, shape: Shape = None) -> Any:
     return node
 
 
+@entry_point
 def ein_arr(f: IndexFunction, shape: Shape = None) -> Tensor:
     """`ein(f, shape).evaluate()`"""
     return ein(f, shape).evaluate()

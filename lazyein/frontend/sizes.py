@@ -13,7 +13,7 @@ from lazyein.formula.opaque import thaw
 from lazyein.formula.ranges import Interval, Linear, bounds_given, linear
 from lazyein.formula.resizing import resized, symbols_in
 from lazyein.formula.walk import postorder
-from lazyein.shapes.sizes import all_equal, example, greatest
+from lazyein.shapes.sizes import all_equal, example
 from lazyein.tracing.keys import plain_key
 from lazyein.tracing.rules.indexing import items_by_axis
 
@@ -86,8 +86,12 @@ def _is_open(var: Var, sizes: Sizes) -> bool:
     return var.size == Var.UNSIZED and var not in sizes
 
 
+def _last_of(size: int) -> int:
+    return size - 1 if size else 0
+
+
 def fits(limits: Sequence[Limit], sizes: Mapping[Var, int], may_wrap: bool = False) -> bool:
-    ranges = {var: (0, greatest(size - 1, 0)) for var, size in sizes.items()}
+    ranges = {var: (0, _last_of(size)) for var, size in sizes.items()}
     found = [(bounds_given(limit.position, ranges), limit.size) for limit in limits]
     return all(ends is not None and ends[0] >= -size * may_wrap and ends[1] < size for ends, size in found)
 
@@ -139,7 +143,7 @@ def _largest_size(index: Var, limits: Sequence[Limit], sizes: Sizes) -> int:
     found = at_values(example)
     if found >= UNLIMITED and fits(limits, sizes | {index: UNLIMITED}):
         return found
-    ranges = {var: (0, greatest(size - 1, 0)) for var, size in sizes.items()}
+    ranges = {var: (0, _last_of(size)) for var, size in sizes.items()}
     for limit in limits:
         last = _last_value(index, limit.position, 0, limit.size - 1, ranges)
         if found and last is not None and example(last + 1) == found and fits(limits, sizes | {index: last + 1}):
@@ -166,7 +170,7 @@ def _last_value(index: Var, position: Expr, low: int, high: int, ranges: Mapping
 
 def _is_just_empty(index: Var, limits: Sequence[Limit], sizes: Sizes) -> bool:
     """Whether the reads run out exactly before the first entry, as x[i + k] does if x is one shorter than w."""
-    ranges = {var: (0, greatest(size - 1, 0)) for var, size in sizes.items()}
+    ranges = {var: (0, _last_of(size)) for var, size in sizes.items()}
     for limit in limits:
         first, before = (bounds_given(limit.position, {**ranges, index: (place, place)}) for place in (0, -1))
         if first is None or before is None or first[0] < 0 or before[1] >= limit.size:

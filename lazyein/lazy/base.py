@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, reduce
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -19,12 +20,13 @@ from lazyein._html import card
 from lazyein._options import current_options, format_bytes, options
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Array, is_inexact
-from lazyein.lazy.boundary import deferrable, entry_point, refuse_to_record
 from lazyein.lazy.columns import entry_by_products
+from lazyein.lazy.deferral import deferrable, refuse_to_record
 from lazyein.lazy.linking import link
 from lazyein.lazy.node import MAX_DEPTH, Node, common_device, walk
 from lazyein.lazy.routes import Route
 from lazyein.runtime.destinations import fill
+from lazyein.runtime.eager import entry_point
 from lazyein.runtime.execution import plan_for, run
 from lazyein.runtime.plan import Plan
 from lazyein.runtime.saving import save
@@ -52,6 +54,8 @@ class LazyTensor(Node):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if isinstance(constructor := vars(cls).get("__init__"), FunctionType):
+            entry_point(constructor)
         if "_get_indices" in vars(cls):
             _, *parameters = inspect.signature(cls._get_indices).parameters.values()
             if len(parameters) == 3 and parameters[2].kind is inspect.Parameter.VAR_POSITIONAL:
@@ -175,7 +179,6 @@ class LazyTensor(Node):
     def device(self) -> torch.device:
         return self._fact("device", self._device)
 
-    @entry_point
     def _fact(self, name: str, find: Callable[[], Any]) -> Any:
         """In a large tree the children's facts are settled first, from the leaves up, so that nothing recurses."""
         if self._visits > MAX_DEPTH:
@@ -185,7 +188,6 @@ class LazyTensor(Node):
         return find()
 
     @property
-    @entry_point
     def requires_grad(self) -> bool:
         (array,), tensors = link([self])
         return array in varying([array], {slot for slot, tensor in enumerate(tensors) if tensor.requires_grad})
@@ -228,7 +230,6 @@ class LazyTensor(Node):
 
     # Evaluation
 
-    @entry_point
     def evaluate(self, out: Any = None, **options: Any) -> Any:
         """The dense value, as a new tensor. `options` are those of `le.options`.
 
@@ -243,14 +244,12 @@ class LazyTensor(Node):
 
     to_dense = evaluate
 
-    @entry_point
     def save(self, path: str | os.PathLike[str], **options: Any) -> None:
         """Write the dense value to a `.npy` file, in blocks. If that fails, an earlier file there stays whole."""
         with _setting(options):
             (array,), tensors = program_of([self])
             save(path, array, tensors, self.device, current_options())
 
-    @entry_point
     def blocks(self, **options: Any) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
         """(slices, the dense value there), for blocks that cover the array once."""
         with _setting(options):
@@ -263,7 +262,6 @@ class LazyTensor(Node):
 
         return ((slices, block(slices)) for slices in stream)
 
-    @entry_point
     def explain(self, **options: Any) -> Plan:
         """What `evaluate` would do. Nothing is computed or compiled."""
         refuse_to_record("explain()")

@@ -17,6 +17,7 @@ from lazyein.lazy.linking import link
 from lazyein.lazy.non_lazy import NonLazyTensor
 from lazyein.lazy.routes import Route
 from lazyein.runtime.autograd import is_transformed
+from lazyein.runtime.eager import entry_point
 from lazyein.runtime.execution import run
 from lazyein.shapes.fakes import is_recorded
 from lazyein.tracing.operands import Operands
@@ -100,6 +101,7 @@ class _Recall(torch.autograd.Function):
         return value.detach()
 
     @staticmethod
+    @entry_point
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         is_recorded, wanted = torch.is_grad_enabled(), ctx.needs_input_grad[3:]
         with torch.enable_grad():

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from lazyein.errors import ShapeError
 from lazyein.lazy.base import Key, LazyTensor
-from lazyein.lazy.boundary import entry_point
 from lazyein.lazy.composite import Change, Composite
 from lazyein.lazy.keys import whole
 from lazyein.lazy.non_lazy import lazify, value_of
 from lazyein.lazy.routes import Route
+from lazyein.runtime.eager import entry_point
 
 
 class DiagLazyTensor(Composite):

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from lazyein.errors import ShapeError
 from lazyein.lazy.base import Key, LazyTensor
-from lazyein.lazy.boundary import entry_point
 from lazyein.lazy.composite import Change
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.keys import count_of, is_whole
 from lazyein.lazy.permutation import PermutationLazyTensor, is_permutation
 from lazyein.lazy.zero import ZeroLazyTensor
+from lazyein.runtime.eager import entry_point
 
 
 class IdentityLazyTensor(DiagLazyTensor):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor
 from lazyein.formula.expr import NUMBERS
 from lazyein.lazy import algebra, conversion, extremes, structural
 from lazyein.lazy.base import DEFAULTS, LazyTensor
-from lazyein.lazy.boundary import entry_point
 from lazyein.lazy.cached import cache
 from lazyein.lazy.cat import concatenate
 from lazyein.lazy.formula import derive
@@ -22,6 +22,7 @@ from lazyein.lazy.non_lazy import lazify
 from lazyein.lazy.rearrangement import rearrange
 from lazyein.lazy.rebatched import expand_batch, squeeze_batch
 from lazyein.lazy.transposed import TransposedLazyTensor
+from lazyein.runtime.eager import entry_point
 from lazyein.tracing.lowering import (
     BINARY_OPERATORS,
     COMPARISON_OPERATORS,
@@ -77,7 +78,6 @@ DEFAULTS.update(
 )
 
 
-@entry_point
 def dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if has_values(args) or has_values(list(kwargs.values())):
         return trace_call(function, args, kwargs)
@@ -105,6 +105,7 @@ def dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
 
 
 def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    @entry_point
     def method(*args: Any, **kwargs: Any) -> Any:
         return dispatch(function, args, kwargs)
 
@@ -153,6 +154,10 @@ def _install() -> None:
         members[f"__r{name}__"] = _operator(python_operator(name), reflected=True)
     for name, member in members.items():
         setattr(LazyTensor, name, member)
+    for member in vars(LazyTensor).values():
+        inner = next((getattr(member, part) for part in ("fget", "func", "__func__") if hasattr(member, part)), member)
+        if isinstance(inner, FunctionType):
+            entry_point(inner)
 
 
 _install()

@@ -13,9 +13,9 @@ from torch import Tensor
 from lazyein.backends.tiled.program import LONGEST_DOT, SKINNY_ENTRIES
 from lazyein.formula.expr import Array
 from lazyein.lazy.base import Key, LazyTensor
-from lazyein.lazy.boundary import entry_point
 from lazyein.lazy.routes import Route
 from lazyein.lazy.sparse import SparseLazyTensor
+from lazyein.runtime.eager import entry_point
 from lazyein.shapes.sizes import example
 from lazyein.tracing.operands import Operands, from_numpy
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
-from lazyein.lazy import boundary
+from lazyein.lazy import deferral
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.formula import derive
 from lazyein.lazy.index import IndexLazyTensor, checked_key, is_inspectable
@@ -64,7 +64,7 @@ def matmul(left: Any, right: Any) -> Any:
     if isinstance(left, LazyTensor) and isinstance(right, LazyTensor):
         product = MatmulLazyTensor(left if left.ndim > 1 else left[None], right if right.ndim > 1 else right[:, None])
         return product.reshape(shape)
-    if boundary.state.recorder is not None:  # which route pays is decided for each size
+    if deferral.state.recorder is not None:  # which route pays is decided for each size
         return derive(torch.matmul, left, right).evaluate()
     device = common_device([left, right]) or left.device
     needed, budget = math.prod(shape) * left.dtype.itemsize, budget_for(current_options(), device)

@@ -18,6 +18,7 @@ from lazyein.backends.tiled.tiles import Tiled
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Call, Program
 from lazyein.formula.walk import postorder
+from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import backward_budget, budget_for
 from lazyein.runtime.transforms import backward_program, batched_program, forward_program, peaks_of, reading_peaks
 
@@ -49,6 +50,7 @@ class Looped(torch.autograd.Function):
         ctx.set_materialize_grads(False)
 
     @staticmethod
+    @entry_point
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         wanted, operands = ctx.needs_input_grad[1:], [*ctx.saved_tensors, *cotangents]
         # The batched gradients of torch.autograd.functional's `vectorize` can pass only through plain torch.

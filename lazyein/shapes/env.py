@@ -28,7 +28,9 @@ class ShapeEnv:
         from lazyein.shapes import expressions, implication
 
         self._expressions, self._without_implied = expressions, implication.without_implied
-        self._solver = symbolic_shapes.ShapeEnv(duck_shape=False, allow_scalar_outputs=False)
+        self._solver = symbolic_shapes.ShapeEnv(
+            duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
+        )
         self._names = expressions.NAMES[self._solver] = {}
         self._arguments: list[str] = []
         self._constants: dict[str, Any] = {"Tensor": Tensor}
@@ -46,7 +48,7 @@ class ShapeEnv:
         return self._size(name, value, self._new_argument())
 
     def create_shapes_for_args(self, args: Sequence[Any]) -> list[Any]:
-        """A tuple of sizes for each tensor, whose rank, dtype and device are guarded. Other values are guarded whole."""
+        """The sizes of each tensor, with its rank, dtype and device guarded. Other values are guarded whole."""
         return [self._shape(arg, f"arg{len(self._arguments)}") for arg in args]
 
     def evaluate_expr(self, expr: Any) -> Any:

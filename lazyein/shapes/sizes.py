@@ -95,7 +95,7 @@ def shape_of(sizes: Iterable[Any]) -> tuple[int, ...]:
 
 def example(value: Any) -> Any:
     """The value at the sizes that are being traced. No guard is recorded, so only a cost may depend on it."""
-    return value.node.hint if isinstance(value, SYMBOLIC) else value
+    return value.node.hint if isinstance(value, (*SYMBOLIC, torch.SymBool)) else value
 
 
 def is_known(condition: Any) -> bool:

@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from lazyein.errors import ShapeError, TraceError
 from lazyein.formula.expr import NUMBERS, Array, Const, Expr, Var
+from lazyein.shapes.fakes import is_recorded
 from lazyein.shapes.sizes import example, shape_of
 from lazyein.tracing.arrays import indices_of, over, scalar
 from lazyein.tracing.operands import Readable
 from lazyein.tracing.trace import Trace
-from lazyein.tracing.value import Value
+from lazyein.tracing.value import Value, has_values
+
+
+class _ValuesFirst(TorchFunctionMode):
+    """Keeps traced values from a recorder's own modes. That of torch.export would turn `x[i]` into `x[int(i)]`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if has_values([args, *(kwargs or {}).values()]):
+            return Value.__torch_function__(func, types, args, kwargs)
+        return func(*args, **(kwargs or {}))
 
 
 def call_on_indices(trace: Trace, function: Callable[..., Any], indices: Sequence[Expr]) -> Array:
     """What the function returns, as an array whose body may depend on the indices."""
-    result = function(*[Value(scalar(index), trace, is_aliased=True) for index in indices])
+    with _ValuesFirst() if is_recorded() else nullcontext():
+        result = function(*[Value(scalar(index), trace, is_aliased=True) for index in indices])
     if isinstance(result, Value):
         if result.trace_of is not trace:
             raise TraceError("the function returns a value from another index function's run.")

@@ -106,7 +106,9 @@ def _axes_used(item: Any) -> int:
 
 def _clipped(item: slice, size: int) -> slice:
     if any(isinstance(end, Array) for end in (item.start, item.stop, item.step)):
-        raise TraceError("a slice cannot depend on an index. For x[i : i + 3], write x[i + torch.arange(3)].")
+        raise TraceError(
+            "a slice cannot depend on an index. For x[i : i + 3], write x[i + torch.arange(3)], and pass shape=."
+        )
     if item.step is not None and item.step <= 0:
         raise ValueError("a slice's step must be greater than zero. To reverse an axis, index it with a tensor.")
 

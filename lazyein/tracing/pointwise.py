@@ -12,7 +12,7 @@ import torch
 from lazyein.formula.composites import COMPOSITES
 from lazyein.formula.expr import COMPARISONS, NUMBERS, Array, Const, Expr, apply, where, working_type
 from lazyein.formula.ops import OPS
-from lazyein.shapes.sizes import example, is_symbolic
+from lazyein.shapes.sizes import example
 from lazyein.tracing.arrays import axes_of, broadcast_shapes, stretched
 from lazyein.tracing.fallback import call_whole
 from lazyein.tracing.rules.registry import Invocation, Unsupported, call_if_it_binds, ones
@@ -37,8 +37,7 @@ def lower_pointwise(name: str, call: Invocation, swapped: bool) -> Any:
     """`swapped` marks a reflected operator, whose operands come in the opposite order."""
     arrays = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, Array)]
     axes = axes_of(shape := broadcast_shapes(*(array.shape for array in arrays)))
-    if is_symbolic(*shape):
-        call = call.over(lambda array: stretched(array, shape) if array.ndim else array)
+    call = call.over(lambda array: stretched(array, shape) if array.ndim else array)
     # Promotion depends on which operands have axes at all, and on nothing else about their shapes.
     probed = call.run(lambda array: ones([1] if array.ndim else [], array.dtype))
     try:

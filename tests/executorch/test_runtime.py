@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from lazyein.export import SymToTensorPass
+import lazyein as le
+from lazyein.export import SymToTensorPass, export
 from tests.export.schemas import assert_matches_schemas
 
 exir = pytest.importorskip("executorch.exir")
@@ -45,3 +46,14 @@ def test_density_estimate_divides_by_a_dynamic_size():
         normals = torch.distributions.Normal(samples.double(), 1.0)
         expected = normals.log_prob(queries[:, None].double()).sum(-1).exp().mean(1)
         torch.testing.assert_close(run(queries, samples)[0], expected.float())
+
+
+def test_lazy_density_estimate_runs_at_other_sizes():
+    def density(queries, samples):
+        K = le.ein(lambda i, j: torch.exp(-0.5 * ((queries[i] - samples[j]) ** 2).sum()))
+        return K.sum(1).evaluate() / samples.shape[0] / (2 * math.pi)
+
+    run = on_executorch(export(density, (torch.randn(10, 2), torch.randn(20, 2)), ({0: QUERIES}, {0: SAMPLES})))
+    for n, m in [(3, 7), (200, 500)]:
+        queries, samples = torch.randn(n, 2), torch.randn(m, 2)
+        torch.testing.assert_close(run(queries, samples)[0], Density()(queries.double(), samples.double()).float())

@@ -1,0 +1,186 @@
+"""A jitted function inside `torch.compile`, with no graph break.
+
+The compiler is shown the recorded graph and its guards, which are plain Python. Each deferred step becomes a call of
+one custom operator, so the compiler can fuse the torch calls around it, and lazyein still plans the step itself.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dynamo.comptime import comptime
+from torch._dynamo.variables import BaseListVariable, SymNodeVariable, TensorVariable
+from torch.utils import _pytree as pytree
+
+from lazyein._options import current_options
+from lazyein.compiling.arguments import Arguments, kind_of, patterns_of
+from lazyein.compiling.deferred import DeferredCall, Step
+from lazyein.compiling.recording import Recording
+from lazyein.compiling.surroundings import still_hold
+from lazyein.formula.expr import is_inexact
+from lazyein.shapes.sizes import SYMBOLIC, example, hashable
+
+
+class _Operation(NamedTuple):
+    """A deferred call. A shape holds numbers, and (n,) for the n-th of the recording's sizes."""
+
+    call: DeferredCall
+    symbols: Sequence[Any]
+    results: Sequence[tuple[list[Any], torch.dtype, torch.device]]
+
+
+# Compiled graphs refer to these by number. The numbers are random, since the compiler's disk cache outlives them.
+_OPERATIONS: dict[int, _Operation] = {}
+_RECORDINGS: list[tuple[Recording, list[int]]] = []
+_latest: list[int | None] = [None]
+
+
+def call_in_graph(jitted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The compiler traces this function, so it runs once for each graph."""
+    tensors: list[Tensor] = []
+    pattern = patterns_of(args, kwargs, tensors)  # noqa: F841  (read by _record)
+    comptime(_record)
+    number = _latest_recording()
+    if number is not None:
+        recording, handles = _RECORDINGS[number]
+        if recording.accepts(*tensors) and still_hold(recording.bindings) and current_options() == recording.options:
+            sizes = recording.sizes_for(*tensors)
+            steps = [_step(handle, sizes) for handle in handles]
+            grad_mode = torch.is_grad_enabled()
+            leaves = recording.forward(tensors, recording.captured, sizes, steps)
+            torch._C._set_grad_enabled(grad_mode)
+            return leaves[0] if recording.is_single else pytree.tree_unflatten(leaves, recording.structure)
+    return jitted._call(args, kwargs)
+
+
+def _record(context: Any) -> None:
+    """Runs while compiling, and finds or makes the recording for the compiler's example sizes."""
+    jitted, pattern, examples = (
+        _value_of(context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize())
+        for name in ("jitted", "pattern", "tensors")
+    )
+    _latest[0] = None
+    try:
+        recording = jitted._recording_for(Arguments(pattern, examples, ()))
+    except Exception:  # it then runs between two graphs, where it explains itself
+        return
+    if recording is not None and not torch._C._is_any_autocast_enabled():
+        known = [place for place, (other, _) in enumerate(_RECORDINGS) if other is recording]
+        if not known:
+            _RECORDINGS.append((recording, [_register(recording, *pair) for pair in recording.calls]))
+        _latest[0] = known[0] if known else len(_RECORDINGS) - 1
+
+
+def _value_of(variable: Any) -> Any:
+    """What one of the compiler's variables stands for. Asking makes the compiler guard on a number."""
+    if isinstance(variable, BaseListVariable):
+        return tuple(_value_of(item.realize()) for item in variable.items)
+    if isinstance(variable, TensorVariable):
+        return _like(variable.as_proxy().node.meta["example_value"])
+    if isinstance(variable, SymNodeVariable):
+        return variable.evaluate_expr()
+    return variable.as_python_constant() if variable.is_python_constant() else variable.value
+
+
+def _like(blank: Tensor) -> Tensor:
+    shape, strides = ([example(size) for size in sizes] for sizes in (blank.shape, blank.stride()))
+    tensor = torch.empty_strided(shape, strides, dtype=blank.dtype, device=blank.device)
+    return tensor.requires_grad_(blank.requires_grad)
+
+
+@torch.compiler.assume_constant_result
+def _latest_recording() -> int | None:
+    return _latest[0]
+
+
+def _register(recording: Recording, call: DeferredCall, blanks: Sequence[Tensor]) -> int:
+    symbols = [hashable(size) for size in recording.sizes]
+    places = {size: (place,) for place, size in enumerate(symbols) if isinstance(size, SYMBOLIC)}
+    results = [([places.get(n, n) for n in map(hashable, x.shape)], x.dtype, x.device) for x in blanks]
+    _OPERATIONS[handle := secrets.randbits(62)] = _Operation(call, symbols, results)
+    return handle
+
+
+def _step(handle: int, sizes: Sequence[Any]) -> Callable[..., Sequence[Tensor]]:
+    return lambda *tensors: _deferred(handle, list(sizes), list(tensors))
+
+
+@lru_cache(maxsize=256)
+def _sized(handle: int, sizes: tuple[Any, ...], kinds: Any, grad_mode: bool, threads: int) -> Step:
+    call, symbols, _ = _OPERATIONS[handle]
+    return call.at(symbols, sizes)
+
+
+def _run(handle: int, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    kinds = tuple(map(kind_of, tensors))
+    return _sized(handle, tuple(sizes), kinds, torch.is_grad_enabled(), torch.get_num_threads())(*tensors)
+
+
+@torch.library.custom_op(
+    "lazyein::deferred", mutates_args=(), schema="(int handle, Scalar[] sizes, Tensor[] tensors) -> Tensor[]"
+)
+def _deferred(handle: int, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
+    with torch.no_grad():
+        return _fresh(_run(handle, sizes, tensors))
+
+
+@_deferred.register_fake
+def _(handle: int, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [
+        torch.empty([sizes[n[0]] if isinstance(n, tuple) else n for n in shape], dtype=dtype, device=device)
+        for shape, dtype, device in _OPERATIONS[handle].results
+    ]
+
+
+@torch.library.custom_op(
+    "lazyein::deferred_backward",
+    mutates_args=(),
+    schema="(int handle, Scalar[] sizes, Tensor[] tensors, bool[] wanted, Tensor[] cotangents) -> Tensor[]",
+)
+def _deferred_backward(
+    handle: int, sizes: Sequence[Any], tensors: Sequence[Tensor], wanted: Sequence[bool], cotangents: Sequence[Tensor]
+) -> list[Tensor]:
+    """It runs the step again under autograd, since a compiled graph can save nothing but tensors."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded), torch.enable_grad():
+        leaves = [tensor.detach().requires_grad_(is_wanted) for tensor, is_wanted in zip(tensors, wanted, strict=True)]
+        results = [result for result in _run(handle, sizes, leaves) if is_inexact(result.dtype)]
+        pairs = [pair for pair in zip(results, cotangents, strict=True) if pair[0].requires_grad]
+        moving = [leaf for leaf in leaves if leaf.requires_grad]
+        if not pairs:
+            return [leaf.new_zeros(leaf.shape) for leaf in moving]
+        outputs, directions = zip(*pairs, strict=True)
+        return _fresh(torch.autograd.grad(outputs, moving, directions, materialize_grads=True))
+
+
+@_deferred_backward.register_fake
+def _(handle: int, sizes: Any, tensors: Sequence[Tensor], wanted: Sequence[bool], cotangents: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor, is_wanted in zip(tensors, wanted, strict=True) if is_wanted]
+
+
+def _fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """An operator's results may share no memory, and must be laid out as was promised."""
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+
+def _save(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
+    ctx.handle, ctx.sizes, tensors = inputs
+    ctx.wanted, ctx.moving = [tensor.requires_grad for tensor in tensors], [is_inexact(x.dtype) for x in output]
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate(ctx: Any, cotangents: Sequence[Tensor]) -> tuple[Any, ...]:
+    given = [cotangent for cotangent, moves in zip(cotangents, ctx.moving, strict=True) if moves]
+    found = iter(_deferred_backward(ctx.handle, ctx.sizes, list(ctx.saved_tensors), ctx.wanted, given))
+    return None, None if ctx.sizes else [], [next(found) if is_wanted else None for is_wanted in ctx.wanted]
+
+
+_deferred.register_autograd(_differentiate, setup_context=_save)
