@@ -82,7 +82,7 @@ def _pattern(value: Any, tensors: list[Tensor]) -> Any:
         return kind, tuple([_pattern(item, tensors) for item in value])
     if kind is dict:
         return kind, tuple([(key, _pattern(item, tensors)) for key, item in value.items()])
-    return kind, repr(value) if kind is float else value  # the text tells 0.0 from -0.0
+    return (kind, value) if kind is not float or value else (kind, repr(float(value)))  # 0.0 is not -0.0
 
 
 def _rebuilt(pattern: Any, tensors: Sequence[Tensor]) -> Any:

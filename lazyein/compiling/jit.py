@@ -8,7 +8,6 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from functools import update_wrapper, wraps
-from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -99,7 +98,7 @@ class Jitted:
         return CacheInfo(self._hits, self._misses)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else MethodType(self._method, instance)
+        return self if instance is None else self._method.__get__(instance)
 
     def __reduce__(self) -> Any:
         """Traces are not stored. A decorated function is found by its name, which is now this object's."""

@@ -26,16 +26,15 @@ aten = torch.ops.aten
 
 # What reads data, or changes autograd's graph, without passing the dispatcher.
 _UNSEEN = frozenset({
-    Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.backward, Tensor.register_hook,
-    Tensor.retain_grad, Tensor.requires_grad_, Tensor.detach_, Tensor.grad.__get__, Tensor.grad.__set__,
-    Tensor.data.__set__, Tensor.requires_grad.__set__, torch.autograd.grad, torch.autograd.backward,
+    "tolist", "numpy", "__array__", "data_ptr", "backward", "register_hook", "retain_grad", "requires_grad_", "detach_",
+    "grad", "__set__",
 })  # fmt: skip
 
 
 class _Gate(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _UNSEEN:
-            name = func.__self__.__name__ if func.__name__.endswith("et__") else func.__name__
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name in _UNSEEN:
             raise TraceError(f"it uses {name}, which a recording would leave out.")
         return func(*args, **(kwargs or {}))
 

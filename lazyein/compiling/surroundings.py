@@ -41,7 +41,8 @@ def bindings_of(*roots: Any) -> list[Binding]:
     """Closures, globals, items and attributes, from the roots on. An attribute counts if reachable code names it."""
     names = {"forward", "__call__", *_MODULE_STATE}
     while True:
-        known, bindings, seen, pending = len(names), [], set(), list(roots)
+        known, bindings, pending = len(names), [], list(roots)
+        seen: set[int] = set()
         while pending and len(seen) < MAX_OBJECTS:
             if isinstance(item := pending.pop(), (*_PLAIN, torch.Tensor)) or id(item) in seen:
                 continue

@@ -169,7 +169,7 @@ class Const(Expr):
     __slots__ = ()
     __match_args__ = ("value",)
 
-    def __new__(cls, value: Number, dtype: torch.dtype = INDEX_TYPE) -> Any:
+    def __new__(cls, value: Number | torch.SymInt | torch.SymFloat, dtype: torch.dtype = INDEX_TYPE) -> Any:
         if isinstance(value := hashable(value), SYMBOLIC) and dtype != torch.bool:
             is_index = dtype == INDEX_TYPE and isinstance(value, torch.SymInt)
             return (cls if is_index else Symbol).make(_Unknown(value), (), (), dtype)
@@ -186,7 +186,10 @@ class Symbol(Expr):
     """Any other number that depends on symbolic sizes. It is no `Const`, so that no rewrite looks at its value."""
 
     __slots__ = ()
-    value = Const.value
+
+    @property
+    def value(self) -> Any:
+        return self.label.value
 
 
 class _Unknown(NamedTuple):

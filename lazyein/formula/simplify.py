@@ -145,7 +145,7 @@ def unravel(flat: Expr, shape: Sequence[int]) -> list[Expr]:
     indices: list[Expr] = []
     stride, count = 1, reduce(mul, shape, 1)
     for size in reversed(shape):
-        index = flat // max(stride, 1)
+        index = flat // (stride or 1)
         stride *= size
         indices.append(Const(0) if size == 1 else index if stride == count else index % size)
     return indices[::-1]

@@ -107,8 +107,8 @@ def _digits(index: Any, sizes: Sequence[int]) -> list[Any]:
     """An index into the product, as one into each factor."""
     digits = []
     for size in reversed(sizes[1:]):
-        digits.append(index % max(size, 1))
-        index = index // max(size, 1)
+        digits.append(index % (size or 1))
+        index = index // (size or 1)
     return [index, *reversed(digits)]
 
 

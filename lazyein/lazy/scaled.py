@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyein.errors import ShapeError
-from lazyein.formula.expr import NUMBERS, Number, working_type
+from lazyein.formula.expr import NUMBERS, working_type
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.combination import LinearCombination
 from lazyein.lazy.composite import Change
@@ -29,7 +29,7 @@ class ScaledLazyTensor(LinearCombination):
 
     def __init__(self, base: LazyTensor | Tensor, factor: Any, divides: bool = False) -> None:
         self.base, self.divides = lazify(base), divides
-        self.factor: LazyTensor | Number = factor if isinstance(factor, NUMBERS) else lazify(factor)
+        self.factor: Any = factor if isinstance(factor, NUMBERS) else lazify(factor)
         if self.base.ndim < 2 or not is_scale(self.factor):
             raise ShapeError("a scaling takes a matrix, and a factor that is 0-d or of shape (*batch, 1, 1).")
         array, operands = self._scaling(self.base)

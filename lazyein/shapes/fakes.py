@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -35,3 +35,13 @@ def faking(size: Any) -> Iterator[None]:
 
     with FakeTensorMode(shape_env=size.node.shape_env, allow_non_fake_inputs=True), enable_python_dispatcher():
         yield
+
+
+def show_to_recorder(sizes: Iterable[Any]) -> None:
+    """Compute symbolic numbers again from their symbols. A graph can use only those that it has seen computed."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    for size in sizes:
+        create = size.node.shape_env.create_symintnode
+        sympy_interp(PythonReferenceAnalysis, {s: create(s, hint=None) for s in size.expr.free_symbols}, size.expr)

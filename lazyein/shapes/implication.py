@@ -18,7 +18,8 @@ MAX_CHAIN = 3
 
 def without_implied(guards: Sequence[Any], least: int) -> list[Any]:
     """The guards that do not follow from earlier ones, when no symbol is below `least`."""
-    kept, facts = [], []
+    kept: list[Any] = []
+    facts: list[Margin] = []
     for guard in guards:
         margins = _margins(guard, least)
         combine = any if isinstance(guard, sympy.Ne) else all

@@ -107,7 +107,7 @@ def _axes_used(item: Any) -> int:
 def _clipped(item: slice, size: int) -> slice:
     if any(isinstance(end, Array) for end in (item.start, item.stop, item.step)):
         raise TraceError(
-            "a slice cannot depend on an index. For x[i : i + 3], write x[i + torch.arange(3)], and pass shape=."
+            "a slice cannot depend on an index. For x[i : i + 3], nest an index: le.ein(lambda k: x[i + k], shape=3)."
         )
     if item.step is not None and item.step <= 0:
         raise ValueError("a slice's step must be greater than zero. To reverse an axis, index it with a tensor.")

@@ -12,7 +12,8 @@ import torch
 import lazyein.tracing.rules  # noqa: F401  (fills RULES)
 from lazyein.formula.expr import Array, Call, Pick
 from lazyein.formula.opaque import Autocast, thaw
-from lazyein.shapes.fakes import unrecorded
+from lazyein.formula.resizing import symbols_in
+from lazyein.shapes.fakes import is_recorded, show_to_recorder, unrecorded
 from lazyein.tracing.fallback import call_whole
 from lazyein.tracing.pointwise import is_pointwise, lower_pointwise
 from lazyein.tracing.rules.registry import RULES, Invocation, Unsupported, call_if_it_binds
@@ -92,6 +93,14 @@ def lower(
 
     Raises Unsupported if it would have to be called on whole operands, and `whole_ok` is false.
     """
+    with torch._C._DisableAutocast(), unrecorded():
+        result = _lower(function, arguments, whole_ok, autocast)
+    if is_recorded():
+        show_to_recorder(symbols_in(result))
+    return result
+
+
+def _lower(function: Callable[..., Any], arguments: Any, whole_ok: bool, autocast: Autocast | None) -> Any:
     name, swapped, _, is_torch = meaning_of(function)
 
     def narrowed(value: Any) -> Any:
@@ -106,17 +115,16 @@ def lower(
     call = Invocation(function, args, kwargs)
     if name in ("max", "min") and isinstance(args[1] if len(args) > 1 else kwargs.get("other"), Array):
         name += "imum"
-    with torch._C._DisableAutocast(), unrecorded():
-        try:
-            if is_torch and name in RULES:
-                return call_if_it_binds(RULES[name].lower, call, *(args[::-1] if swapped else args), **kwargs)
-            if is_torch and is_pointwise(name) and (name != "where" or len(args) + len(kwargs) == 3):
-                return lower_pointwise(name, call, swapped)
-        except Unsupported:
-            pass
-        if not whole_ok:
-            raise Unsupported
-        return call_whole(name, call, autocast=autocast)
+    try:
+        if is_torch and name in RULES:
+            return call_if_it_binds(RULES[name].lower, call, *(args[::-1] if swapped else args), **kwargs)
+        if is_torch and is_pointwise(name) and (name != "where" or len(args) + len(kwargs) == 3):
+            return lower_pointwise(name, call, swapped)
+    except Unsupported:
+        pass
+    if not whole_ok:
+        raise Unsupported
+    return call_whole(name, call, autocast=autocast)
 
 
 class Attribute:

@@ -15,9 +15,10 @@ SOME = {name: FUNCTIONS[name] for name in ("product", "neighbours", "sizes_as_va
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler(monkeypatch):
-    monkeypatch.setattr("torch._functorch.config.donated_buffer", False)  # the comparison keeps its graphs
+def fresh_compiler():
     torch.compiler.reset()
+    with torch._functorch.config.patch(donated_buffer=False):  # the comparison keeps its graphs
+        yield
 
 
 def assert_compiles(function, lazy, **options):

@@ -52,7 +52,8 @@ def assert_replays_alike(function, calls):
 def random_calls(choose):
     formula = random_formula(choose, SIZES[:3])
     others = [replace(formula, n=n, m=m, d=choose([formula.d, 4])) for n, m in (choose(SIZES) for _ in range(3))]
-    return formula.source, choose(FINISHES), [formula, *others], choose(["", "", "wF", "by"])
+    # A finish that skips entries may skip a read out of range, which a replay reports only when it is evaluated.
+    return formula.source, choose(FINISHES[:-1]), [formula, *others], choose(["", "", "wF", "by"])
 
 
 @for_all(random_calls, spread=15)

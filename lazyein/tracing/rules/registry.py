@@ -40,7 +40,7 @@ class Invocation(NamedTuple):
 
     def on_tiny(self) -> Any:
         """The result for tensors of the same ranks and dtypes, with at most one entry."""
-        return self.run(lambda array: ones([min(size, 1) for size in array.shape], array.dtype))
+        return self.run(lambda array: ones([min(example(size), 1) for size in array.shape], array.dtype))
 
     def on_views(self) -> Any:
         """The result for tensors of the true shapes that take no memory. Only for functions that return views."""
