@@ -25,6 +25,7 @@ from lazyein.runtime.execution import first_fault
 from lazyein.shapes.fakes import unrecorded
 from lazyein.tracing.arrays import over
 from lazyein.tracing.entries import call_on_indices
+from lazyein.tracing.inference import accepts_inference_tensors
 from lazyein.tracing.keys import as_integer
 from lazyein.tracing.trace import Trace, current_trace
 from lazyein.tracing.value import Value
@@ -109,6 +110,7 @@ def _run(trace: Trace, f: IndexFunction, shape: Shape) -> _Run:
     return _Run(indices, result, known if trace.is_provisional else infer_sizes(indices, result.body, known))
 
 
+@accepts_inference_tensors
 def _traced(f: IndexFunction, shape: Shape) -> tuple[Array, Trace]:
     with Trace() as trace:
         run = _run(trace, f, shape)

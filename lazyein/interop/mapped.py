@@ -12,6 +12,7 @@ from torch import Tensor
 from lazyein.lazy import LazyTensor, NonLazyTensor
 from lazyein.lazy.formula import derive
 from lazyein.tracing.operands import from_numpy
+from lazyein.tracing.value import trace_call
 
 
 def from_mapped_file(array: Any) -> LazyTensor | None:
@@ -36,4 +37,24 @@ class ByteSwappedLazyTensor(LazyTensor):
 
     def _get_indices(self, *indices: Any) -> Tensor:
         numbers = self.bytes[indices].view(2 if self.meaning.is_complex else 1, -1)
-        return numbers.flip(-1).flatten().view(self.meaning)[0]
+        return trace_call(_from_bytes, (numbers.flip(-1).flatten(), self.meaning), {})
+
+
+def _from_bytes(raw: Tensor, dtype: torch.dtype) -> Tensor:
+    return _Reinterpret.apply(raw, dtype)
+
+
+class _Reinterpret(torch.autograd.Function):
+    """The last axis as one number. Torch 2.11 has no rule for a view as another dtype under vmap."""
+
+    @staticmethod
+    def forward(raw: Tensor, dtype: torch.dtype) -> Tensor:
+        return raw.clone(memory_format=torch.contiguous_format).view(dtype).squeeze(-1)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], raw: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
+        return _from_bytes(raw.movedim(in_dims[0], 0), dtype), 0

@@ -17,6 +17,7 @@ from lazyein.formula.expr import NUMBERS, Array, Const, Expr, Var
 from lazyein.shapes.fakes import is_recorded
 from lazyein.shapes.sizes import example, shape_of
 from lazyein.tracing.arrays import indices_of, over, scalar
+from lazyein.tracing.inference import accepts_inference_tensors
 from lazyein.tracing.operands import Readable
 from lazyein.tracing.trace import Trace
 from lazyein.tracing.value import Value, has_values
@@ -49,6 +50,7 @@ def call_on_indices(trace: Trace, function: Callable[..., Any], indices: Sequenc
     )
 
 
+@accepts_inference_tensors
 def trace_entry(function: Callable[..., Any], shape: Sequence[int], name: str) -> tuple[Array, Sequence[Any]]:
     """The array of a function that gives one entry of a known shape, and the operand in each slot."""
     variables = [Var("entry", place, size) for place, size in enumerate(shape_of(shape))]

@@ -75,6 +75,17 @@ def test_inference_tensors_are_accepted(backend):
             x.mul_(2)
 
 
+def test_module_takes_an_inference_tensor_under_no_grad(backend):
+    with torch.inference_mode():
+        x = randn(5, 2)
+    layer = torch.nn.Linear(2, 2).double()
+    with torch.no_grad():
+        lazy = le.ein(lambda i, j: (layer(x)[i] - layer(x)[j]).sin() @ layer(x[0]))
+        assert_matches(lazy, (layer(x)[:, None] - layer(x)).sin() @ layer(x[0]))
+    x = x.clone()
+    assert_matches_with_gradients(lazy, (layer(x)[:, None] - layer(x)).sin() @ layer(x[0]), [layer.bias])
+
+
 def test_one_function_serves_new_sizes_and_dtypes(backend):
     for n, d, dtype in [(1, 1, torch.float32), (7, 1, torch.float32), (0, 1, torch.float32), (7, 3, torch.float64)]:
         x, y = torch.randn(n, d, dtype=dtype), torch.randn(4, d, dtype=dtype)
