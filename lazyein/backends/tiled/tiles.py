@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -18,9 +19,10 @@ from lazyein.backends.tiled.merging import Merger, State, best_of, merge_all
 from lazyein.backends.tiled.program import LONGEST_DOT, TorchProgram
 from lazyein.backends.tiled.reads import Window, span
 from lazyein.formula.accumulator import Accumulator
-from lazyein.formula.expr import Array, Expr, Output, Reduce, Var
+from lazyein.formula.expr import Array, Call, Expr, Output, Pick, Reduce, Var
 from lazyein.formula.printing import describe
 from lazyein.formula.reductions import position_from_value
+from lazyein.formula.walk import postorder
 
 # The largest tensor of a tile. On a CPU, Gaussian products ran fastest from 1 to 4 MiB; elsewhere it hides launches.
 TILE_BYTES = {"cpu": 2 * 2**20}
@@ -69,8 +71,9 @@ class Tiled:
         target = TILE_BYTES.get(self._device.type, DEFAULT_TILE_BYTES)
         # What no tile size changes, such as a module's weights, does not count against the cache.
         target += 4 * estimates.largest_tensor(self.program, dict.fromkeys(lengths, 1))
+        costly = _axes_of_results(self._parts)
         while estimates.largest_tensor(self.program, lengths) > target or self._workspace(lengths) > budget:
-            longest = max(lengths, key=lengths.__getitem__)
+            longest = max(lengths, key=lambda var: (lengths[var] > 1 and var not in costly, lengths[var]))
             if lengths[longest] <= 1:
                 break
             lengths[longest] = -(-lengths[longest] // 2)
@@ -143,6 +146,13 @@ class Tiled:
 
     def code(self) -> str:
         return "\n".join(describe(part) for part in self._parts)
+
+
+def _axes_of_results(parts: Sequence[Expr]) -> set[Var]:
+    """The variables that pick from the result of a node's own code. Each cut along one repeats the whole call."""
+    picks = (node for node in postorder(parts) if isinstance(node, Pick) and isinstance(node.whole, Call))
+    own = (pick for pick in picks if pick.whole.free and not cast(Call, pick.whole).function.is_formula)
+    return {var for pick in own for var in pick.free if var not in pick.whole.free}
 
 
 def _over_a_block(node: Expr) -> Expr:
