@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from typing import Any
 
 from lazyein.backends.nest import INNER_LIMIT, Nest
@@ -36,8 +37,12 @@ from lazyein.formula.expr import (
 )
 from lazyein.formula.ranges import linear
 from lazyein.formula.reductions import running_peak, total
+from lazyein.formula.symmetry import Forms
 from lazyein.formula.walk import body_at, canonical, postorder, rebind, replace, rewrite, sources
 from lazyein.runtime.loops import choose_channels, choose_pair
+
+# Every order of an array's axes is tried for a twin, so only this many: a batch, the points and their features.
+MAX_TWIN_AXES = 3
 
 
 @dataclass
@@ -71,7 +76,8 @@ class Splitter:
 
     def __init__(self, first_slot: int, allowance: int, stays: Callable[[Expr], object] | None) -> None:
         self.jobs: list[Job] = []
-        self._by_output: dict[Expr, Job] = {}
+        self._by_output: dict[Output, Job] = {}
+        self._forms = Forms()
         self._first_slot, self._allowance, self._stays = first_slot, allowance, stays
 
     def result(self, output: Output) -> Source:
@@ -100,10 +106,31 @@ class Splitter:
         """An entry of the array, read from its own job, if there is room for that."""
         array = canonical(array)
         if array not in self._by_output:
+            if (twin := self._read_from_twin(array, indices)) is not None:
+                return twin
             if array.ndim and size_in_bytes(array) > self._allowance:
                 return None
             self._allowance -= size_in_bytes(array)
         return Read(self._job(array, parent_pairs).target, indices)
+
+    def _read_from_twin(self, array: Array, indices: Sequence[Expr]) -> Expr | None:
+        """The entry of a stored array that provably has the same values, as `x[i] * w` has those of `w * x[j]`.
+
+        Were they stored apart, no later proof could tell that the two sides of a formula are alike.
+        """
+        alike = [
+            other
+            for other in self._by_output
+            if len(other.binds) == array.ndim and other.body.label == array.body.label
+        ]
+        if not (alike and 0 < array.ndim <= MAX_TWIN_AXES):
+            return None
+        stored = {self._forms[other].exact: self._by_output[other].target for other in alike}
+        for order in permutations(range(array.ndim)):
+            transposed = canonical(Array([array.binds[axis] for axis in order], array.body))
+            if (target := stored.get(self._forms[transposed].exact)) is not None:
+                return Read(target, [indices[axis] for axis in order])
+        return None
 
     def _nest(self, output: Output) -> Nest:
         body = output.body

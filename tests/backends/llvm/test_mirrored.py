@@ -70,6 +70,10 @@ def matern_entry(x, i, j):
     return matern(squares(x[i] - x[j]))
 
 
+def weighted(a, b, w, op=torch.mul):
+    return matern(squares(op(a, w) - op(w, b)))
+
+
 def is_mirrored(x, y, columns=1, **options):
     product = le.ein(lambda i, j: matern(squares(x[i] - y[j]))) @ le.lazify(torch.empty(len(y), columns))
     return ONCE in str(product.explain(backend="auto", **options))
@@ -130,9 +134,10 @@ class TestEachPairOnce:
             lambda x, i, j: x[i, 0] * matern_entry(x, i, j) * x[j, 1].cos() + (i == j),
             lambda x, i, j: (x[i, 0] - 2 * x[j, 1]).cos() * matern_entry(x, i, j),
             lambda x, i, j: torch.where((i - j).abs() < 150, matern_entry(x, i, j), 0),
+            lambda x, i, j: weighted(x[i], x[j], x[0]),
             lambda x, i, j: torch.where(i // 100 == j // 100, matern_entry(x, i, j), 0),
         ],
-        ids=["dot", "even", "odd", "weighted", "partly", "band", "blocks"],
+        ids=["dot", "even", "odd", "weighted", "partly", "band", "hoisted in two orders", "blocks"],
     )
     def test_what_the_two_terms_have_in_common_is_shared(self, entry, plans):
         check_product(entry, torch.randn(N, 5) / 2, torch.randn(N, 2))
@@ -145,10 +150,11 @@ class TestEachPairOnce:
             lambda x, i, j: matern(squares(x[i] - x[j] + 0.1)),
             lambda x, i, j: matern(squares(x[i, :4] - x[j, 1:])),
             lambda x, i, j: matern(squares(x[i] - x[len(x) - 1 - j])),
+            lambda x, i, j: weighted(x[i], x[j], x[0], lambda a, b: a / (4 + b)),
             lambda x, i, j: (x[i, 0] - x[j, 0]).exp(),
             lambda x, i, j: torch.where(i >= j, matern_entry(x, i, j), 0),
         ],
-        ids=["scaled", "shifted", "other features", "reversed", "not even", "causal"],
+        ids=["scaled", "shifted", "other features", "reversed", "hoisted unlike", "not even", "causal"],
     )
     def test_nearly_symmetric_formulas_take_every_pair(self, entry, plans):
         check_product(entry, torch.randn(N, 5) / 2, torch.randn(N, 2))
