@@ -56,20 +56,25 @@ class Factors:
         return torch.linalg.lu_solve(self.factor, self.pivots, b)
 
     def slogdet(self) -> LogDet:
-        diagonal = LogDet.of_diagonal(self.factor.diagonal(0, -2, -1))
         if self.pivots is None:
-            return diagonal.power(2)
+            magnitude = 2 * self.factor.diagonal(0, -2, -1).log().sum(-1)
+            return LogDet(torch.ones_like(magnitude), magnitude)
+        diagonal = LogDet.of_diagonal(self.factor.diagonal(0, -2, -1))
         swaps = (self.pivots != torch.arange(1, self.factor.shape[-1] + 1, device=self.pivots.device)).sum(-1)
         return diagonal._replace(sign=diagonal.sign * (1 - 2 * (swaps % 2)))
 
     def inverse_transpose(self) -> Tensor:
         if self.pivots is None:
-            return torch.cholesky_inverse(self.factor)
+            return torch.cholesky_inverse(self.factor).mT  # it is symmetric, and this is stored by rows, as A is
         identity = torch.eye(self.factor.shape[-1], dtype=self.factor.dtype, device=self.factor.device)
         return torch.linalg.lu_solve(self.factor, self.pivots, identity.expand_as(self.factor), adjoint=True)
 
 
 class DenseSolver(Solver):
+    """After `slogdet`, `matrix` is the value whose Cholesky factor it has, if it has one, with its history."""
+
+    matrix: Tensor | None = None
+
     def __init__(self, A: LazyTensor, room: int, is_declared_symmetric: bool) -> None:
         self.A, self.room = A, room
         self.is_declared_symmetric = is_declared_symmetric and not A.dtype.is_complex
@@ -80,11 +85,19 @@ class DenseSolver(Solver):
         with options(max_memory=max(self.room - torch.is_grad_enabled() * bytes_of(self.A), bytes_of(self.A), 1)):
             return value_of(self.A)
 
+    def _factorise(self, matrix: Tensor, is_symmetric: bool) -> Factors:
+        self.factors = Factors(matrix.detach(), is_symmetric)
+        self.is_indefinite = self.factors.pivots is not None
+        return self.factors
+
+    def factorised(self) -> Factors:
+        if self.factors is not None:
+            return self.factors
+        matrix = self._matrix()
+        return self._factorise(matrix, self.is_declared_symmetric or is_symmetric_to_rounding(matrix))
+
     def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
-        if self.factors is None:
-            matrix = self._matrix()
-            self.factors = Factors(matrix, self.is_declared_symmetric or is_symmetric_to_rounding(matrix))
-        factors = self.factors
+        factors = self.factorised()
         return with_batch_as_columns(lambda columns: factors.solve(columns, transposed), b, self.A.ndim - 2)
 
     def slogdet(self, generator: torch.Generator | None) -> LogDet:
@@ -92,9 +105,9 @@ class DenseSolver(Solver):
         if is_transformed() or matrix.is_complex():
             return LogDet(*torch.linalg.slogdet(matrix))
         # No residual would expose a false declaration here, so symmetry is always checked.
-        self.factors = Factors(matrix.detach(), is_symmetric_to_rounding(matrix))
-        found = self.factors.slogdet()
-        return found._replace(magnitude=_LogMagnitude.apply(matrix, found.magnitude, self.factors))
+        factors = self._factorise(matrix, is_symmetric_to_rounding(matrix))
+        self.matrix, found = None if self.is_indefinite else matrix, factors.slogdet()
+        return found._replace(magnitude=_LogMagnitude.apply(matrix, found.magnitude, factors))
 
 
 class _LogMagnitude(torch.autograd.Function):
@@ -111,3 +124,20 @@ class _LogMagnitude(torch.autograd.Function):
         (matrix,) = ctx.saved_tensors
         inverse = torch.linalg.inv(matrix).mT if torch.is_grad_enabled() else ctx.factors.inverse_transpose()
         return gradients[0][..., None, None] * inverse, None, None
+
+
+class Quadratics(torch.autograd.Function):
+    """bᵀ x for each column, where x = A⁻¹ b is known and A is symmetric:  d(bᵀ x) = 2 xᵀ db − xᵀ dA x."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, b: Tensor, x: Tensor) -> Tensor:
+        ctx.save_for_backward(matrix, b, x)
+        return torch.linalg.vecdot(b, x, dim=-2)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, None]:
+        (matrix, b, x), weights = ctx.saved_tensors, gradients[0].unsqueeze(-2)
+        y = x
+        if torch.is_grad_enabled():  # A higher derivative may look in a direction that is not symmetric.
+            x, y = (torch.linalg.solve(each, b) for each in (matrix, matrix.mT))
+        return (-weights * y) @ x.mT if ctx.needs_input_grad[0] else None, weights * (x + y), None

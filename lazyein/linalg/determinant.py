@@ -10,13 +10,17 @@ from torch import Tensor
 
 from lazyein._options import current_options
 from lazyein.errors import ConvergenceError
+from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.non_lazy import NonLazyTensor
 from lazyein.linalg.arguments import as_columns, as_matrix, check_limits, is_declared_positive
-from lazyein.linalg.iterative import PROBES, IterativeSolver
+from lazyein.linalg.dense import DenseSolver, Quadratics
+from lazyein.linalg.iterative import NOT_DEFINITE, PROBES, IterativeSolver
 from lazyein.linalg.routes import Request
 from lazyein.linalg.solver import LogDet, Unsuitable
 from lazyein.linalg.solving import request_for, solve_system
 from lazyein.linalg.symmetry import require_finite
 from lazyein.linalg.system import System
+from lazyein.linalg.vectors import is_finite
 from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.memory import budget_for
 
@@ -65,14 +69,35 @@ def inv_quad_logdet(
     A = as_matrix(A, "inv_quad_logdet")
     b, _ = as_columns(A, b, "inv_quad_logdet")
     check_limits(tol, max_iter)
-    request = request_for(A, b, is_declared_positive(assume), _checked(method))
-    system, is_shared = System(A, request), not is_transformed()
-    can_ride = is_shared and b.shape[:-2] == A.batch_shape and b.shape[-1] <= PROBES
-    value, error = _logdet(system, generator, b.detach() if can_ride else None)
-    guess = system.solver.carried if isinstance(system.solver, IterativeSolver) else None
-    system = System(A, request._replace(method=None), system.solver if is_shared else None)
-    quadratic = (b.conj() * solve_system(system, b, tol, max_iter, guess)).sum((-2, -1))
-    return (quadratic, value, error) if return_error else (quadratic, value)
+    system = System(A, request_for(A, b, is_declared_positive(assume), _checked(method)))
+    quadratics, value, error = _quadratics_and_logdet(system, b, tol, max_iter, generator)
+    return (quadratics.sum(-1), value, error) if return_error else (quadratics.sum(-1), value)
+
+
+def gaussian_terms(A: LazyTensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """bᵀ A⁻¹ b for each column, and log det A, for a covariance matrix. It is an error if that turns out indefinite."""
+    A = as_matrix(A, "a Gaussian likelihood", real=True)
+    b, _ = as_columns(A, b[(None,) * (A.ndim - b.ndim)], "a Gaussian likelihood")
+    system = System(A, request_for(A, b, True, "auto"))
+    quadratics, value, _ = _quadratics_and_logdet(system, b, None, None, None)
+    if (system.solver is not None and system.solver.is_indefinite) or not is_finite(value):
+        raise ConvergenceError(f"a Gaussian likelihood failed: {NOT_DEFINITE}.")
+    return quadratics, value
+
+
+def _quadratics_and_logdet(
+    system: System, b: Tensor, tol: float | None, max_iter: int | None, generator: torch.Generator | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    A, is_shared = system.A, not is_transformed()
+    is_aligned = is_shared and b.shape[:-2] == A.batch_shape
+    value, error = _logdet(system, generator, b.detach() if is_aligned and b.shape[-1] <= PROBES else None)
+    solver, request = system.solver if is_shared else None, system.request._replace(method=None)
+    if is_aligned and isinstance(solver, DenseSolver) and (matrix := solver.matrix) is not None:
+        # The check and the gradient go through the entries at hand, so the formula runs once in each direction.
+        x = solve_system(System(NonLazyTensor(matrix.detach()), request, solver), b.detach(), tol, max_iter)
+        return Quadratics.apply(matrix, b, x), value, error
+    guess = solver.carried if isinstance(solver, IterativeSolver) else None
+    return (b.conj() * solve_system(System(A, request, solver), b, tol, max_iter, guess)).sum(-2), value, error
 
 
 def _checked(method: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +15,14 @@ from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.permutation import PermutationLazyTensor
 from lazyein.linalg.arguments import as_matrix
+from lazyein.linalg.dense import DenseSolver
+from lazyein.linalg.derivatives import may_vary, undifferentiated
 from lazyein.linalg.iterative import IterativeSolver
+from lazyein.linalg.routes import Request
 from lazyein.linalg.solving import request_for, solve_system
 from lazyein.linalg.structure import Inverse, is_square, is_too_deep, value_of
 from lazyein.linalg.system import System
-from lazyein.linalg.vectors import is_finite
+from lazyein.linalg.vectors import is_finite, with_batch_as_columns
 from lazyein.runtime.autograd import is_transformed
 from lazyein.tracing.arrays import broadcast_shapes
 
@@ -46,15 +50,43 @@ class InverseLazyTensor(Inverse):
 
     def _solve(self, rhs: Tensor, transposed: bool) -> Tensor:
         """Kept factors may predate a change that no version counter shows. The residual then sends it to new ones."""
-        rhs = rhs.expand(*broadcast_shapes(self.batch_shape, rhs.shape[:-2]), -1, -1)
-        request, kept = request_for(self.base, rhs, False), self._system
+        rhs = self._broadcast(rhs)
+        return solve_system(self._system_for(request_for(self.base, rhs, False)), rhs, transposed=transposed)
+
+    def _halves(self, b: Tensor, columns: int) -> tuple[Tensor, Tensor]:
+        """L and R with Lᵀ R = bᵀ A⁻¹ b, where `b` is a part of so many columns. A's tensors must not have changed.
+
+        From a Cholesky factor, L = R takes one substitution. That is backward stable, and needs no product to check it.
+        """
+        b = self._broadcast(b)
+        request = request_for(self.base, b, False)._replace(columns=columns // max(self.batch_shape.numel(), 1))
+        system = self._system_for(request)
+        if b.numel() and not may_vary(self.base) and isinstance(solver := system.route(), DenseSolver):
+            with undifferentiated():
+                factors = solver.factorised()
+            if not solver.is_indefinite:
+                substitute = partial(torch.linalg.solve_triangular, factors.factor, upper=False)
+                half = with_batch_as_columns(substitute, b, self.ndim - 2)
+                return half, half
+        return b, solve_system(system, b)
+
+    def _is_known_indefinite(self) -> bool:
+        return bool(self._system and self._system.solver and self._system.solver.is_indefinite)
+
+    def _broadcast(self, rhs: Tensor) -> Tensor:
+        return rhs.expand(*broadcast_shapes(self.batch_shape, rhs.shape[:-2]), -1, -1)
+
+    def _system_for(self, request: Request) -> System:
         if is_transformed():
-            return solve_system(System(self.base, request), rhs, transposed=transposed)
-        # Whether to iterate, and in how much memory, depends on the request. Finished factors suit any.
-        is_suited = kept and (kept.request == request or not isinstance(kept.solver, IterativeSolver))
-        self._system = system = System(self.base, request, kept.solver if kept and is_suited else None)
-        del kept
-        return solve_system(system, rhs, transposed=transposed)
+            return System(self.base, request)
+        kept = None if self._system is None else self._system.solver
+        system = self._system = System(self.base, request)
+        # Finished factors suit any request. A preconditioner does if iterating is still best, in about as much memory.
+        if not isinstance(kept, IterativeSolver):
+            system.solver = kept
+        elif isinstance(route := system.route(), IterativeSolver):
+            route.inherit(kept)
+        return system
 
     def _transpose_nonbatch(self) -> LazyTensor:
         return InverseLazyTensor(self.base.mT)

@@ -85,9 +85,18 @@ class IterativeSolver(Solver):
     def __init__(self, A: LazyTensor, room: int, is_declared_symmetric: bool, worth: int | None = None) -> None:
         self.A, self.room, self.is_declared_symmetric = A, room, is_declared_symmetric and not A.dtype.is_complex
         self.worth = min(worth or MAX_ITERATIONS, iteration_limit(A.shape[-1]))
-        self.is_indefinite = False
         self.passenger: Tensor | None = None
         self.carried: Tensor | None = None
+
+    def inherit(self, earlier: IterativeSolver) -> None:
+        """Take over what a solver for the same matrix found out, and its preconditioner if that suits this room."""
+        known = vars(earlier)
+        self.is_indefinite = earlier.is_indefinite
+        if "is_symmetric" in known:
+            self.is_symmetric = earlier.is_symmetric
+        kept = known.get("preconditioner")
+        if kept is not None and self.room <= 2 * earlier.room and kept.nbytes <= 2 * self.room // 5:
+            self.preconditioner = kept
 
     @cached_property
     def is_symmetric(self) -> bool:

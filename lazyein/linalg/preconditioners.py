@@ -28,6 +28,11 @@ MIN_RANK = 16
 class Preconditioner:
     """The identity. A positive definite one also has a root R, with R Rᵀ = P, and a log-determinant."""
 
+    @property
+    def nbytes(self) -> int:
+        held = [item for value in vars(self).values() for item in (value if isinstance(value, list) else [value])]
+        return sum(item.nbytes for item in held if isinstance(item, Tensor))
+
     def solve(self, r: Tensor) -> Tensor:
         return r
 

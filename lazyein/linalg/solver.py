@@ -47,6 +47,8 @@ class Solver:
 
     # Whether each entry of a solution is correctly rounded, which bounds the residual without a product.
     is_entrywise = False
+    # Whether it has found out that the matrix is not positive definite.
+    is_indefinite = False
 
     def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
         """Nearly A⁻¹ b, or A⁻ᵀ b, unchecked and outside autograd. `b` has at least the matrix's batch axes."""

@@ -46,6 +46,10 @@ class System:
         self._remaining = routes(A, request)
         self._lock = threading.Lock()
 
+    def route(self) -> Solver:
+        """The one that the next solve tries first."""
+        return next(self.solvers())
+
     def solvers(self) -> Iterator[Solver]:
         """The current route, and each later one once it is asked for. After the last, the next call starts afresh."""
         if self.solver is None:
