@@ -25,6 +25,8 @@ def to_lazy(value: Any) -> LazyTensor | None:
 
 def _convert(operator: Any) -> LazyTensor:
     """By exact class, since a subclass may mean something else."""
+    if isinstance(operator, LazyLinearOperator):
+        return operator.lazy
     return _EQUIVALENTS.get(type(operator), ForeignLazyTensor)(operator)
 
 
@@ -71,6 +73,10 @@ class LazyLinearOperator(LinearOperator):
     def lazy(self) -> LazyTensor:
         return self._kwargs["blueprint"].build(self._args)
 
+    def _like(self, lazy: LazyTensor) -> LinearOperator:
+        """The operator for a lazy tensor that was derived from this one."""
+        return from_lazy(lazy)
+
     @property
     def dtype(self) -> torch.dtype:
         return self.lazy.dtype
@@ -95,32 +101,32 @@ class LazyLinearOperator(LinearOperator):
         return self.lazy[*batch_indices, row_index, col_index].evaluate()
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
-        return from_lazy(self.lazy[*batch_indices, row_index, col_index])
+        return self._like(self.lazy[*batch_indices, row_index, col_index])
 
     def _transpose_nonbatch(self) -> LinearOperator:
-        return from_lazy(self.lazy.mT)
+        return self._like(self.lazy.mT)
 
     def _expand_batch(self, batch_shape: Sequence[int]) -> LinearOperator:
-        return from_lazy(self.lazy.expand(*batch_shape, -1, -1))
+        return self._like(self.lazy.expand(*batch_shape, -1, -1))
 
     def _permute_batch(self, *dims: int) -> LinearOperator:
-        return from_lazy(self.lazy.permute(*dims, -2, -1))
+        return self._like(self.lazy.permute(*dims, -2, -1))
 
     def _unsqueeze_batch(self, dim: int) -> LinearOperator:
-        return from_lazy(self.lazy.unsqueeze(dim))
+        return self._like(self.lazy.unsqueeze(dim))
 
     def _sum_batch(self, dim: int) -> LinearOperator:
-        return from_lazy(self.lazy.sum(dim))
+        return self._like(self.lazy.sum(dim))
 
     def _prod_batch(self, dim: int) -> LinearOperator:
-        return from_lazy(self.lazy.prod(dim))
+        return self._like(self.lazy.prod(dim))
 
     def _mul_matrix(self, other: Any) -> LinearOperator:
         """Exact, where the default goes through low-rank roots."""
-        return from_lazy(self.lazy * (other if isinstance(other, Tensor) else _convert(other)))
+        return self._like(self.lazy * (other if isinstance(other, Tensor) else _convert(other)))
 
     def to(self, *args: Any, **kwargs: Any) -> LinearOperator:
-        return from_lazy(self.lazy.to(*args, **kwargs))
+        return self._like(self.lazy.to(*args, **kwargs))
 
     def type(self, dtype: torch.dtype) -> LinearOperator:
         return self.to(dtype)
@@ -143,7 +149,6 @@ def _diagonal(operator: Any) -> LazyTensor:
 
 
 _EQUIVALENTS: dict[type, Callable[[Any], LazyTensor]] = {
-    LazyLinearOperator: lambda operator: operator.lazy,
     operators.DenseLinearOperator: lambda operator: NonLazyTensor(operator.tensor),
     operators.DiagLinearOperator: _diagonal,
     operators.ConstantDiagLinearOperator: _diagonal,

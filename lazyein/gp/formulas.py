@@ -1,0 +1,98 @@
+"""A kernel between two sets of points as a tree of plain torch functions, and the lazy tensor of such a tree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazyein.frontend.ein import ein
+from lazyein.lazy import LazyTensor
+from lazyein.lazy.blueprint import Blueprint, take_apart
+from lazyein.lazy.keys import own_batch
+from lazyein.tracing.arrays import broadcast_shapes
+
+
+class Read(NamedTuple):
+    """What one entry reads of an array whose axes are the batch, then `axes`, then `rank` more that are read whole."""
+
+    array: Any
+    axes: str = ""  # "i" for the entry's row, and "j" for its column
+    rank: int = 0
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape[: self.array.ndim - len(self.axes) - self.rank])
+
+
+class Formula(NamedTuple):
+    """`function` of reads, other formulas and numbers. If `is_pure`, it depends on nothing else."""
+
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
+    is_pure: bool = True
+
+
+def formula(function: Callable[..., Any], *operands: Any) -> Formula:
+    return Formula(function, operands)
+
+
+def to_lazy(tree: Formula | Read, sizes: Sequence[int], batch: Sequence[int] = ()) -> LazyTensor:
+    """The entries, for `sizes` of (rows, columns), or (points,) for the diagonal. It has at least these batch axes."""
+    arrays: dict[int, Any] = {}
+    batches = [tuple(batch)]
+    is_repeatable = True
+
+    def outline(part: Any) -> Any:
+        """The tree with a number in place of each array."""
+        nonlocal is_repeatable
+        if isinstance(part, Formula):
+            is_repeatable &= part.is_pure
+            return Formula(part.function, tuple(map(outline, part.operands)))
+        if isinstance(part, Read):
+            is_repeatable &= isinstance(part.array, Tensor)
+            arrays.setdefault(id(part.array), part.array)
+            batches.append(part.batch_shape)
+            return part._replace(array=list(arrays).index(id(part.array)))
+        return part
+
+    key, tensors = outline(tree), list(arrays.values())
+    shape = (*(broadcast_shapes(*batches) if any(batches) else ()), *sizes)
+    if isinstance(tree, Read) and isinstance(tree.array, LazyTensor) and tree.array.shape == shape:
+        return tree.array
+    if is_repeatable:
+        facts = tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
+        memory = _memory_of(key, shape, facts, torch.get_default_dtype(), torch._C._is_any_autocast_enabled())
+        if memory.blueprint is not None:
+            return memory.blueprint.build([tensors[place] for place in memory.places])
+    lazy = ein(lambda *indices: _entry(tree, indices[: -len(sizes)], indices[-len(sizes)], indices[-1]), shape)
+    if is_repeatable:
+        blueprint, held = take_apart(lazy)
+        if all(id(tensor) in arrays for tensor in held):  # otherwise the trace computed a tensor of its own
+            memory.places = [list(arrays).index(id(tensor)) for tensor in held]
+            memory.blueprint = blueprint
+    return lazy
+
+
+def _entry(part: Any, batch: Sequence[Any], i: Any, j: Any) -> Any:
+    if isinstance(part, Formula):
+        return part.function(*(_entry(operand, batch, i, j) for operand in part.operands))
+    if not isinstance(part, Read):
+        return part
+    keys = (*own_batch(part.batch_shape, batch), *(i if axis == "i" else j for axis in part.axes))
+    return part.array[keys] if keys else part.array
+
+
+class _Memory:
+    """A trace without its tensors. On a few hundred points, tracing anew would cost as much as the kernel."""
+
+    blueprint: Blueprint | None = None
+    places: Sequence[int] = ()
+
+
+@lru_cache(maxsize=256)
+def _memory_of(*key: Any) -> _Memory:
+    return _Memory()

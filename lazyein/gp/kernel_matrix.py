@@ -1,0 +1,89 @@
+"""What calling a fused kernel returns."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from linear_operator.operators import LinearOperator
+from torch import Tensor
+
+from lazyein.errors import ShapeError
+from lazyein.gp.covariance import Covariance
+from lazyein.gp.errors import require_finite
+from lazyein.gp.translation import Points, entries_of
+from lazyein.lazy import LazyTensor
+
+_ALL = slice(None)
+
+
+class KernelMatrix(Covariance, LazyEvaluatedKernelTensor):
+    """A kernel and its points, which become a formula on first use. Slices are taken from the points.
+
+    Only of a `LazyEvaluatedKernelTensor` does an `ExactGP` ask which prediction strategy to use.
+    """
+
+    last_dim_is_batch = False
+    _bilinear_derivative = LinearOperator._bilinear_derivative
+
+    def __init__(self, kernel: Kernel, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> None:
+        self.kernel, self.x1, self.x2, self.params = kernel, x1, x2, params
+        self._is_grad_enabled = torch.is_grad_enabled()
+
+    def _entries(self, diag: bool) -> LazyTensor:
+        with torch.set_grad_enabled(self._is_grad_enabled):
+            lazy = entries_of(self.kernel, checked(Points(self.x1, self.x2, self.params, diag)))
+        return lazy if self._is_grad_enabled else lazy._map_tensors(_constant)
+
+    @cached_property
+    def matrix(self) -> LazyTensor:  # type: ignore[override]
+        return self._entries(diag=False)
+
+    @cached_property
+    def _shape(self) -> torch.Size:
+        return self.matrix.shape if "matrix" in vars(self) else LazyEvaluatedKernelTensor._size(self)
+
+    def _size(self) -> torch.Size:
+        return self._shape
+
+    def evaluate_kernel(self) -> Covariance:
+        _ = self.matrix  # from here on, changes to the kernel do not show
+        return self
+
+    def _diagonal(self) -> Tensor:
+        return self._entries(diag=True).evaluate()
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
+        keys = (*batch_indices, row_index, col_index)
+        if "matrix" not in vars(self) and all(isinstance(key, slice) for key in keys):
+            rows, cols = self._points(row_index, self.x1, -2), self._points(col_index, self.x2, -1)
+            if rows is not None and cols is not None and all(key == _ALL for key in batch_indices):
+                with torch.set_grad_enabled(self._is_grad_enabled):
+                    x1 = self.x1[..., rows, :]
+                    x2 = x1 if self.x1 is self.x2 and rows == cols else self.x2[..., cols, :]
+                    return KernelMatrix(self.kernel, x1, x2, self.params)
+        return super()._getitem(row_index, col_index, *batch_indices)
+
+    def _points(self, key: slice, x: Tensor, axis: int) -> slice | None:
+        """The points whose outputs a key selects, if it selects all the outputs of each."""
+        size = self.shape[axis]
+        (start, stop, step), outputs = key.indices(size), size // max(x.shape[-2], 1)
+        if not size or step != 1 or start % outputs or stop % outputs:
+            return None
+        return slice(start // outputs, stop // outputs)
+
+
+def checked(points: Points) -> Points:
+    x1, x2 = points.x1, points.x2
+    if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1]:
+        raise ShapeError(f"a kernel takes points of one width as rows, not {tuple(x1.shape)} and {tuple(x2.shape)}.")
+    for x in [x1] if x1 is x2 else [x1, x2]:
+        require_finite(x, "the kernel's inputs")
+    return points
+
+
+def _constant(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor

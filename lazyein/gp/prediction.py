@@ -1,0 +1,136 @@
+"""How an `ExactGP` with a fused kernel predicts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from gpytorch import settings
+from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
+from linear_operator.operators import LinearOperator, ZeroLinearOperator
+from torch import Tensor
+
+from lazyein.gp.conditioning import Conditioning
+from lazyein.gp.covariance import Covariance
+from lazyein.gp.errors import require_finite
+from lazyein.gp.kernel_matrix import KernelMatrix
+from lazyein.gp.posterior import Posterior
+from lazyein.lazy.non_lazy import lazify
+
+# A network's outputs for the training points move by a few roundings with the number of test points beside them.
+FEATURE_ROUNDINGS = 32
+
+
+class PredictionStrategy(DefaultPredictionStrategy):
+    """Each prediction looks at the model as it is now, and solves again only if the training system has changed."""
+
+    _conditioning: Conditioning | None = None
+
+    def __init__(self, train_inputs: Any, train_prior_dist: Any, train_labels: Tensor, likelihood: Any) -> None:
+        super().__init__(train_inputs, train_prior_dist, train_labels, likelihood)
+        self._remembered: dict[str, Tensor] = {}
+        self._sees_train_mean: bool | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles as None, as it deep-copies: the copy of the model solves again when it first predicts."""
+        return _nothing, ()
+
+    def get_fantasy_strategy(
+        self, inputs: Any, targets: Tensor, full_inputs: Any, full_targets: Tensor, full_output: Any, **kwargs: Any
+    ) -> PredictionStrategy:
+        return type(self)(full_inputs, full_output, full_targets, self.likelihood.get_fantasy_likelihood(**kwargs))
+
+    def exact_prediction(
+        self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
+    ) -> tuple[Tensor, LinearOperator]:
+        is_detached = settings.detach_test_caches.on() or not torch.is_grad_enabled()
+        cross = _as_covariance(test_train_covar).lazy
+        with torch.set_grad_enabled(not is_detached):
+            mean = self._train_mean(test_mean, is_detached)
+            covariance, residual = self._train_covariance(test_train_covar, is_detached), self.train_labels - mean
+        if (observed := self._observed()) is not None:  # The others get a variance of 1, and no covariance.
+            mask = observed.to(cross.dtype)
+            matrix = covariance.matrix * (lazify(mask[..., :, None]) * lazify(mask[..., None, :]))
+            covariance = Covariance(matrix).add_diagonal(torch.where(observed, _noise_of(covariance), 1))
+            cross, residual = cross * mask[..., None, :], torch.where(observed, residual, 0)
+        require_finite(residual, "the targets, less their mean,")
+
+        if not is_detached:
+            train = Conditioning(covariance)
+        elif self._conditioning is None or not self._conditioning.is_for(covariance):
+            train = self._conditioning = Conditioning.frozen(covariance)
+        else:
+            train = self._conditioning
+        mean = test_mean + (cross @ train.weights(residual.unsqueeze(-1))).squeeze(-1)
+        if settings.skip_posterior_variances.on():
+            return mean, ZeroLinearOperator(*test_test_covar.shape, dtype=mean.dtype, device=mean.device)
+        prior = _as_covariance(test_test_covar)
+        return mean, Posterior(prior, prior._diagonal(), cross, train)
+
+    def _train_covariance(self, test_train: LinearOperator, is_detached: bool) -> Covariance:
+        prior, first = self.train_prior_dist, self.train_prior_dist.lazy_covariance_matrix
+        if isinstance(test_train, KernelMatrix) and isinstance(first, KernelMatrix):
+            points = _without_test_batch(test_train.x2, first.x1.shape)
+            points = self._steady("points", points) if is_detached else points
+            first = KernelMatrix(test_train.kernel, points, points, test_train.params)
+        noisy = self.likelihood(prior.__class__(prior.mean, _as_covariance(first)), self.train_inputs)
+        return _as_covariance(noisy.lazy_covariance_matrix)
+
+    def _train_mean(self, test_mean: Tensor, is_detached: bool) -> Tensor:
+        """The prior mean as it is now.
+
+        `ExactGP` computes it for the training and test points together, and passes on a view of the second part. The
+        first is read from behind that view, if on the first prediction that gave the mean that was known to be right.
+        """
+        first, step = self.train_prior_dist.loc, test_mean.stride(-1)
+        start = test_mean.storage_offset() - self.num_train * step
+        if start < 0 or self._sees_train_mean is False or not test_mean.numel():
+            return first
+        whole = test_mean if test_mean._base is None else test_mean._base
+        joint = whole.as_strided((*test_mean.shape[:-1], self.num_train), test_mean.stride(), start)
+        current = _without_test_batch(joint, first.shape)
+        if self._sees_train_mean is None:
+            self._sees_train_mean = _is_same(current.detach(), first.detach())
+        if not self._sees_train_mean:
+            return first
+        return self._steady("mean", current) if is_detached else current
+
+    def _steady(self, name: str, value: Tensor) -> Tensor:
+        """The value that was used last time, if this one differs from it only by rounding."""
+        if name not in self._remembered or not _is_same(value, self._remembered[name]):
+            self._remembered[name] = value.detach().clone()
+        return self._remembered[name]
+
+    def _observed(self) -> Tensor | None:
+        policy = settings.observation_nan_policy.value()
+        if policy == "ignore":
+            return None
+        observed = ~self.train_labels.isnan()
+        return observed.reshape(-1, self.num_train).all(0) if policy == "mask" else observed
+
+
+def _nothing() -> None:
+    return None
+
+
+def _as_covariance(operator: LinearOperator) -> Covariance:
+    operator = operator if isinstance(operator, Covariance) else operator.evaluate_kernel()
+    return operator if isinstance(operator, Covariance) else Covariance(lazify(operator))
+
+
+def _noise_of(covariance: Covariance) -> Tensor | float:
+    return 0.0 if covariance.noise is None else covariance.noise
+
+
+def _without_test_batch(value: Tensor, shape: torch.Size) -> Tensor:
+    """`value` without the copies of it that were made for a batch of test points."""
+    value = value[(0,) * (value.ndim - len(shape))] if value.ndim > len(shape) else value
+    return value if value.shape == shape else value[tuple(slice(size) for size in shape[-value.ndim :])]
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    if torch.equal(a, b) or not a.is_floating_point():
+        return torch.equal(a, b)
+    return bool((a - b).abs().max() <= FEATURE_ROUNDINGS * torch.finfo(a.dtype).eps * b.abs().max())
