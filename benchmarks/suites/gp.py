@@ -23,7 +23,8 @@ TEST_ROWS, NLL_ROWS, LARGE_TEST_ROWS = 100, 1_000, 1_000
 WARM_UP_ROWS = 1_000  # Above the 800 from which GPyTorch uses KeOps, whose kernels do not depend on the size.
 # At its defaults GPyTorch's likelihood is off by about 0.03 a point. Its time should count all the same.
 LOOSE = 0.2
-SUBSET_ROWS, SUBSET_STEPS, FULL_STEPS, RATE = 2_500, 40, 3, 0.1
+# Steps of Adam for each number of rows. As in the published protocol, most are on a subset and 3 are on all rows.
+PRETRAINING, FULL_STEPS, RATE = {1_500: 40, 10_000: 8}, 3, 0.1
 
 Builder = Callable[[], Workload]
 
@@ -136,11 +137,11 @@ def _published_protocol(name: str, settings: Settings) -> Workload:
     (x, test_x), (y, test_y) = _standardised(x[train], x[test]), _standardised(y[train], y[test])
 
     def run() -> _Scores:
-        model = _models().matern(x[:SUBSET_ROWS], y[:SUBSET_ROWS], LAZYEIN)
+        model = _models().matern(x, y, LAZYEIN)
         model.covar_module.base_kernel.lengthscale, model.likelihood.noise = math.sqrt(x.shape[1]) / 2, 0.1
-        model.fit(SUBSET_STEPS, RATE)
-        model.set_train_data(x, y, strict=False)
-        model.fit(FULL_STEPS, RATE)
+        for rows, steps in [*(stage for stage in PRETRAINING.items() if stage[0] < len(x)), (len(x), FULL_STEPS)]:
+            model.set_train_data(x[:rows], y[:rows], strict=False)
+            model.fit(steps, RATE)
         rmse = (model.predict(test_x).mean - test_y).square().mean().sqrt()
         with torch.no_grad():
             likelihoods = model.likelihood.log_marginal(test_y[:NLL_ROWS], model.predict(test_x[:NLL_ROWS]))
@@ -200,7 +201,8 @@ SUITE = Suite(
     "GPyTorch runs at its defaults, without BoTorch. Steps are Matérn 3/2 on protein with lengthscale 0.45, output "
     "scale 0.7 and noise 0.12, and their error is that of the likelihood of a point. Errors are against a float64 "
     f"Cholesky, with {TEST_ROWS} test points; that of variances and of entries is the largest. Training takes "
-    f"{SUBSET_STEPS} steps of Adam on {SUBSET_ROWS:,} rows and {FULL_STEPS} on all, and its time includes predicting. "
+    f"{', '.join(f'{steps} steps of Adam on {rows:,} rows' for rows, steps in PRETRAINING.items())} if there are "
+    f"more, and {FULL_STEPS} on all; its time includes predicting. "
     f"The NLL is on {NLL_ROWS:,} test points. Whole runs show their test RMSE as the error.",
     (
         Case(
