@@ -18,6 +18,7 @@ def for_all(generate, spread):
 
     Hypothesis shrinks what fails, but spends most of a short run on variations of a few examples. The fixed ones give
     that run its breadth. Without Hypothesis, or when the suite is shared out, each fixed one is a test of its own.
+    A search with LAZYEIN_EXAMPLES gains nothing from replaying them, and draws them afresh.
     """
 
     def drawn(draw):
@@ -28,7 +29,8 @@ def for_all(generate, spread):
         return generate(lambda options: source.choice(list(options)))
 
     def decorate(test):
-        fixed = [seeded(f"{test.__name__} {seed}") for seed in range(spread)]
+        is_search = "LAZYEIN_EXAMPLES" in os.environ
+        fixed = [seeded(None if is_search else f"{test.__name__} {seed}") for seed in range(spread)]
         if hypothesis is None or "LAZYEIN_SHARD" in os.environ:
             return pytest.mark.parametrize(*inspect.signature(test).parameters, fixed)(test)
         for case in fixed:
