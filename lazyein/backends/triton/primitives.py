@@ -21,6 +21,10 @@ LIBDEVICE = (
 )
 LIBDEVICE_BINARY = ("pow", "hypot", "atan2", "copysign", "fmod")
 
+# Triton's compiler takes consecutive dividends to be positive, and may reuse one quotient across a run that truncation
+# splits (triton-lang/triton#7749). The grid has one axis, so this xor is with 0, but it hides that they are a run.
+_DIVIDEND = "({0} ^ tl.program_id(1).to({0}.dtype))"
+
 
 def _sign(x: Expr) -> Expr:
     return where(x < 0, -1 if x.dtype.is_signed else 0, where(x > 0, Const(1, x.dtype), 0))
@@ -91,8 +95,8 @@ _INTEGER: dict[str, Spelling] = {
     "bitwise_not": lambda x: apply("bitwise_xor", x, -1 if x.dtype.is_signed else 255),
     "maximum": "tl.maximum({}, {})",
     "minimum": "tl.minimum({}, {})",
-    "trunc_divide": "{} // {}",
-    "fmod": "{} % {}",
+    "trunc_divide": f"{_DIVIDEND} // {{1}}",
+    "fmod": f"{_DIVIDEND} % {{1}}",
     "floor_divide": _floor_divide_integers,
     "shift_left": "{} << {}",
     "shift_right": "{} >> {}",

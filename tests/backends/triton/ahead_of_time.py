@@ -117,6 +117,17 @@ FAMILIES = {
 }
 
 
+def makers_of_dividends(ir):
+    """The operations whose results are divided as tiles of signed integers."""
+    definitions = {name: rest for name, *rest in re.findall(r"(%\S+) = (\S+) ([^\s,]+)", ir)}
+
+    def maker(name):
+        operation, operand = definitions[name]
+        return maker(operand) if operation == "tt.broadcast" else operation
+
+    return sorted(set(map(maker, re.findall(r"arith\.(?:div|rem)si (%\S+),.* : tensor", ir))))
+
+
 def describe(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
@@ -127,6 +138,7 @@ def describe(compiled):
         "registers": int(registers),
         "stack": int(stack),
         "shared": compiled.metadata.shared,
+        "dividends": makers_of_dividends(compiled.asm["ttir"]),
         "matrix": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S*", compiled.asm["ptx"]))),
     }
 

@@ -61,6 +61,15 @@ def test_binary_integer_op(name, dtype):
     check(getattr(torch, name), values, values[values != 0] if name in DIVISIONS else values)
 
 
+@pytest.mark.parametrize("function", [torch.floor_divide, torch.remainder, torch.fmod])
+def test_division_of_consecutive_negative_indices(function):
+    # Only the compiler, not the interpreter, draws conclusions from their being consecutive.
+    a, places = torch.zeros(128, 128, device=DEVICE), torch.arange(128, device=DEVICE)
+    actual = le.ein(lambda i, j: a[i, j] + function(j - 8 * i, 8) - function(i - 8 * j, 8)).evaluate()
+    expected = function(places - 8 * places[:, None], 8)
+    assert torch.equal(actual, a + expected - expected.T)
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16], ids=str)
 @pytest.mark.parametrize("name", ["neg", "abs", "sign", "bitwise_not", "square"])
 def test_unary_integer_op(name, dtype):
