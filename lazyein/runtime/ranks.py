@@ -28,8 +28,9 @@ LONGEST_PAUSE_SECONDS = 0.002
 class Ranks:
     def __init__(self, group: Any) -> None:
         self._group, self.rank, self.count = group, dist.get_rank(group), dist.get_world_size(group)
-        on_gpu = dist.get_backend(group) == "nccl"
-        self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        # The backend's name would not do: by default it is "undefined", and is NCCL alone on a machine with a GPU.
+        kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+        self._device = torch.device("cpu" if "cpu" in kinds else kinds[0])
 
     def share(self, size: int, rank: int | None = None) -> range:
         """A rank's part of a range, by default this one's."""
@@ -38,7 +39,9 @@ class Ranks:
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's tensor of this shape. They travel as bytes, so any dtype will do."""
-        flat = tensor.contiguous().view(-1).view(torch.uint8).to(self._device)
+        flat = tensor.new_empty(tensor.numel(), device=self._device)
+        flat.view(tensor.shape).copy_(tensor.detach())  # a view as bytes takes neither strides nor a lazy conjugate
+        flat = flat.view(torch.uint8)
         received = [torch.empty_like(flat) for _ in range(self.count)]
         self._wait(lambda: dist.all_gather(received, flat, self._group, async_op=True))
         return [part.to(tensor.device).view(tensor.dtype).view(tensor.shape) for part in received]
@@ -58,15 +61,15 @@ class Ranks:
         try:
             yield
         except Exception:
-            self.gather(torch.tensor([True]))
+            self.gather(torch.tensor([True], device="cpu"))
             raise
-        failed = [rank for rank, flag in enumerate(self.gather(torch.tensor([False]))) if flag.item()]
+        failed = [rank for rank, flag in enumerate(self.gather(torch.tensor([False], device="cpu"))) if flag.item()]
         if failed:
             raise GroupError(f"rank {failed[0]} failed in its share of the work. Its own error says why.")
 
     def require_agreement(self, programs: tuple[Program, ...], tensors: Sequence[Tensor]) -> None:
         """Raise on every rank unless all are about to run these programs on the same inputs."""
-        with torch._C._DisableFuncTorch(), torch.no_grad():
+        with torch._C._DisableFuncTorch(), torch.no_grad(), torch.device("cpu"):
             samples = sum(
                 ((slot + 1) * _sample(tensor) for slot, tensor in enumerate(tensors)), torch.zeros(2).double()
             )
@@ -105,7 +108,7 @@ def _sample(tensor: Tensor) -> Tensor:
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     count = min(tensor.numel(), SAMPLED_ENTRIES)
-    places = torch.arange(count) * (tensor.numel() // max(count, 1))
+    places = torch.arange(count) * (tensor.numel() - 1) // max(count - 1, 1)
     picked = (
         tensor.detach()[torch.unravel_index(places, tensor.shape)]
         if tensor.ndim and count

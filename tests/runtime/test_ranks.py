@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import lazyein as le
 from lazyein.runtime import execution
+from lazyein.runtime.ranks import Ranks
 from tests.support.checks import grid, randn
 from tests.support.kernels import dense_gaussian, gaussian
 
@@ -93,6 +94,8 @@ def disagrees(rank, folder):
         (kernel.sin() if rank else kernel.cos()).sum(1).evaluate()
     with pytest.raises(le.LazyEinError, match="different inputs"):
         gaussian(x, x + rank).sum(1).evaluate()
+    with pytest.raises(le.LazyEinError, match="different inputs"):
+        gaussian(x[:250], torch.cat([x[:150], x[150:250] + rank])).sum(1).evaluate()
     with pytest.raises(le.LazyEinError if rank else FileNotFoundError):
         kernel.save(folder / "missing" / "k.npy")
     torch.testing.assert_close(kernel.sum(1).evaluate(), dense_gaussian(x, x).sum(1))
@@ -117,6 +120,16 @@ def test_ranks_that_disagree_all_get_an_error_and_can_go_on(tmp_path):
 
 def test_dead_rank_ends_in_an_error(tmp_path):
     assert launch(loses_a_rank, 3, tmp_path) == [0, 7, 0]
+
+
+@pytest.mark.parametrize(
+    ("backends", "device"), [("cuda:nccl", "cuda"), ("cpu:gloo,cuda:nccl", "cpu"), ("cpu:gloo,cuda:gloo", "cpu")]
+)
+def test_messages_go_through_a_device_that_the_group_serves(backends, device, monkeypatch):
+    answers = {"get_rank": 0, "get_world_size": 2, "get_backend": "undefined", "get_backend_config": backends}
+    for name, answer in answers.items():
+        monkeypatch.setattr(dist, name, lambda group, answer=answer: answer)
+    assert Ranks(None)._device.type == device
 
 
 def test_group_must_be_a_process_group():
