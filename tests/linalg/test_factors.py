@@ -6,7 +6,7 @@ import torch
 
 import lazyein as le
 from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor
-from lazyein.linalg import cholesky, inv, pivoted_cholesky
+from lazyein.linalg import cholesky, inv, iterative, pivoted_cholesky
 from lazyein.linalg.dense import Factors
 from lazyein.testing import check_lazy
 from tests.linalg.catalogue import N, every_kind, every_positive_kind, make, matern
@@ -95,6 +95,17 @@ def test_the_inverse_factorises_once_and_still_pickles(monkeypatch):
     assert len(calls) == 1
     for other in (pickle.loads(pickle.dumps(inverse)), copy.deepcopy(inverse)):
         assert_matches(other @ b, torch.linalg.solve(dense, b))
+
+
+def test_the_inverse_keeps_its_preconditioner_for_other_columns(monkeypatch):
+    A, calls, original = matern(randn(500, 2)) + le.eye(500), [], iterative.positive_preconditioner
+    monkeypatch.setattr(iterative, "positive_preconditioner", lambda *args: calls.append(1) or original(*args))
+    inverse, dense = inv(A), A.evaluate()
+    for b in (randn(500, 1), randn(500, 3)):
+        with le.options(max_memory="2MB"):
+            x = inverse @ b
+        assert_matches(x, torch.linalg.solve(dense, b), 1e-6)
+    assert len(calls) == 1
 
 
 def test_the_inverse_follows_a_change_that_no_counter_shows():
