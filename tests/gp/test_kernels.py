@@ -311,3 +311,15 @@ def test_gpytorch_is_optional():
         "lazyein.gp needs GPyTorch"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
+
+
+def test_tiles_compute_each_row_once():
+    heights = []
+
+    class Counted(Laplace):
+        def forward(self, x1, x2, **params):
+            heights.extend([len(x1)] * (len(x2) == 1500))
+            return super().forward(x1, x2)
+
+    fuse(gk.RBFKernel() * Counted())(torch.rand(1500, 2)) @ torch.ones(1500, 3)
+    assert sum(heights) == 1500
