@@ -1,7 +1,9 @@
 """Lazy tensor algebra for PyTorch: write one entry of an array in plain torch, and get a fused kernel."""
 
+import importlib as _importlib
+import typing as _typing
+
 from lazyein import interop as _interop  # noqa: F401  (registers conversions)
-from lazyein import linalg
 from lazyein._options import options
 from lazyein.compiling.jit import jit
 from lazyein.errors import (
@@ -45,3 +47,13 @@ __all__ = [
     "sum",
     "toeplitz",
 ]
+
+if _typing.TYPE_CHECKING:
+    from lazyein import linalg
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Packages that many programs never use are imported when they are first named."""
+    if name in ("linalg", "gp", "export", "testing"):
+        return _importlib.import_module(f"lazyein.{name}")
+    raise AttributeError(f"module 'lazyein' has no attribute {name!r}")

@@ -67,6 +67,8 @@ REDUCTIONS = {
     # The maximum that keeps exponentials in range. It cancels, so it has no derivative and may overlook a NaN.
     "peak": Reduction(lambda x, dim: x.detach().amax(dim), _lowest, lambda a, b: where(b > a, b, a)),
 }
+# An entry with a merge and a derivative is torch's function of its name, and needs no code outside this table.
+PLAIN_REDUCTIONS = tuple(kind for kind, entry in REDUCTIONS.items() if entry.merge and entry.partial)
 
 
 def start_of(node: Reduce) -> Const:

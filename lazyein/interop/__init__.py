@@ -1,4 +1,4 @@
-"""Conversions to and from SciPy and linear_operator. Neither is imported until it is needed."""
+"""Conversions to and from SciPy and linear_operator, neither of which is imported until it is needed."""
 
 import importlib
 import sys
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyein.interop import torch_linalg  # noqa: F401  (registers torch's functions)
 from lazyein.interop.mapped import from_mapped_file
 from lazyein.lazy import LazyTensor
 from lazyein.lazy.non_lazy import CONVERTERS

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lazyein.formula.expr import NUMBERS
+from lazyein.formula.reductions import PLAIN_REDUCTIONS
 from lazyein.lazy import algebra, conversion, extremes, structural
 from lazyein.lazy.base import DEFAULTS, LazyTensor
 from lazyein.lazy.cached import cache
@@ -37,7 +38,7 @@ from lazyein.tracing.rules.views import CASTS
 from lazyein.tracing.value import has_values, trace_call
 
 REARRANGEMENTS = ("T", "mT", "transpose", "permute", "reshape", "flatten", "squeeze", "unsqueeze", "expand")
-REDUCTIONS = ("sum", "mean", "prod", "amax", "amin", "argmax", "argmin", "logsumexp", "any", "all", "trace")
+REDUCTIONS = (*PLAIN_REDUCTIONS, "mean", "argmax", "argmin", "logsumexp", "any", "all", "trace")
 # Besides the pointwise functions, these become a node that is a formula of its operands.
 DERIVED = (*REDUCTIONS, "softmax", "log_softmax", "mH", "conj", "diagonal", "tril", "triu", *CASTS)
 # Functions of several tensors, which are not methods.

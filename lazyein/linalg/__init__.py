@@ -1,6 +1,5 @@
 """Solves, determinants, spectra and factors of lazy matrices: by structure, by factorisation, or matrix-free."""
 
-from lazyein.linalg import dispatch as _dispatch  # noqa: F401  (registers torch's functions)
 from lazyein.linalg.determinant import inv_quad_logdet, logdet
 from lazyein.linalg.factors import cholesky, pivoted_cholesky
 from lazyein.linalg.inverse import inv

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lazyein.formula.expr import ZERO, Array, Expr, Var, apply, volume, where, working_type
-from lazyein.formula.reductions import reduce_over, shifted_exponentials, total
+from lazyein.formula.reductions import PLAIN_REDUCTIONS, reduce_over, shifted_exponentials, total
 from lazyein.formula.walk import substitute
 from lazyein.shapes.sizes import least
 from lazyein.tracing.arrays import at, build, indices_of, over, scalar
@@ -35,15 +35,15 @@ def _widened(array: Array, dtype: torch.dtype) -> Expr:
     return array.body.to(dtype).to(working_type(dtype))
 
 
-def _plain(kind: str, *names: str) -> None:
-    @rule(*names)
+def _plain(kind: str) -> None:
+    @rule(kind)
     def lower(call: Invocation, input: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
         result, axes = call.on_tiny().dtype, chosen_axes(input, dim)
         return without_axes(input, axes, keepdim, reduce_over(kind, axes, _widened(input, result)).to(result))
 
 
-for _kind in ("sum", "prod", "amax", "amin"):
-    _plain(_kind, _kind)
+for _kind in PLAIN_REDUCTIONS:
+    _plain(_kind)
 
 
 @rule("mean")

@@ -1,7 +1,8 @@
-"""Torch's own solve, logdet and cholesky on lazy tensors."""
+"""Torch's own solve, logdet and cholesky on lazy tensors. `le.linalg` is imported when one is first called."""
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import Any
 
 from torch import Tensor
@@ -9,25 +10,27 @@ from torch import Tensor
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.methods import SPECIAL
 from lazyein.lazy.non_lazy import lazify
-from lazyein.linalg.determinant import logdet
-from lazyein.linalg.factors import cholesky
-from lazyein.linalg.solving import solve
+
+
+def _linalg() -> Any:
+    return import_module("lazyein.linalg")
 
 
 def _solve(A: Any, B: Any, *, left: bool = True) -> Tensor:
     if left:
-        return solve(A, B)
+        return _linalg().solve(A, B)
     A = lazify(A)
     padded = B.mT[(None,) * max(A.ndim - B.ndim, 0)]  # with as many axes as A, it cannot be taken for vectors
-    return solve(A.mT, padded).mT
+    return _linalg().solve(A.mT, padded).mT
 
 
 def _logdet(input: LazyTensor) -> Tensor:
-    return logdet(input)
+    return _linalg().logdet(input)
 
 
 def _cholesky(input: LazyTensor, *, upper: bool = False) -> LazyTensor:
-    return cholesky(input).mT if upper else cholesky(input)
+    factor = _linalg().cholesky(input)
+    return factor.mT if upper else factor
 
 
 SPECIAL.update(linalg_solve=_solve, logdet=_logdet, linalg_cholesky=_cholesky)
