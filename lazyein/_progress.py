@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 import time
@@ -25,6 +26,9 @@ class _Work:
 
     def reach(self, fraction: float) -> None:
         if self.bar is None and time.monotonic() - self.began >= self.delay:
+            if self.delay and not _is_interactive():  # asked only now, since it is a system call
+                self.delay = math.inf
+                return
             from tqdm.auto import tqdm  # 50 ms that most programs never need
 
             layout = "{l_bar}{bar}| {elapsed}<{remaining}"
@@ -44,20 +48,23 @@ def _is_interactive() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
-@contextmanager
-def showing(label: str, wanted: bool | None) -> Iterator[None]:
-    """Let the loops inside move a bar. Within other work, they move that work's bar."""
-    if _state.work is not None:
-        yield
-        return
-    delay = 0.0 if wanted else DELAY_SECONDS if wanted is None and _is_interactive() else float("inf")
-    _state.work = work = _Work(label, delay)
-    try:
-        yield
-    finally:
-        _state.work = None
-        if work.bar is not None:
-            work.bar.close()
+class showing:
+    """Lets the loops inside move a bar. Within other work, they move that work's bar."""
+
+    def __init__(self, label: str, wanted: bool | None) -> None:
+        self._label, self._wanted = label, wanted
+
+    def __enter__(self) -> None:
+        self._work = None
+        if _state.work is None:
+            delay = 0.0 if self._wanted else DELAY_SECONDS if self._wanted is None else math.inf
+            _state.work = self._work = _Work(self._label, delay)
+
+    def __exit__(self, *_: object) -> None:
+        if self._work is not None:
+            _state.work = None
+            if self._work.bar is not None:
+                self._work.bar.close()
 
 
 def tracked(items: Iterable[T], count: int | None = None, weights: Sequence[float] | None = None) -> Iterable[T]:

@@ -332,7 +332,7 @@ class Array(Binder):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(axis.size for axis in self.binds)
+        return tuple([axis.label[2] for axis in self.binds])
 
     @property
     def ndim(self) -> int:

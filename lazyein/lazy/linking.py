@@ -37,14 +37,16 @@ def link(roots: Sequence[Any], shortcuts: bool = False) -> tuple[tuple[Array, ..
     for node in walk(roots, read_by):
         array, operands = formulas[id(node)]
         meanings = [linked[id(x)] if isinstance(x, Node) else tensors.source_of(x) for x in operands]
-        linked[id(node)] = _resolve(array, tuple(meanings))
+        linked[id(node)] = resolve(array, tuple(meanings))
     program = tuple(linked[id(root)] for root in roots)
     return program if planner is None else tuple(map(without_final_copy, program)), tensors.items
 
 
 @lru_cache(maxsize=4096)
-def _resolve(array: Array, meanings: tuple[Array | Source, ...]) -> Array:
-    def resolve(node: Expr) -> Expr:
+def resolve(array: Array, meanings: tuple[Array | Source, ...]) -> Array:
+    """The formula, with each slot replaced by its meaning: another slot, or a formula."""
+
+    def read_through(node: Expr) -> Expr:
         if not isinstance(node, Read):
             return node
         meaning = meanings[node.source.slot]
@@ -54,7 +56,7 @@ def _resolve(array: Array, meanings: tuple[Array | Source, ...]) -> Array:
             return Pick(seal(meaning), Source(0, meaning.shape, meaning.dtype), node.args)
         return body_at(meaning, *node.args)
 
-    return rewrite([array], resolve)[0]
+    return rewrite([array], read_through)[0]
 
 
 def _is_cheaper_whole(read: Read, array: Array) -> bool:

@@ -84,8 +84,12 @@ class Node(Readable):
                 pending += reversed(item._operands)
         return list(found.values())
 
+    def _relatives(self) -> list[Any]:
+        return self._children() + ([] if self._origin is None else [self._origin])
+
     def _check_fresh(self) -> None:
-        for node in walk([self], lambda node: node._children() + ([] if node._origin is None else [node._origin])):
+        is_alone = self._visits == 1 and self._origin is None
+        for node in [self] if is_alone else walk([self], Node._relatives):
             for reference, version in node._versions:
                 tensor = reference()
                 if tensor is not None and version is not None and tensor._version != version:

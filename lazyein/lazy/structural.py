@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,20 +12,24 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
+from lazyein.formula.expr import Array, Program, Source
+from lazyein.formula.opaque import freeze
 from lazyein.lazy import deferral
 from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.formula import derive
+from lazyein.lazy.formula import FormulaLazyTensor, derive
 from lazyein.lazy.index import IndexLazyTensor, checked_key, is_inspectable
+from lazyein.lazy.linking import resolve
 from lazyein.lazy.matmul import MatmulLazyTensor, check_product
 from lazyein.lazy.node import common_device
 from lazyein.lazy.non_lazy import lazify
 from lazyein.lazy.routes import within_budget
+from lazyein.runtime.execution import run
 from lazyein.runtime.memory import budget_for, over_budget
 from lazyein.shapes.sizes import example
-from lazyein.tracing.arrays import broadcast_shapes
+from lazyein.tracing.arrays import broadcast_shapes, read_all
 from lazyein.tracing.keys import is_integer
-from lazyein.tracing.lowering import autocast_of
-from lazyein.tracing.operands import from_numpy
+from lazyein.tracing.lowering import autocast_of, lower
+from lazyein.tracing.operands import Operands, from_numpy
 
 
 def getitem(base: Any, key: Any) -> LazyTensor:
@@ -93,5 +98,27 @@ def _by_route(node: LazyTensor, multiply: Callable[[Tensor], Tensor], rhs: Tenso
 
 def product_by_formula(left: Any, right: Any) -> Tensor:
     """Never by a side's own route, which may be what asks for this."""
+    if (
+        isinstance(right, Tensor)
+        and type(left) is FormulaLazyTensor
+        and left._visits == 1
+        and deferral.state.recorder is None
+    ):
+        return _product_of_leaf(left, right)
     sides = (derive(Tensor.clone, x) if isinstance(x, LazyTensor) and x._route else x for x in (left, right))
     return derive(torch.matmul, *sides).evaluate()
+
+
+def _product_of_leaf(left: FormulaLazyTensor, right: Tensor) -> Tensor:
+    """The commonest call. Its tree is known, so building and walking one would only double a small product's time."""
+    left._check_fresh()
+    tensors = Operands()
+    meanings = tuple(map(tensors.source_of, left._operands))
+    program = _product_program(left._array, meanings, tensors.source_of(right))
+    return run(program, tensors.items, common_device([left, right]) or left.device, current_options())[0]
+
+
+@lru_cache(maxsize=1024)
+def _product_program(array: Array, meanings: tuple[Source, ...], right: Source) -> Program:
+    left = resolve(array, meanings)
+    return (lower(torch.matmul, freeze(((left, read_all(right)), [])), torch.get_default_dtype(), whole_ok=False),)

@@ -53,8 +53,18 @@ def run(program: Program, tensors: Sequence[Tensor], device: torch.device, optio
 
 
 def run_plan(plan: Plan, tensors: Sequence[Tensor], device: torch.device, options: Options) -> list[Tensor]:
+    if plan._is_slight and options.group is None and not options.progress and not _needs_care(tensors, device):
+        return list(plan.steps[0]._executable.run([tensors[slot] for slot in plan.steps[0]._inputs]))
     values, slots = run_steps(plan, plan.steps, tensors, device, options), plan._results
     return [values[slot].clone() if slot in slots[:place] else values[slot] for place, slot in enumerate(slots)]
+
+
+def _needs_care(tensors: Sequence[Tensor], device: torch.device) -> bool:
+    is_recording = torch.is_grad_enabled()
+    for tensor in tensors:
+        if (is_recording and tensor.requires_grad) or tensor.device != device:
+            return True
+    return is_transformed() or torch._C._is_any_autocast_enabled()
 
 
 def run_steps(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import textwrap
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
 
 from lazyein._html import Code, card
 from lazyein._options import format_bytes
@@ -11,6 +13,9 @@ from lazyein.backends.nest import Executable
 from lazyein.formula.checks import Fault
 from lazyein.formula.expr import Program, Source
 from lazyein.formula.printing import describe
+
+# The bookkeeping of a run takes about a hundredth of this.
+SLIGHT_SECONDS = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +84,14 @@ class Plan:
 
     def _totals(self) -> list[str]:
         return [f"{self.flops:.3g} operations", f"at most {format_bytes(self.peak_bytes)} of memory"]
+
+    @cached_property
+    def _is_slight(self) -> bool:
+        """Whether it is one short step whose outputs are the results, so that bookkeeping would be most of its time."""
+        if len(self.steps) != 1 or self._faults or self.steps[0]._executable.seconds > SLIGHT_SECONDS:
+            return False
+        (step,) = self.steps
+        return len(self._results) == len(step._program) and step._targets == tuple(zip(self._results, count()))
 
     def __repr__(self) -> str:
         steps = [f"{number}. {textwrap.indent(str(step), ' ').lstrip()}" for number, step in enumerate(self.steps, 1)]

@@ -35,6 +35,7 @@ def over(variables: Sequence[Var], body: Expr) -> Array:
     return build([var.size for var in variables], lambda indices: body_at(Array(variables, body), *indices))
 
 
+@lru_cache(maxsize=1024)
 def scalar(body: Expr) -> Array:
     return Array((), body)
 

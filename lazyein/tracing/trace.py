@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from functools import cache, partial
 from types import TracebackType
 from typing import Any
 from weakref import ref
@@ -26,6 +27,9 @@ _stack = _Stack()
 
 def current_trace() -> Trace | None:
     return _stack.current
+
+
+_index = cache(partial(Var, "index"))
 
 
 class Trace(Operands):
@@ -52,7 +56,7 @@ class Trace(Operands):
         self._watcher = _Watcher(self.watched)
 
     def new_index(self, name: str) -> Var:
-        var = Var("index", len(self.indices))
+        var = _index(len(self.indices))
         self.indices[var] = name
         return var
 

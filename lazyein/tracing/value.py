@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Parameter
 
 from lazyein.errors import TraceError
 from lazyein.formula.expr import Array
@@ -26,6 +28,7 @@ from lazyein.tracing.lowering import (
     meaning_of,
     python_operator,
 )
+from lazyein.tracing.pointwise import is_pointwise
 from lazyein.tracing.rules.registry import RULES
 from lazyein.tracing.rules.views import CASTS, detach
 from lazyein.tracing.trace import Trace, current_trace
@@ -38,6 +41,8 @@ _FACTS = frozenset({
 })  # fmt: skip
 _FACTORIES = frozenset({"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"})
 _CONVERSIONS = frozenset({"to", "type", "type_as", "as_tensor", "contiguous", "dropout", *CASTS})
+_MASKS = (torch.bool, torch.uint8)
+_TO_COPY = torch.ops.aten._to_copy.default
 _NEEDS_NUMBERS = (
     "a value that depends on an index was used as a Python number, as by .item(), float(), range(), math.exp(), or "
     "indexing a list or a NumPy array. Use torch functions and tensors: torch.as_tensor(data)[i], torch.stack([a, b])."
@@ -59,9 +64,6 @@ class Value(Tensor):
         value = Tensor._make_wrapper_subclass(cls, array.shape, dtype=array.dtype, device=trace.device)
         value.array, value.trace_of, value.is_aliased = array, trace, is_aliased
         return value
-
-    def __init__(self, array: Array, trace: Trace, is_aliased: bool = False) -> None:
-        pass
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -134,7 +136,9 @@ def has_values(key: Any) -> bool:
 
 def trace_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Apply a torch function to traced values, tensors and lazy tensors."""
-    if function is torch.ops.aten._to_copy.default:  # what torch.as_tensor arrives as
+    if not kwargs and _is_ordinary(function) and (result := _apply_quickly(function, args)) is not None:
+        return result
+    if function is _TO_COPY:  # what torch.as_tensor arrives as
         function = Tensor.to
     meaning = meaning_of(function)
     name = meaning.name
@@ -161,6 +165,49 @@ def trace_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     elif name == "getitem" and _needs_conversion(args[1]):
         args = (args[0], tuple(plain_key(args[0].shape, args[1])))
     return _apply(trace, meaning, function, args, kwargs)
+
+
+@lru_cache(maxsize=1024)
+def _is_ordinary(function: Callable[..., Any]) -> bool:
+    """Whether `trace_call` has no case for it, and it gives one value."""
+    name, _, in_place, is_torch = meaning_of(function)
+    is_special = name in _FACTS or name in _CONVERSIONS or name == "embedding"
+    return is_torch and not in_place and not is_special and (name in RULES or is_pointwise(name))
+
+
+def _apply_quickly(function: Callable[..., Any], args: tuple[Any, ...]) -> Value | None:
+    """What `_apply` does for plain operands, in a third of its time. Nearly all of a warm `ein` is such calls."""
+    trace = current_trace()
+    if trace is None or not torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+        return None
+    parts: list[Any] = []
+    for arg in args:
+        kind = type(arg)
+        if kind is Value and getattr(arg, "trace_of", None) is trace:
+            parts.append(arg.array)
+        elif kind is int or (kind is float and arg):  # as a key, 0.0 would equal -0.0
+            parts.append(arg)
+        elif (kind is Tensor or kind is Parameter) and arg.dtype not in _MASKS:
+            parts.append(trace.read(arg))
+        else:
+            return None
+    result, is_view, read = _lower_plain(function, torch.get_default_dtype(), *parts)
+    if type(result) is not Array:
+        return None
+    if read:
+        trace.reads.append(read)
+    if is_view:
+        for arg in args:
+            if type(arg) is Value:
+                arg.is_aliased = True
+    return Value(result, trace, is_view)
+
+
+@lru_cache(maxsize=8192, typed=True)
+def _lower_plain(function: Callable[..., Any], default_dtype: torch.dtype, *parts: Any) -> tuple[Any, bool, Any]:
+    meaning, arguments = meaning_of(function), freeze((parts, []))
+    result = lower(function, arguments, default_dtype, autocast=None)
+    return result, meaning.is_view(result), parts if meaning.name == "getitem" else None
 
 
 def _apply(trace: Trace, meaning: Meaning, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -217,7 +264,7 @@ def _needs_conversion(key: Any) -> bool:
     """Whether a key has lists or masks, whose contents decide the result's shape and so cannot be lifted."""
     return any(
         isinstance(item, list | tuple | range | np.ndarray)
-        or (not isinstance(item, Value) and getattr(item, "dtype", None) in (torch.bool, torch.uint8))
+        or (not isinstance(item, Value) and getattr(item, "dtype", None) in _MASKS)
         for item in (key if isinstance(key, tuple) else (key,))
     )
 

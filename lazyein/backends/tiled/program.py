@@ -153,7 +153,7 @@ class TorchProgram:
         return Instruction(node, run, (node.whole, *operands), makes or [_size_of(node)])
 
     def _reader(self, node: Expr, indices: Sequence[Expr], leading: Dims) -> tuple[Any, list[Expr], list[Any]]:
-        reader = Reader(indices, leading, self._order)
+        reader = Reader(indices, node.label.shape, leading, self._order)
         count, valid = len(reader.gathered), in_range(reader.gathered) if is_inexact(node.dtype) else TRUE
         valid_dims = self._dims(valid)
 

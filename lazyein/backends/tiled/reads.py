@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from operator import eq
 from typing import Any
 
 import torch
@@ -61,7 +60,9 @@ class Reader:
         gathered: The indices whose values the caller must supply. The rest are slices.
     """
 
-    def __init__(self, indices: Sequence[Expr], leading: Dims, order: Callable[[Sequence[Var]], Dims]) -> None:
+    def __init__(
+        self, indices: Sequence[Expr], shape: Sequence[int], leading: Dims, order: Callable[[Sequence[Var]], Dims]
+    ) -> None:
         self._indices = (*leading, *indices)
         self._leading = len(leading)
         strides = [as_stride(index) for index in self._indices]
@@ -79,11 +80,12 @@ class Reader:
         self._own = [order(index.free) for index in self.gathered]
         self._dims = (*self.joint, *(var for var, _, _ in self._slices.values()))
         self._sorted = order(self._dims)
-        self._whole_shape = tuple(var.size for var in self._dims) if self._dims == self._indices else None
+        sizes = zip((var.size for var in self._dims[len(leading) :]), shape, strict=False)
+        self._is_whole = self._dims == self._indices and all(is_known(own == stored) for own, stored in sizes)
 
     def __call__(self, tensor: Tensor, window: Window, indices: Sequence[Tensor], valid: Tensor | None) -> Tensor:
         """`valid`, over the same variables as the gathered indices, marks the reads that get a gradient."""
-        if not window and self._is_whole(tensor):
+        if not window and self._is_whole:
             return spread(tensor, self._dims, self._sorted, window)
         key = tuple(self._key(axis, tensor.shape[axis], window) for axis in range(len(self._indices)))
         if any(item is not _EVERYTHING for item in key):
@@ -97,9 +99,6 @@ class Reader:
             if valid is not None and tensor.requires_grad:
                 tensor = torch.where(valid[(..., *[None] * len(self._slices))], tensor, tensor.detach())
         return spread(tensor, self._dims, self._sorted, window)
-
-    def _is_whole(self, tensor: Tensor) -> bool:
-        return self._whole_shape is not None and all(map(is_known, map(eq, tensor.shape, self._whole_shape)))
 
     def _key(self, axis: int, size: int, window: Window) -> Any:
         index = self._indices[axis]
