@@ -149,6 +149,8 @@ _op("atanh", lambda g, y, x: g / (1 - x * x), cost=36)
 # The node carries the dtype to cast to, so each backend spells this op itself.
 _op("cast", lambda g, y, x: g, spelling=Tensor.to)
 _op("detach", None, cost=0, spelling=torch.detach, expand=lambda x: x)
+# A value that is compared with an extreme of itself. The planner has every step of a plan round it alike.
+_op("contender", None, cost=0, spelling=torch.detach, expand=lambda x: x)
 # A square root whose derivative at 0 is 0.
 _op("distance", _by_squared_distance, cost=9, spelling=_torch_distance, expand=lambda x: apply("sqrt", x))
 # What a stable log-sum-exp subtracts, given the maximum.

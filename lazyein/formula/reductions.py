@@ -42,7 +42,7 @@ def _highest(dtype: torch.dtype) -> Number:
 def _among_ties(g: Expr, node: Reduce) -> Expr:
     """Ties share evenly. The winner is also named by position, in case a later pass rounds its value differently."""
     winner = reduce_over("argmax" if node.kind == "amax" else "argmin", node.binds, node.body)
-    tied = node.body.eq(node) | node.var.eq(winner)
+    tied = apply("contender", node.body).eq(node) | node.var.eq(winner)
     share = g / total(node.binds, tied.to(torch.int64)).to(g.dtype)
     return where(node.ne(node), g * node, where(tied, share, 0))
 

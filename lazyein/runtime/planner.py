@@ -84,12 +84,18 @@ def make_plan(program: Program, context: Context) -> Plan:
     held += result_bytes - sum(size_in_bytes(source) for source in set(results))
 
     steps, peak, differentiable = [], held, set(context.differentiable)
+    # One step counts the ties for an extreme and others find them again. Kernels and torch would not find the same.
+    ties_are_fused = None
     for group, nest in groups:
         moving = varying(nest.outputs, differentiable)
         differentiable.update(job.target.slot for job in group.jobs if job.nest.outputs[0] in moving)
         outputs, inputs = compact(nest.outputs)
         is_core = any(job.is_core for job in group.jobs)
-        executable, reason = _choose(replace(nest, outputs=outputs), context, held, is_core, bool(moving))
+        finds_ties = any(node.label == "contender" for node in postorder(outputs))
+        fused = ties_are_fused if finds_ties else None
+        executable, reason = _choose(replace(nest, outputs=outputs), context, held, is_core, bool(moving), fused)
+        if finds_ties:
+            ties_are_fused = executable.strategy == "fused"
         targets = tuple((job.target.slot, nest.outputs.index(job.nest.outputs[0])) for job in group.jobs)
         steps.append(Step(reason, executable, outputs, inputs, targets))
         peak = max(peak, held + executable.workspace)
@@ -98,7 +104,10 @@ def make_plan(program: Program, context: Context) -> Plan:
     return Plan(tuple(steps), peak, tuple(source.slot for source in results), tuple(faults.values()))
 
 
-def _choose(nest: Nest, context: Context, held: int, is_core: bool, differentiable: bool) -> tuple[Executable, str]:
+def _choose(
+    nest: Nest, context: Context, held: int, is_core: bool, differentiable: bool, fused: bool | None
+) -> tuple[Executable, str]:
+    """`fused` says whether it should be a kernel whatever that costs, or is None."""
     room, device = context.budget - held, context.device
     dense = Dense(nest, device, differentiable)
     if any(not volume(node.binds) for node in postorder(nest.outputs)):
@@ -129,6 +138,9 @@ def _choose(nest: Nest, context: Context, held: int, is_core: bool, differentiab
             verdicts[name] = f"{name} needs {format_bytes(candidate.workspace)}"
     if not fitting:
         raise over_budget(f"evaluation by {' or '.join(names)}", held + (least or 0), context.budget)
+    if alike := {name: each for name, each in fitting.items() if (each.strategy == "fused") is fused}:
+        verdicts |= {name: f"{name} would round ties differently" for name in fitting if name not in alike}
+        fitting = alike
     runs = CORE_RUNS if is_core else HOISTED_RUNS
     costs = {name: candidate.seconds + candidate.compile_seconds / runs for name, candidate in fitting.items()}
     best = min(costs, key=costs.__getitem__)

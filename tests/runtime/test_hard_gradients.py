@@ -1,5 +1,6 @@
 """Derivatives in corners, and the plans of backward passes."""
 
+import itertools
 import math
 
 import pytest
@@ -9,7 +10,7 @@ from torch.func import jacfwd, jvp, linearize
 from torch.testing import assert_close
 
 import lazyein as le
-from lazyein.runtime import execution
+from lazyein.runtime import execution, planner
 from tests.support.checks import points
 from tests.support.kernels import dense_gaussian, gaussian
 
@@ -101,3 +102,23 @@ def test_linearize_records_the_whole_evaluation():
         return gaussian(x, y).sum(1).evaluate()
 
     assert_close(linearize(f, x)[1](t), jvp(lambda x: dense_gaussian(x, y).sum(1), (x,), (t,))[1])
+
+
+@pytest.mark.parametrize("fused_steps", ["000", "001", "010", "011", "100", "101", "110"])
+def test_tied_maxima_share_the_whole_gradient_whichever_steps_are_cheaper_fused(fused_steps, monkeypatch):
+    # Backends round differently, so ties that one of them counts may not be ties in another.
+    x, y = points(40), points(5).repeat(30, 1).requires_grad_()
+    choices = itertools.cycle(fused_steps)
+
+    def kernel(*args, make=planner._kernel):
+        executable = make(*args)
+        executable.seconds = executable.compile_seconds = 1e-9 if next(choices) == "1" else 1e9
+        return executable
+
+    monkeypatch.setattr(planner, "_kernel", kernel)
+    planner.make_plan.cache_clear()
+    result = le.ein(lambda i, j: (x[i] - y[j]).logsumexp(0)).amax(1).evaluate(max_memory="100KB")
+    (gradient,) = torch.autograd.grad(result.sum(), y)
+    planner.make_plan.cache_clear()
+    (expected,) = torch.autograd.grad((x[:, None] - y).logsumexp(-1).amax(1).sum(), y)
+    assert_close(gradient.view(30, 5, 3).sum(0), expected.view(30, 5, 3).sum(0))
