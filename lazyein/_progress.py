@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 import threading
 import time
@@ -19,16 +18,15 @@ DELAY_SECONDS = 2.0
 class _Work:
     """A bar, and the share of it that the innermost running loop stands for."""
 
-    def __init__(self, label: str, delay: float) -> None:
-        self.label, self.began, self.delay = label, time.monotonic(), delay
+    def __init__(self, label: str, wanted: bool | None) -> None:
+        self.label, self.began, self.wanted = label, time.monotonic(), wanted
         self.start, self.width = 0.0, 1.0
         self.bar: Any = None
 
     def reach(self, fraction: float) -> None:
-        if self.bar is None and time.monotonic() - self.began >= self.delay:
-            if self.delay and not _is_interactive():  # asked only now, since it is a system call
-                self.delay = math.inf
-                return
+        if self.wanted is None and time.monotonic() - self.began >= DELAY_SECONDS:
+            self.wanted = _is_interactive()
+        if self.bar is None and self.wanted:
             from tqdm.auto import tqdm  # 50 ms that most programs never need
 
             layout = "{l_bar}{bar}| {elapsed}<{remaining}"
@@ -57,8 +55,7 @@ class showing:
     def __enter__(self) -> None:
         self._work = None
         if _state.work is None:
-            delay = 0.0 if self._wanted else DELAY_SECONDS if self._wanted is None else math.inf
-            _state.work = self._work = _Work(self._label, delay)
+            _state.work = self._work = _Work(self._label, self._wanted)
 
     def __exit__(self, *_: object) -> None:
         if self._work is not None:

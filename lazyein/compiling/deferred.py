@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lazyein._options import Options, use_options
@@ -16,6 +18,7 @@ from lazyein.runtime.execution import plan_for, run_plan
 from lazyein.shapes.sizes import hashable
 
 Step = Callable[..., Sequence[Tensor]]
+Planned = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class _Arguments(Node):
@@ -55,27 +58,29 @@ class _Sized:
 
     def __init__(self, function: Callable[..., Any], blueprint: Blueprint, options: Options) -> None:
         self._function, self._blueprint, self._options = function, blueprint, options
-        self._planned: Callable[[Sequence[Tensor]], Sequence[Tensor]] | None = None
+        self._planned: Planned | None = None
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         with use_options(self._options):
-            if self._planned is not None:
-                return self._planned(tensors)
-            arguments = self._blueprint.build(tensors)
-            result = self._function(*arguments.args, **arguments.kwargs)
-            if self._function is evaluate.__wrapped__ and not arguments.kwargs:  # type: ignore[attr-defined]
-                self._keep_plan(arguments, tensors)
-            return (result,) if isinstance(result, Tensor) else result
+            if self._planned is None:
+                arguments = self._blueprint.build(tensors)
+                self._planned = self._plan(arguments, tensors)
+                if self._planned is None:
+                    result = self._function(*arguments.args, **arguments.kwargs)
+                    return (result,) if isinstance(result, Tensor) else result
+            return self._planned(tensors)
 
-    def _keep_plan(self, arguments: _Arguments, tensors: Sequence[Tensor]) -> None:
-        """Unless the tree does more than read its tensors: a user's node may compute, and a cache does."""
+    def _plan(self, arguments: _Arguments, tensors: Sequence[Tensor]) -> Planned | None:
+        """For an evaluation whose tree does no more than read its tensors. A user's node may compute; a cache does."""
         places = {id(tensor): place for place, tensor in enumerate(tensors)}
-        is_plain = all(type(node).__module__.startswith("lazyein.") for node in walk([arguments]))
-        if not is_plain or arguments._needs_preparing or len(places) < len(tensors):
-            return
+        if self._function is not inspect.unwrap(evaluate) or arguments.kwargs or len(places) < len(tensors):
+            return None
+        if arguments._needs_preparing or not all(type(n).__module__.startswith("lazyein.") for n in walk([arguments])):
+            return None
         program, read = program_of(arguments.args)
-        if all(id(tensor) in places for tensor in read):
-            order, device, options = [places[id(t)] for t in read], common_device(arguments.args), self._options
-            device = device or arguments.args[0].device
-            plan = plan_for(program, read, device, options)
-            self._planned = lambda given: run_plan(plan, [given[place] for place in order], device, options)
+        if not all(id(tensor) in places for tensor in read):
+            return None
+        order, options = [places[id(tensor)] for tensor in read], self._options
+        device = common_device(arguments.args) or torch.device("cpu")
+        plan = plan_for(program, read, device, options, is_repeated=True)
+        return lambda given: run_plan(plan, [given[place] for place in order], device, options)

@@ -29,7 +29,9 @@ from lazyein.runtime.sharing import exchange_bytes, run_shared, split_of
 from lazyein.shapes.fakes import is_recorded
 
 
-def plan_for(program: Program, tensors: Sequence[Tensor], device: torch.device, options: Options) -> Plan:
+def plan_for(
+    program: Program, tensors: Sequence[Tensor], device: torch.device, options: Options, is_repeated: bool = False
+) -> Plan:
     if is_transformed():
         moving = frozenset(slot for slot, tensor in enumerate(tensors) if is_inexact(tensor.dtype))
     else:
@@ -37,7 +39,7 @@ def plan_for(program: Program, tensors: Sequence[Tensor], device: torch.device, 
         moving = frozenset(slot for slot, tensor in enumerate(tensors) if recording and tensor.requires_grad)
     is_addressable = not is_recorded() and all(type(t).__torch_dispatch__ is Tensor.__torch_dispatch__ for t in tensors)
     budget, threads = budget_for(options, device), torch.get_num_threads()
-    context = Context(len(tensors), moving, device, budget, options.backend, threads, is_addressable)
+    context = Context(len(tensors), moving, device, budget, options.backend, threads, is_addressable, is_repeated)
     check_limits(program)
     try:
         return make_plan(program, context)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
+from importlib import import_module
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,8 +15,6 @@ from lazyein._options import format_bytes
 from lazyein.backends.nest import Executable, Nest, Refusal
 from lazyein.backends.tiled.dense import Dense
 from lazyein.backends.tiled.tiles import Tiled
-from lazyein.backends.triton.fallback import FusedOrTiled
-from lazyein.backends.triton.products import widened_from
 from lazyein.errors import BackendError
 from lazyein.formula.checks import make_safe
 from lazyein.formula.derivatives import varying
@@ -34,6 +33,8 @@ if HAS_LLVM := find_spec("llvmlite") is not None:
 # A compile is charged as if spread over this many runs. A fixed figure keeps plans repeatable: a Gaussian product is
 # then fused from about 150 × 150, and hoisted work, where a kernel gains less, only when it is large.
 CORE_RUNS, HOISTED_RUNS = 1000, 10
+# In a jitted function the trace has cost more than a compile will, so what counts is the time of a run.
+REPEATED_RUNS = 100_000
 # What is kept for a backward pass takes at most the free budget divided by this, since that pass needs room too.
 KEPT_SHARE = 4
 
@@ -48,6 +49,7 @@ class Context(NamedTuple):
     backend: str
     threads: int
     is_addressable: bool  # whether the inputs are plain memory, as kernels need
+    is_repeated: bool = False  # whether the user has said that it will run many times, by `le.jit`
 
 
 def _compiler(context: Context) -> str | None:
@@ -57,11 +59,15 @@ def _compiler(context: Context) -> str | None:
     return context.backend if context.backend in ("llvm", "triton") else None
 
 
+def _triton(module: str) -> Any:
+    return import_module(f"lazyein.backends.triton.{module}")  # which a program on the CPU never loads
+
+
 def _kernel(name: str, nest: Nest, context: Context, room: int, is_forced: bool) -> Executable:
     if not context.is_addressable:
         raise Refusal("torch is recording a graph, or an input is a tensor subclass without memory of its own")
     if name == "triton":
-        return FusedOrTiled(nest, context.device, room, is_forced, on_failure=make_plan.cache_clear)
+        return _triton("fallback").FusedOrTiled(nest, context.device, room, is_forced, on_failure=make_plan.cache_clear)
     if not HAS_LLVM:
         raise Refusal("llvmlite is not installed")
     return fastest_kernel(nest, context.device, room, context.threads)
@@ -75,7 +81,7 @@ def make_plan(program: Program, context: Context) -> Plan:
         raise over_budget(f"a result of shape {shapes}", result_bytes, context.budget)
     program, faults = make_safe(program)
     # Tensor cores take a half-precision value as it is, so on a GPU no float32 copy of one is stored.
-    stays = widened_from if _compiler(context) == "triton" else None
+    stays = _triton("products").widened_from if _compiler(context) == "triton" else None
     allowance = (context.budget - result_bytes) // (KEPT_SHARE if context.differentiable else 2)
     splitter = Splitter(context.slots, allowance, stays=stays)
     results = tuple(splitter.result(output) for output in simplify(program, bool(context.differentiable)))
@@ -85,7 +91,7 @@ def make_plan(program: Program, context: Context) -> Plan:
 
     steps, peak, differentiable = [], held, set(context.differentiable)
     # One step counts the ties for an extreme and others find them again. Kernels and torch would not find the same.
-    ties_are_fused = None
+    ties_are_fused: bool | None = None
     for group, nest in groups:
         moving = varying(nest.outputs, differentiable)
         differentiable.update(job.target.slot for job in group.jobs if job.nest.outputs[0] in moving)
@@ -141,7 +147,7 @@ def _choose(
     if alike := {name: each for name, each in fitting.items() if (each.strategy == "fused") is fused}:
         verdicts |= {name: f"{name} would round ties differently" for name in fitting if name not in alike}
         fitting = alike
-    runs = CORE_RUNS if is_core else HOISTED_RUNS
+    runs = HOISTED_RUNS if not is_core else REPEATED_RUNS if context.is_repeated else CORE_RUNS
     costs = {name: candidate.seconds + candidate.compile_seconds / runs for name, candidate in fitting.items()}
     best = min(costs, key=costs.__getitem__)
     if is_forced:

@@ -183,7 +183,7 @@ def _apply_quickly(function: Callable[..., Any], args: tuple[Any, ...]) -> Value
     parts: list[Any] = []
     for arg in args:
         kind = type(arg)
-        if kind is Value and getattr(arg, "trace_of", None) is trace:
+        if kind is Value and vars(arg).get("trace_of") == trace:
             parts.append(arg.array)
         elif kind is int or (kind is float and arg):  # as a key, 0.0 would equal -0.0
             parts.append(arg)

@@ -38,7 +38,8 @@ def test_bar_moves_forward_to_its_end(capsys, positions):
 def test_bar_shows_unasked_only_for_long_work_on_a_terminal(progress, interactive, delay, shown, capsys, monkeypatch):
     monkeypatch.setattr(_progress, "_is_interactive", lambda: interactive)
     monkeypatch.setattr(_progress, "DELAY_SECONDS", delay)
-    le.eye(3).sum().evaluate(progress=progress)
+    x = randn(3000, 2)
+    gaussian(x, x).sum(1).evaluate(progress=progress)
     assert bool(capsys.readouterr().err) == shown
 
 

@@ -5,8 +5,7 @@ import os
 
 import torch
 
-from lazyein.backends.triton.fallback import FusedOrTiled
-from lazyein.runtime import planner
+from lazyein.backends.triton import fallback
 
 COMPILERS = [
     name for name, package in [("llvm", "llvmlite"), ("triton", "triton")] if importlib.util.find_spec(package)
@@ -15,7 +14,7 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
 
-class OnGpu(FusedOrTiled):
+class OnGpu(fallback.FusedOrTiled):
     """Lets tests that are written for CPU tensors run compiled kernels, on copies with the same strides."""
 
     def __init__(self, nest, device, *args, **kwargs):
@@ -37,6 +36,6 @@ def _copied(tensor):
 def prepare_triton():
     """Call this before Triton is imported."""
     if HAS_GPU:
-        planner.FusedOrTiled = OnGpu
+        fallback.FusedOrTiled = OnGpu
     else:
         os.environ["TRITON_INTERPRET"] = "1"
