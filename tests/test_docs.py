@@ -1,4 +1,4 @@
-"""The code in the README, the docs and the notebooks runs, and so does the demo."""
+"""The code in the README, the docs and the notebooks runs, their links resolve, and the demo runs."""
 
 import re
 import textwrap
@@ -35,6 +35,26 @@ def code_of(path):
     return re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL)
 
 
+def prose_of(path):
+    text = path.read_text(encoding="utf-8")
+    if path.suffix == ".ipynb":
+        text = "\n".join(cell.source for cell in nbformat.reads(text, 4).cells if cell.cell_type == "markdown")
+    return re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+
+
+def anchors_of(path):
+    headings = re.findall(r"^#+ (.*)", prose_of(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(path):
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose_of(path))):
+        name, _, anchor = link.partition("#")
+        target = path.parent / (name or path.name)
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            yield link
+
+
 def outputs_of(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 
@@ -68,6 +88,11 @@ def test_notebook_is_stored_with_its_plots_and_no_warnings(path):
     nbformat.validate(notebook)
     assert shows_a_plot(notebook)
     assert not [output for output in outputs_of(notebook) if output.get("name") == "stderr" or "traceback" in output]
+
+
+@pytest.mark.parametrize("path", PAGES + NOTEBOOKS, ids=lambda path: path.name)
+def test_relative_links_resolve(path):
+    assert not list(broken_links(path))
 
 
 def test_demo_reports_a_fused_and_accurate_product(capsys, monkeypatch):

@@ -2,6 +2,9 @@
 
 from importlib import import_module
 
-_NAMES = "products latency planner sinkhorn neighbours gradients attention memory algebra solve budgets scale gp"
+_NAMES = (
+    "products symmetry underflow latency planner sinkhorn neighbours "
+    "gradients attention memory algebra solve budgets scale gp"
+)
 
 SUITES = tuple(import_module(f"{__name__}.{name}").SUITE for name in _NAMES.split())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from lazyein.errors import ShapeError
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.node import common_device
 from lazyein.lazy.non_lazy import lazify
+from lazyein.tracing.keys import as_integer
 from lazyein.tracing.operands import from_numpy
 
 
@@ -67,8 +67,8 @@ def check_limits(tol: float | None, max_iter: int | None) -> None:
 
 
 def as_count(value: int, name: str, least: int, most: float = math.inf) -> int:
-    count = operator.index(value)
-    if not least <= count <= most:
+    count = as_integer(value)
+    if count < least or (most < math.inf and count > most):
         bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} must be {bounds}, not {count}.")
     return count

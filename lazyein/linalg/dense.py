@@ -16,6 +16,7 @@ from lazyein.linalg.structure import value_of
 from lazyein.linalg.symmetry import is_symmetric_to_rounding
 from lazyein.linalg.vectors import with_batch_as_columns
 from lazyein.runtime.autograd import is_transformed
+from lazyein.runtime.eager import entry_point
 
 # With this many columns for each row, as a Kronecker factor has, inverting and multiplying took about half as long as
 # two substitutions. It leaves a larger residual, so it is used only where each Aᵢᵢ (A⁻¹)ᵢᵢ shows good conditioning.
@@ -120,6 +121,7 @@ class _LogMagnitude(torch.autograd.Function):
         return magnitude.clone()
 
     @staticmethod
+    @entry_point
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         (matrix,) = ctx.saved_tensors
         inverse = torch.linalg.inv(matrix).mT if torch.is_grad_enabled() else ctx.factors.inverse_transpose()
@@ -135,6 +137,7 @@ class Quadratics(torch.autograd.Function):
         return torch.linalg.vecdot(b, x, dim=-2)
 
     @staticmethod
+    @entry_point
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, None]:
         (matrix, b, x), weights = ctx.saved_tensors, gradients[0].unsqueeze(-2)
         y = x

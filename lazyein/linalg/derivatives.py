@@ -12,6 +12,7 @@ from torch import Tensor
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.node import walk
 from lazyein.runtime.autograd import is_transformed
+from lazyein.runtime.eager import entry_point
 
 
 @contextmanager
@@ -80,6 +81,7 @@ class _FirstOrder(torch.autograd.Function):
         ctx.what = inputs[1]
 
     @staticmethod
+    @entry_point
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         return _Final.apply(gradients[0], *ctx.saved_tensors, ctx.what), None
 
@@ -102,6 +104,7 @@ class _Final(torch.autograd.Function):
         ctx.what = inputs[2]
 
     @staticmethod
+    @entry_point
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         raise NotImplementedError(f"{ctx.what} has no second derivative. For one, use torch on A.evaluate().")
 

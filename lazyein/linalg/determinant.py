@@ -11,7 +11,9 @@ from torch import Tensor
 from lazyein._options import current_options
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.deferral import deferrable
 from lazyein.lazy.non_lazy import NonLazyTensor
+from lazyein.linalg import results
 from lazyein.linalg.arguments import as_columns, as_matrix, check_limits, is_declared_positive
 from lazyein.linalg.dense import DenseSolver, Quadratics
 from lazyein.linalg.iterative import NOT_DEFINITE, PROBES, IterativeSolver
@@ -27,6 +29,7 @@ from lazyein.runtime.memory import budget_for
 METHODS = ("auto", "exact", "estimate")
 
 
+@deferrable(results.determinant)
 def logdet(
     A: Any,
     *,
@@ -51,6 +54,7 @@ def logdet(
     return (value, error) if return_error else value
 
 
+@deferrable(results.quadratic_and_determinant)
 def inv_quad_logdet(
     A: Any,
     b: Any,

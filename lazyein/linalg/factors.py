@@ -24,9 +24,11 @@ from lazyein.linalg.pivoting import greedy_pivots, rows_at
 from lazyein.linalg.structure import diagonal_entries, is_square, is_too_deep, terms_of, value_of
 from lazyein.linalg.symmetry import require_symmetric
 from lazyein.linalg.vectors import holds
+from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import budget_for, over_budget
 
 
+@entry_point
 def cholesky(A: Any) -> LazyTensor:
     """The lower triangular `L` with `L @ L.mT = A`. Diagonal, block and Kronecker structure is kept.
 
@@ -75,6 +77,7 @@ def root_by_parts(A: LazyTensor, root: Callable[[LazyTensor], LazyTensor], power
     return found * scale**power if terms[0].scales else found
 
 
+@entry_point
 def pivoted_cholesky(A: Any, rank: int) -> LazyTensor:
     """`L` of shape (n, rank) with `L @ L.mT ≈ A`, from the diagonal and `rank` rows of a positive semidefinite `A`.
 

@@ -24,6 +24,7 @@ from lazyein.linalg.structure import Inverse, is_square, is_too_deep, value_of
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import is_finite, with_batch_as_columns
 from lazyein.runtime.autograd import is_transformed
+from lazyein.runtime.eager import entry_point
 from lazyein.tracing.arrays import broadcast_shapes
 
 
@@ -95,6 +96,7 @@ class InverseLazyTensor(Inverse):
         return {name: value for name, value in super()._own_state().items() if name != "_system"}
 
 
+@entry_point
 def inv(A: Any) -> LazyTensor:
     """The inverse, as a lazy tensor. Its products and entries come from solves, which raise if `A` is singular."""
     return _inverse(as_matrix(A, "inv"))

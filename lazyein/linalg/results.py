@@ -43,7 +43,3 @@ def eigenpairs(A: Any, k: int, **_: Any) -> tuple[Tensor, ...]:
 def singular_triples(A: Any, k: int) -> tuple[Tensor, ...]:
     values, left = eigenpairs(A := lazify(A), k)
     return left, values, _blank(A, *A.batch_shape, k, A.shape[-1])
-
-
-def draws(A: Any, n: int, **_: Any) -> Tensor:
-    return _blank(A := lazify(A), *A.batch_shape, n, A.shape[-1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,9 +13,10 @@ from torch import Tensor
 from lazyein._options import current_options, options
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.deferral import deferrable
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.non_lazy import lazify
-from lazyein.linalg import costs
+from lazyein.linalg import costs, results
 from lazyein.linalg.arguments import as_columns, as_count, as_matrix
 from lazyein.linalg.derivatives import first_order, may_vary, undifferentiated
 from lazyein.linalg.factors import cholesky, root_by_parts
@@ -32,7 +34,9 @@ from lazyein.linalg.vectors import (
     nonzero,
     with_batch_as_columns,
 )
+from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import budget_for, over_budget
+from lazyein.shapes.sizes import example
 
 # Rounding moves the zero eigenvalues of a kernel matrix by up to about 2 eps ‖A‖. Anything lower is truly negative.
 EIGENVALUE_ROUNDINGS = 16
@@ -44,6 +48,7 @@ SAMPLE_TOLERANCE = 1e-3
 POWER_STEPS, NORM_MARGIN = 10, 8
 
 
+@deferrable(results.solution)
 def sqrt_matmul(A: Any, b: Any, *, inverse: bool = False) -> Tensor:
     """A^½ b for a positive semidefinite `A`, or with `inverse` A^−½ b for a definite one. The root is symmetric.
 
@@ -56,22 +61,30 @@ def sqrt_matmul(A: Any, b: Any, *, inverse: bool = False) -> Tensor:
     return result.squeeze(-1) if is_vector else result
 
 
+@entry_point
 def sample(A: Any, n: int, *, generator: torch.Generator | None = None) -> Tensor:
     """`n` Gaussian draws with mean 0 and covariance `A`, of shape (*batch, n, size). `A` may be singular."""
     A = as_matrix(A, "sample", real=True)
     shape = (*A.batch_shape, as_count(n, "n", 0), A.shape[-1])
-    needed, budget = 2 * torch.Size(shape).numel() * A.dtype.itemsize, budget_for(current_options(), A.device)
+    needed, budget = 2 * example(math.prod(shape)) * A.dtype.itemsize, budget_for(current_options(), A.device)
     if needed > budget:
         raise over_budget(f"a sample of shape {shape}", needed, budget)
     device = A.device if generator is None else generator.device
-    noise = torch.randn(shape, dtype=A.dtype, device=device, generator=generator).to(A.device).mT
+    noise = torch.empty(shape, dtype=A.dtype, device=device).normal_(generator=generator).to(A.device).mT
+    return _coloured(A, noise).mT
+
+
+@deferrable(lambda A, noise: noise.new_empty(noise.shape))
+def _coloured(A: LazyTensor, noise: Tensor) -> Tensor:
+    """Some root of A times the noise. It draws nothing, so a compiled backward pass can repeat it."""
     if not noise.numel():
-        return noise.mT
-    with options(max_memory=max(budget - needed // 2, 1)):
-        if _is_cheaper_to_factorise(A, costs.factorisation_cost(A, n), n):
+        return noise.clone()
+    count, budget = noise.shape[-1], budget_for(current_options(), A.device)
+    with options(max_memory=max(budget - noise.numel() * noise.itemsize, 1)):
+        if _is_cheaper_to_factorise(A, costs.factorisation_cost(A, count), count):
             with suppress(ConvergenceError, MemoryBudgetError):
-                return (cholesky(A) @ noise).mT
-        return _root_times(A, noise, False, SAMPLE_TOLERANCE).mT
+                return cholesky(A) @ noise
+        return _root_times(A, noise, False, SAMPLE_TOLERANCE)
 
 
 def _is_cheaper_to_factorise(A: LazyTensor, cost: float, columns: int) -> bool:
@@ -186,6 +199,7 @@ class _RootDerivative(torch.autograd.Function):
         ctx.root = inputs[0]
 
     @staticmethod
+    @entry_point
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         root, g = ctx.root, gradients[0]
         by_b, solved = root.run(g.detach(), ctx.needs_input_grad[3])

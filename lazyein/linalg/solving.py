@@ -12,6 +12,8 @@ from torch import Tensor
 from lazyein._options import Options, current_options, options
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.deferral import deferrable
+from lazyein.linalg import results
 from lazyein.linalg.arguments import as_columns, as_matrix, check_limits, is_declared_positive
 from lazyein.linalg.derivatives import (
     first_order,
@@ -26,12 +28,14 @@ from lazyein.linalg.routes import Request
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import default_tolerance, dot, nonzero, norm
 from lazyein.runtime.autograd import is_transformed
+from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import budget_for, over_budget
 
 # Arrays of b's size that checking a solve holds: the best solution, its residual, a rival and its residual.
 COPIES_OF_B = 4
 
 
+@deferrable(results.solution)
 def solve(
     A: Any, b: Any, *, assume: str | None = None, tol: float | None = None, max_iter: int | None = None
 ) -> Tensor:
@@ -152,6 +156,7 @@ class _Solve(torch.autograd.Function):
         ctx.save_for_forward(output, *tensors)
 
     @staticmethod
+    @entry_point
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         task, (x, *tensors), g = ctx.task, ctx.saved_tensors, gradients[0].conj()
         guess = None if ctx.b is None or is_transformed() else _rescaled(ctx.b, x.detach(), g.detach())

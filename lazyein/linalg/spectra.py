@@ -13,7 +13,8 @@ from torch import Tensor
 from lazyein._options import Options, current_options, options
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
-from lazyein.linalg import costs, lanczos
+from lazyein.lazy.deferral import deferrable
+from lazyein.linalg import costs, lanczos, results
 from lazyein.linalg.arguments import as_count, as_matrix
 from lazyein.linalg.cg import conjugate_gradients
 from lazyein.linalg.derivatives import first_order, may_vary, undifferentiated
@@ -21,6 +22,7 @@ from lazyein.linalg.iterative import iteration_limit, product_with
 from lazyein.linalg.structure import diagonal_entries, value_of
 from lazyein.linalg.symmetry import is_provably_symmetric, require_finite, require_symmetric
 from lazyein.linalg.vectors import Operator, default_tolerance, dot
+from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import budget_for, over_budget
 
 # Two more vectors than are wanted keep the next eigenvalue from slowing the last one down.
@@ -31,6 +33,7 @@ BASIS_BLOCKS, MIN_BASIS = 8, 64
 Pairs = tuple[Tensor, Tensor]
 
 
+@deferrable(results.eigenpairs)
 def eigsh(A: Any, k: int, *, largest: bool = True) -> Pairs:
     """The `k` algebraically largest or smallest eigenvalues of a symmetric matrix, and their eigenvectors.
 
@@ -66,6 +69,7 @@ def eigsh(A: Any, k: int, *, largest: bool = True) -> Pairs:
     return values if largest else -values, vectors
 
 
+@deferrable(results.singular_triples)
 def svds(A: Any, k: int) -> tuple[Tensor, Tensor, Tensor]:
     """The `k` largest singular triples, as `torch.linalg.svd` gives them: `U`, descending `S`, and `Vh`."""
     A = as_matrix(A, "svds", square=False, real=True)
@@ -164,6 +168,7 @@ class _Eigenvectors(torch.autograd.Function):
         ctx.save_for_forward(values, vectors)
 
     @staticmethod
+    @entry_point
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, None, None, _Eigenvectors.jvp(ctx, *gradients)  # the map is symmetric
 

@@ -96,6 +96,10 @@ class _Attempt:
         self.A, self.b, self.max_iter, self.transposed = A, b, max_iter, transposed
         self.is_strict, self.tol = tol is not None, tol or default_tolerance(b.dtype)
         self.multiply: Operator = product_with(A, room // 2)
+        # A residual near eps is lost in the rounding of its own product, and may come out as 0.
+        is_fine = self.tol < DENSE_ROUNDINGS * eps_of(b.dtype)
+        self._wide = torch.promote_types(b.dtype, torch.float64) if is_fine else b.dtype
+        self._check = self.multiply if self._wide == b.dtype else product_with(A.to(self._wide), room // 2)
         self.x: Tensor | None = None
         self.findings: list[str] = []
         self.is_cut_short = False
@@ -107,7 +111,7 @@ class _Attempt:
         """Keep the columns of `x` that are better. Returns whether one that needed it is much better."""
         if self.x is None:
             self.length = nonzero(norm(self.b))
-        r = self.b - self.multiply(x)
+        r = (self.b - self._check(x.to(self._wide))).to(self.b.dtype)
         residual = (norm(r) / self.length).nan_to_num(math.inf, math.inf)
         if self.x is None:
             self.x, self.r, self.residual = x, r, residual

@@ -219,6 +219,38 @@ def test_a_captured_lazy_tensor_multiplies(build):
         assert_matches_with_gradients(jitted(v), dense @ v, inputs)
 
 
+SOLVERS = {
+    "solve": (le.linalg.solve, torch.linalg.solve),
+    "torch_solve": (torch.linalg.solve, torch.linalg.solve),
+    "inverse": (lambda A, b: le.linalg.inv(A) @ b, torch.linalg.solve),
+    "likelihood": (
+        lambda A, b: sum(le.linalg.inv_quad_logdet(A, b)) + le.linalg.logdet(A),
+        lambda A, b: (b * torch.linalg.solve(A, b)).sum() + 2 * A.logdet(),
+    ),
+    "spectra": (
+        lambda A, b: le.linalg.eigsh(A, 2)[0] + le.linalg.svds(A, 2)[1],
+        lambda A, b: 2 * torch.linalg.eigvalsh(A).flip(0)[:2],
+    ),
+    "root": (lambda A, b: le.linalg.sqrt_matmul(A, le.linalg.sqrt_matmul(A, b)), torch.matmul),
+    "sample": (
+        lambda A, b: le.linalg.sample(A, 3),
+        lambda A, b: torch.randn(3, len(A), dtype=A.dtype) @ torch.linalg.cholesky(A).T,
+    ),
+}
+
+
+@cases("pair", SOLVERS)
+def test_a_solver_is_one_step_of_the_trace(pair):
+    jitted = le.jit(lambda x, b: pair[0](gaussian(x, x) + le.eye(x.shape[0], dtype=x.dtype), b))
+    for n in 5, 9:
+        x, b = randn(n, 2, requires_grad=True), randn(n, 2)
+        torch.manual_seed(n)
+        expected = pair[1](dense_gaussian(x, x) + torch.eye(n), b)
+        torch.manual_seed(n)
+        assert_matches_with_gradients(jitted(x, b), expected, [x], 1e-6)
+    assert jitted.cache_info().misses == 1
+
+
 def test_user_nodes_are_built_inside():
     jitted = le.jit(lambda a, b: OuterDifference(a, b) @ (RunningSum(b) @ b))
     for a, b in (randn(4), randn(5)), (randn(6), randn(3)):

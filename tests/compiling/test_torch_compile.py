@@ -8,10 +8,15 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import lazyein as le
 from tests.support.checks import assert_matches, assert_matches_with_gradients, cases, randn
-from tests.support.functions import FUNCTIONS, clouds_and_columns
+from tests.support.functions import FUNCTIONS, Function, clouds_and_columns
 from tests.support.kernels import dense_gaussian, gaussian
 
 SOME = {name: FUNCTIONS[name] for name in ("product", "neighbours", "sizes_as_values", "toeplitz", "gather")}
+SOME["solve"] = Function(
+    lambda x, b: le.linalg.solve(gaussian(x, x) + le.eye(x.shape[0], dtype=x.dtype), b),
+    lambda x, b: torch.linalg.solve(dense_gaussian(x, x) + torch.eye(len(x)), b),
+    lambda n, m: (randn(n, 2), randn(n)),
+)
 
 
 @pytest.fixture(autouse=True)

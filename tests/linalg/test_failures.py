@@ -176,3 +176,10 @@ def test_a_stale_matrix_is_refused():
     d += 1
     with pytest.raises(le.StaleTensorError):
         solve(A, torch.ones(3))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_residual_that_rounds_to_zero_does_not_meet_a_tolerance_below_eps(seed):
+    a, b = torch.randn(2, 4, 4, generator=torch.Generator().manual_seed(seed))
+    with pytest.raises(le.ConvergenceError):
+        le.linalg.solve(a @ a.T + 4 * torch.eye(4), b[0], tol=1e-12)
