@@ -19,6 +19,9 @@ from lazyein.backends.triton.kernel import Stage, Variant, source
 
 OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)  # Triton's own limit
+# For compute capability 10, Triton 3.6 compiles a float32 product to TF32 whatever precision is asked. 3.9 does not.
+# Capability 11 has the same tensor cores.
+TF32_CAPABILITIES, OLDEST_WITHOUT_TF32 = (10, 11), (3, 9)
 
 # The interpreter keeps its state in globals.
 _interpreter_lock = threading.Lock()
@@ -44,13 +47,24 @@ def check_device(device: torch.device) -> None:
         raise Refusal("Triton needs a GPU of compute capability 8.0 or later")
 
 
+def check_float32_products(device: torch.device) -> None:
+    """Raise a Refusal if `tl.dot` would not keep float32's precision there."""
+    is_affected = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in TF32_CAPABILITIES
+    if is_affected and _version() < OLDEST_WITHOUT_TF32:
+        raise Refusal("on this GPU, Triton before 3.9 may round float32 matrix products to TF32")
+
+
+def _version() -> tuple[int, ...]:
+    return tuple(int(part) for part in importlib.import_module("triton").__version__.split(".")[:2])
+
+
 @cache
 def _installation_problem() -> str | None:
     try:
         version = importlib.import_module("triton").__version__
     except ImportError:
         return "Triton is not installed: pip install 'lazyein[gpu]'"
-    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TRITON:
+    if _version() < OLDEST_TRITON:
         return f"Triton {version} is too old: pip install --upgrade 'lazyein[gpu]'"
     return None
 

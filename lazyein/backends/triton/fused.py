@@ -79,6 +79,8 @@ class Fused:
         }
         bits = limb_bits(nest) if nest.scatter is not None else 0
         self._sink, self._main = make_sink(nest, limb_bits=bits), Stage(self._template, "main", bits)
+        if any(product.dtype == torch.float32 for product in schedule_of(self._main).products.values()):
+            compilation.check_float32_products(device)
         stages = [self._main]
         if nest.scatter is not None:
             stages.insert(0, self._main._replace(role="measure"))

@@ -165,3 +165,23 @@ class TestOnGpu:
         actual.zero_()
         graph.replay()
         assert torch.equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "features", "is_refused"),
+    [(10, (3, 6), 32, True), (10, (3, 9), 32, False), (9, (3, 6), 32, False), (10, (3, 6), 3, False)],
+)
+def test_float32_products_are_refused_where_triton_would_round_them(
+    capability, version, features, is_refused, monkeypatch, fresh_plans
+):
+    check = compilation.check_float32_products
+    monkeypatch.setattr(compilation, "check_float32_products", lambda device: check(torch.device("cuda")))
+    monkeypatch.setattr(compilation, "_version", lambda: version)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
+    x = torch.zeros(200, features, device=DEVICE)
+    lazy = le.ein(lambda i, j: torch.dot(x[i], x[j]).exp()).sum(1)
+    if is_refused:
+        with pytest.raises(le.BackendError, match="TF32"):
+            lazy.explain()
+    else:
+        assert lazy.explain().steps[-1].strategy == "fused"
