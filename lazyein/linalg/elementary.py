@@ -12,9 +12,12 @@ from lazyein.linalg.solver import Goal, LogDet, Solver
 from lazyein.linalg.structure import Term, diagonal_column
 
 
-class DiagonalSolver(Solver):
-    is_entrywise = True
+class _Entrywise(Solver):
+    def vouches_for(self, x: Tensor, b: Tensor, tol: float, transposed: bool) -> bool:
+        return True  # each entry is correctly rounded
 
+
+class DiagonalSolver(_Entrywise):
     def __init__(self, terms: list[Term], n: int) -> None:
         self.terms, self.n = terms, n
 
@@ -26,10 +29,8 @@ class DiagonalSolver(Solver):
         return LogDet.of_diagonal(entries).power(self.n // entries.shape[-1])
 
 
-class PermutationSolver(Solver):
+class PermutationSolver(_Entrywise):
     """Row i has its 1 in column `order[i]`."""
-
-    is_entrywise = True
 
     def __init__(self, order: Tensor, dtype: torch.dtype) -> None:
         self.order, self.dtype = order, dtype

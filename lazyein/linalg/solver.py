@@ -45,14 +45,16 @@ class LogDet(NamedTuple):
 class Solver:
     """One way to apply the inverse of a matrix. It factorises on first use, and keeps its factors."""
 
-    # Whether each entry of a solution is correctly rounded, which bounds the residual without a product.
-    is_entrywise = False
     # Whether it has found out that the matrix is not positive definite.
     is_indefinite = False
 
     def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
         """Nearly A⁻¹ b, or A⁻ᵀ b, unchecked and outside autograd. `b` has at least the matrix's batch axes."""
         raise NotImplementedError
+
+    def vouches_for(self, x: Tensor, b: Tensor, tol: float, transposed: bool) -> bool:
+        """Whether its finite solution meets the default tolerance, for a reason that needs no product with A."""
+        return False
 
     def slogdet(self, generator: torch.Generator | None) -> LogDet:
         """The determinant, differentiably. Its batch axes broadcast to the matrix's."""

@@ -132,7 +132,7 @@ class _Attempt:
         goal = Goal(max(self.tol / 2, eps_of(self.b.dtype) / 4), self.max_iter, findings=self.findings)
         if self.worst() >= SUSPICIOUS_RESIDUAL:
             x = solver.solve(self.b, goal, self.transposed)
-            if solver.is_entrywise and not self.is_strict and is_finite(x):
+            if not self.is_strict and solver.vouches_for(x, self.b, self.tol, self.transposed) and is_finite(x):
                 self.x = x
                 return True
             self.offer(x)

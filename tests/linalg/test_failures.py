@@ -183,3 +183,14 @@ def test_a_residual_that_rounds_to_zero_does_not_meet_a_tolerance_below_eps(seed
     a, b = torch.randn(2, 4, 4, generator=torch.Generator().manual_seed(seed))
     with pytest.raises(le.ConvergenceError):
         le.linalg.solve(a @ a.T + 4 * torch.eye(4), b[0], tol=1e-12)
+
+
+@pytest.mark.parametrize("upper", [False, True])
+def test_a_large_stored_triangle_is_solved_or_refused(upper):
+    n = 4100
+    entries, b, part = torch.randn(n, n), torch.randn(n, 2), torch.triu if upper else torch.tril
+    regular = entries / n + torch.eye(n)
+    x = le.linalg.solve(part(le.lazify(regular)), b)
+    assert (part(regular) @ x - b).norm() < 1e-5 * b.norm()
+    with pytest.raises(le.ConvergenceError):  # its solution grows to about 1e15
+        le.linalg.solve(part(le.lazify(entries / n + 0.012 * torch.eye(n) - 1e-4)), b)
