@@ -47,6 +47,11 @@ def _among_ties(g: Expr, node: Reduce) -> Expr:
     return where(node.ne(node), g * node, where(tied, share, 0))
 
 
+def finds_ties(roots: Sequence[Expr]) -> bool:
+    """Whether the formulas compare values with their extreme, and so depend on how those are rounded."""
+    return any(node.label == "contender" for node in postorder(roots))
+
+
 def _times_the_others(g: Expr, node: Reduce) -> Expr:
     """The product of the other factors, without dividing by a zero, and with its own derivative right."""
     factor, zero = node.body, node.body.eq(0)

@@ -15,7 +15,7 @@ from lazyein._progress import showing, tracked
 from lazyein.backends.tiled.dense import Dense
 from lazyein.formula.checks import Fault
 from lazyein.formula.expr import FALSE, TRUE, Array, Expr, Program, is_inexact, where
-from lazyein.formula.reductions import reduce_over
+from lazyein.formula.reductions import finds_ties, reduce_over
 from lazyein.formula.walk import postorder
 from lazyein.runtime.autograd import Looped, is_transformed
 from lazyein.runtime.graphs import run_in_graph
@@ -130,6 +130,9 @@ class _Running:
         program, ranks = self.step._program, Ranks(self.options.group)
         options = self.within_the_rest(exchange_bytes(program, self.split, ranks.count))._replace(group=None)
         options = options._replace(backend=options.backend if self.step._follows(options.backend) else "auto")
+        if finds_ties(program):  # a share is planned anew, and must round as the plan's other steps do
+            compiler = "llvm" if self.device.type == "cpu" and options.backend != "triton" else "triton"
+            options = options._replace(backend=compiler if self.step.strategy == "fused" else "tiled")
         with set_options(group=None):  # a node's own route may evaluate too, and only this rank runs this part
             return run_shared(program, inputs, self.split, ranks, partial(self.run, options=options))
 

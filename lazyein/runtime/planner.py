@@ -19,6 +19,7 @@ from lazyein.errors import BackendError
 from lazyein.formula.checks import make_safe
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Program, volume
+from lazyein.formula.reductions import finds_ties
 from lazyein.formula.simplify import simplify
 from lazyein.formula.walk import compact, postorder
 from lazyein.runtime.grouping import group_jobs
@@ -97,10 +98,10 @@ def make_plan(program: Program, context: Context) -> Plan:
         differentiable.update(job.target.slot for job in group.jobs if job.nest.outputs[0] in moving)
         outputs, inputs = compact(nest.outputs)
         is_core = any(job.is_core for job in group.jobs)
-        finds_ties = any(node.label == "contender" for node in postorder(outputs))
-        fused = ties_are_fused if finds_ties else None
+        has_ties = finds_ties(outputs)
+        fused = ties_are_fused if has_ties else None
         executable, reason = _choose(replace(nest, outputs=outputs), context, held, is_core, bool(moving), fused)
-        if finds_ties:
+        if has_ties:
             ties_are_fused = executable.strategy == "fused"
         targets = tuple((job.target.slot, nest.outputs.index(job.nest.outputs[0])) for job in group.jobs)
         steps.append(Step(reason, executable, outputs, inputs, targets))
