@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from lazyein.errors import TraceError
 from lazyein.formula.expr import Source, is_inexact
 from lazyein.shapes.sizes import SYMBOLIC, hashable
 
@@ -97,6 +98,13 @@ class TorchCall(Opaque):
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         parts = tensors_in(self.call(*tensors))
+        for part, result in zip(parts, self.results, strict=True):
+            sizes = zip(part.shape, result.shape, strict=False)
+            if any(type(found) is type(traced) is int and found != traced for found, traced in sizes):
+                raise TraceError(
+                    f"the shape of {self.name}'s result depends on the data, and every entry needs the same one. "
+                    "Keep all the places, and mask them with torch.where."
+                )
         # Autocast's rules differ by device, and the formula has the CPU's.
         return tuple(p.to(r.dtype) for p, r in zip(parts, self.results, strict=True)) if self.autocast else parts
 

@@ -99,3 +99,9 @@ def test_error_in_the_function_propagates_and_leaves_tracing_usable():
 def test_error_derives_from_the_common_base_and_a_builtin(name, builtin):
     assert issubclass(getattr(le, name), le.LazyEinError)
     assert issubclass(getattr(le, name), builtin)
+
+
+def test_result_whose_shape_depends_on_the_data_is_refused():
+    one_hot = torch.eye(4)
+    with pytest.raises(le.TraceError, match="argwhere"):
+        le.ein_arr(lambda i: torch.argwhere(one_hot[i]).sum())
