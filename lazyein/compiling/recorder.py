@@ -95,7 +95,8 @@ class Recorder(Observer):
             raise TraceError("it uses as_strided with an offset, which depends on where its input lies in memory.")
         spelled = self._spelled(args), self._spelled(kwargs)
         # A real tensor that the function changes must be changed by the replay alone.
-        args, kwargs = pytree.tree_map_only(Tensor, self._blank_of, (args, kwargs))
+        with torch._C.DisableTorchFunction():
+            args, kwargs = pytree.tree_map_only(Tensor, self._blank_of, (args, kwargs))
         result = (aten.alias.default if func is aten.lift_fresh.default else func)(*args, **kwargs)
         if func is aten.lift_fresh.default:  # torch.tensor(...) is new in each call, and a NumPy array is not
             func = aten.clone.default if self.captured[-1].untyped_storage().resizable() else aten.alias.default

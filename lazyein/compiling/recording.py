@@ -12,7 +12,8 @@ from torch.utils import _pytree as pytree
 from lazyein._options import current_options
 from lazyein.compiling.arguments import kind_of
 from lazyein.compiling.recorder import Recorder
-from lazyein.compiling.surroundings import bindings_of, still_hold
+from lazyein.compiling.surroundings import Surroundings, still_hold
+from lazyein.errors import TraceError
 from lazyein.shapes.env import ShapeEnv
 
 Replay = Callable[[Sequence[Tensor]], Any]
@@ -32,13 +33,19 @@ class Recording:
         env = ShapeEnv()
         recorder = Recorder(env)
         blanks = [recorder.argument(place, *pair) for place, pair in enumerate(zip(examples, names, strict=True))]
-        self.structure = recorder.record(lambda: function(blanks))
+        before = Surroundings(*roots)
+        try:
+            self.structure = recorder.record(lambda: function(blanks))
+        finally:
+            if (after := Surroundings(*roots)).holds_blanks():
+                before.restore()
+                raise TraceError("it stores a tensor that it computes, which a recording would leave out. Return it.")
         self.is_single = self.structure.is_leaf()
         self.forward = fx.GraphModule(torch.nn.Module(), recorder.graph).forward
         self.captured, self.sizes, self.calls = recorder.captured, recorder.sizes, recorder.calls
         self.accepts, self.sizes_for = env._checker(), env._calculator(self.sizes)
         self.guards, self.options = env.guards, current_options()
-        self.bindings = bindings_of(*roots)
+        self.bindings = after.without_logs(before)
         self._tensors = [item for item in self.captured if isinstance(item, Tensor)]
         self._kinds = [kind_of(tensor) for tensor in self._tensors]
 
