@@ -65,7 +65,7 @@ def patterns_of(args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tenso
 
 def kind_of(tensor: Tensor) -> Hashable:
     """All that a plan depends on."""
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_conj()
 
 
 def _pattern(value: Any, tensors: list[Tensor]) -> Any:

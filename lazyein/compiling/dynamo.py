@@ -21,7 +21,7 @@ from lazyein._options import current_options
 from lazyein.compiling.arguments import Arguments, kind_of, patterns_of
 from lazyein.compiling.deferred import DeferredCall, Step
 from lazyein.compiling.recording import Recording
-from lazyein.compiling.surroundings import still_hold
+from lazyein.compiling.surroundings import is_same
 from lazyein.formula.expr import is_inexact
 from lazyein.shapes.sizes import SYMBOLIC, example, hashable
 
@@ -48,7 +48,8 @@ def call_in_graph(jitted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     number = _latest_recording()
     if number is not None:
         recording, handles = _RECORDINGS[number]
-        if recording.accepts(*tensors) and still_hold(recording.bindings) and current_options() == recording.options:
+        is_current = all(is_same(read(holder, key), value) for read, holder, key, value in recording.bindings)
+        if is_current and recording.accepts(*tensors) and current_options() == recording.options:
             sizes = recording.sizes_for(*tensors)
             steps = [_step(handle, sizes) for handle in handles]
             grad_mode = torch.is_grad_enabled()

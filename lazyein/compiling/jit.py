@@ -80,6 +80,8 @@ class Jitted:
         if known is not None and known[0].is_current():
             self._hits += 1
             return known[1](arguments.tensors)
+        if any(tensor.is_conj() for tensor in arguments.tensors):  # torch's own calls differ for such a view
+            return self._function(*args, **kwargs)
         try:
             recording, reason = self._recording_for(arguments), None
         except Exception as error:

@@ -24,10 +24,10 @@ from lazyein.tracing.trace import Observer
 
 aten = torch.ops.aten
 
-# What reads data, or changes autograd's graph, without passing the dispatcher.
+# What reads data or memory, or reads or changes autograd's graph, without passing the dispatcher.
 _UNSEEN = frozenset({
     "tolist", "numpy", "__array__", "data_ptr", "backward", "register_hook", "retain_grad", "requires_grad_", "detach_",
-    "grad", "__set__",
+    "grad", "__set__", "is_leaf", "storage_offset",
 })  # fmt: skip
 
 

@@ -33,7 +33,8 @@ class Recording:
         env = ShapeEnv()
         recorder = Recorder(env)
         blanks = [recorder.argument(place, *pair) for place, pair in enumerate(zip(examples, names, strict=True))]
-        before = Surroundings(*roots)
+        if (before := Surroundings(*roots)).sets_a_seed():
+            raise TraceError("it sets a random seed, which a recording would leave out. Set it outside.")
         try:
             self.structure = recorder.record(lambda: function(blanks))
         finally:

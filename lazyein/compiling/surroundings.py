@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dis
 import gc
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import _lru_cache_wrapper as Memoized
-from functools import partial
+from functools import lru_cache, partial
 from operator import getitem
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -41,11 +42,24 @@ def still_hold(bindings: list[Binding]) -> bool:
     try:
         for read, holder, key, value in bindings:
             now = read(holder, key)
-            if now is not value and not (type(now) is type(value) and isinstance(now, _PLAIN) and now == value):
+            if now is not value and not is_same(now, value):
                 return False
     except (LookupError, ValueError, AttributeError):  # the name is gone
         return False
     return True
+
+
+def is_same(now: Any, value: Any) -> bool:
+    """What cannot change is compared by its parts, since torch.compile does not keep its identity."""
+    if type(now) is not type(value):
+        return False
+    if isinstance(now, tuple):
+        return len(now) == len(value) and all(is_same(a, b) for a, b in zip(now, value, strict=True))
+    if isinstance(now, partial):
+        return is_same(*[(p.func, p.args, tuple(p.keywords.items())) for p in (now, value)])
+    if isinstance(now, slice | range):
+        return is_same(*[(r.start, r.stop, r.step) for r in (now, value)])
+    return now is value or (isinstance(now, _PLAIN) and now == value)
 
 
 class Surroundings:
@@ -65,6 +79,10 @@ class Surroundings:
                     found = [Binding(*place, place[0](*place[1:])) for place in self._places_in(item)]
                     self.bindings += found
                     pending += [binding.value for binding in found] + self._parts(item)
+
+    def sets_a_seed(self) -> bool:
+        """Whether the code may. No recorder sees a generator being set."""
+        return not self._names.isdisjoint(("manual_seed", "set_rng_state", "fork_rng"))
 
     def holds_blanks(self) -> bool:
         """Whether the state has a tensor without data, as a trace leaves if the function stores what it computes."""
@@ -98,8 +116,9 @@ class Surroundings:
         match item:
             case FunctionType():
                 if not _is_library(item):
-                    self._names |= (used := set(_names_in(item.__code__)))
-                    yield from ((getitem, item.__globals__, name) for name in used if name in item.__globals__)
+                    names, loaded = _names_in(item.__code__)
+                    self._names |= names
+                    yield from ((getitem, item.__globals__, name) for name in loaded if name in item.__globals__)
                 yield from ((getattr, cell, "cell_contents") for cell in item.__closure__ or () if _is_filled(cell))
             case dict() | list() | deque():
                 yield _length, item, None
@@ -157,15 +176,17 @@ def _is_blank(item: Any) -> bool:
     return any(map(_is_blank, item)) if isinstance(item, tuple) else isinstance(item, FakeTensor)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    """Strings count too, since `getattr` takes them."""
-    yield from code.co_names
+@lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
+    """What may be an attribute, strings included, since `getattr` takes them; and the globals that the code uses."""
+    names = set(code.co_names)
+    loaded = {step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "_NAME"))}
     for constant in code.co_consts:
-        for inner in constant if isinstance(constant, tuple) else [constant]:
-            if isinstance(inner, CodeType):
-                yield from _names_in(inner)
-            elif isinstance(inner, str):
-                yield inner
+        if isinstance(constant, CodeType):
+            inner = _names_in(constant)
+            names, loaded = names | inner[0], loaded | inner[1]
+        names.update(text for text in (constant if isinstance(constant, tuple) else [constant]) if type(text) is str)
+    return names, loaded
 
 
 def _own_classes(kind: type) -> list[type]:

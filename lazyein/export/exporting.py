@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,13 +10,14 @@ from inspect import Parameter, Signature, signature
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from lazyein.errors import LazyEinError, TraceError
 from lazyein.export.scalars import SymToTensorPass
 from lazyein.lazy.base import LazyTensor
+from lazyein.shapes.sizes import example
 
 
 def export(fn: Callable[..., Any], args: Sequence[Any], dynamic_shapes: Any = None) -> ExportedProgram:
@@ -44,16 +46,33 @@ def export(fn: Callable[..., Any], args: Sequence[Any], dynamic_shapes: Any = No
     except Exception as error:
         if (node := _node_at_fault(error)) is None:
             raise
+        shape = tuple(map(example, node.shape))
         raise TraceError(
-            f"a {type(node).__name__} of shape {tuple(node.shape)} cannot be exported here, since its work depends on "
+            f"a {type(node).__name__} of shape {shape} cannot be exported here, since its work depends on "
             "data or is not done by torch. Compute that part outside the function, and pass its result in."
         ) from error
     # This decomposes nothing, but spells out vmap and changes of the gradient mode, which are not ATen operators.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's, about its own code
         program = program.run_decompositions({})
+    _spell_out_sums(program.graph_module)
     SymToTensorPass()(program.graph_module)
     return program
+
+
+def _spell_out_sums(module: fx.GraphModule) -> None:
+    """Torch records a sum of sizes as `sym_sum`, which it then cannot save."""
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=torch.sym_sum):
+        total, *terms = tree_leaves(node.args)
+        for term in terms:
+            left, right = (part.meta["val"] if isinstance(part, fx.Node) else part for part in (total, term))
+            with graph.inserting_before(node):
+                total = graph.call_function(operator.add, (total, term))
+            total.meta = {**node.meta, "val": left + right}
+        node.replace_all_uses_with(total)
+        graph.erase_node(node)
+    module.recompile()
 
 
 def _as_module(fn: Callable[..., Any], count: int) -> torch.nn.Module:

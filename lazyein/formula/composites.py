@@ -14,6 +14,7 @@ from operator import mul
 import torch
 
 from lazyein.formula.expr import Const, Expr, Operand, apply, where
+from lazyein.shapes.sizes import is_symbolic
 
 # Repeated multiplication stays within 4 ulp up to this power.
 MAX_MULTIPLIED_POWER = 6
@@ -49,6 +50,8 @@ def div(input: Expr, other: Expr, *, rounding_mode: str | None = None) -> Expr:
 @composite
 def pow_(input: Expr, exponent: Expr) -> Expr:
     match exponent:
+        case Const(power) if is_symbolic(power):
+            pass
         case Const(2):
             return apply("square", input)
         case Const(0.5):
@@ -120,7 +123,9 @@ def clamp_max(input: Expr, max: Expr) -> Expr:
 
 @composite
 def isnan(input: Expr) -> Expr:
-    return Const(math.isnan(input.value), torch.bool) if isinstance(input, Const) else input.ne(input)
+    if isinstance(input, Const):
+        return Const(input.dtype.is_floating_point and math.isnan(input.value), torch.bool)
+    return input.ne(input)
 
 
 @composite

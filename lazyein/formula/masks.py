@@ -42,6 +42,10 @@ def _equal(value: Expr, blank: Expr) -> bool:
     return isinstance(value, Const) and isinstance(blank, Const) and value.value == blank.value
 
 
+def _is_infinite(value: object) -> bool:
+    return isinstance(value, float | complex) and math.isinf(abs(value))  # an index may be symbolic
+
+
 def _propagate(node: Expr) -> Expr:
     """Carry a masked-out 0 or infinity upwards, as if everything it meets were finite."""
     match node:
@@ -51,13 +55,13 @@ def _propagate(node: Expr) -> Expr:
             return Const(0, node.dtype)
         case Apply("add" | "sub", [a, Const(0)]) | Apply("add", [Const(0), a]):
             return a
-        case Apply("mul" | "div", [Const(a), Const(b)]) if math.isinf(abs(a)) and math.isfinite(abs(b)) and b:
+        case Apply("mul" | "div", [Const(a), Const(b)]) if _is_infinite(a) and math.isfinite(abs(b)) and b:
             return Const(a * b, node.dtype)
         case Apply("mul", [Const(a), Const(b)]):
             return Const(a * b, node.dtype)
         case Apply("neg", [Const(a)]):
             return Const(-a, node.dtype)
-        case Apply("add" | "sub", [Const(a), _]) | Apply("add", [_, Const(a)]) if math.isinf(abs(a)):
+        case Apply("add" | "sub", [Const(a), _]) | Apply("add", [_, Const(a)]) if _is_infinite(a):
             return node if all(isinstance(arg, Const) for arg in node.args) else Const(a, node.dtype)
         case Apply("exp", [Const(a)]) if a == -math.inf:
             return Const(0, node.dtype)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lazyein.errors import TraceError
 from lazyein.formula.expr import Source, is_inexact
-from lazyein.shapes.sizes import SYMBOLIC, hashable
+from lazyein.shapes.sizes import SYMBOLIC, example, hashable, is_known, is_symbolic
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ def freeze(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
         return Frozen(slice, tuple([freeze(part, leaf) for part in (value.start, value.stop, value.step)]))
     if isinstance(value, (bool, complex)):
         return Frozen(type(value), value)
+    if isinstance(value, torch.SymBool):
+        return Frozen(bool, bool(value))
     return hashable(value) if isinstance(value, SYMBOLIC) else leaf(value)
 
 
@@ -81,6 +83,10 @@ class Autocast(NamedTuple):
 
     def applies_to(self, dtype: torch.dtype) -> bool:
         return dtype.is_floating_point and dtype != torch.float64
+
+
+# They take leading axes as they are, and their rules for vmap would fix a symbolic size.
+_SELF_BATCHING = (torch.nn.functional.layer_norm, torch.layer_norm)
 
 
 @dataclass(frozen=True)
@@ -107,6 +113,20 @@ class TorchCall(Opaque):
                 )
         # Autocast's rules differ by device, and the formula has the CPU's.
         return tuple(p.to(r.dtype) for p, r in zip(parts, self.results, strict=True)) if self.autocast else parts
+
+    def batched(self, tensors: Sequence[Tensor], in_dims: Sequence[int | None]) -> tuple[Tensor, ...]:
+        count = tensors[in_dims.index(0)].shape[0]
+        if not is_symbolic(count):
+            return super().batched(tensors, in_dims)
+        if self.function in _SELF_BATCHING and 0 not in in_dims[1:]:
+            return self(*tensors)
+        results = super().batched(tensors, in_dims)
+        if is_known(count == example(count)):
+            raise TraceError(
+                f"{self.name} inside an index function cannot be exported with dynamic sizes, since torch.vmap fixes "
+                "them. Write it with arithmetic and sums, or export with static sizes."
+            )
+        return results
 
 
 def tensors_in(result: Any) -> tuple[Tensor, ...]:

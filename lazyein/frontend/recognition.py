@@ -25,7 +25,7 @@ from lazyein.lazy import (
 )
 from lazyein.lazy.non_lazy import lazify
 from lazyein.lazy.widened import is_widening
-from lazyein.shapes.sizes import is_known
+from lazyein.shapes.sizes import is_known, may_assume
 from lazyein.tracing.arrays import over, read_all
 
 # A formula with more sums and scalings than this at its top is left whole, which bounds the recursion here.
@@ -182,7 +182,7 @@ def _diagonal(array: Array, routed: Slots) -> Structure | None:
     factors = operands_of(body, "mul")
     for place, factor in enumerate(factors):
         delta = as_delta(factor, col)
-        if delta is not None and delta[0] is row and row.size == col.size:
+        if delta is not None and delta[0] is row and may_assume(row.size == col.size):
             is_unit = isinstance(delta[1], Const) and delta[1].value == 1 and len(factors) > 1
             entry = reduce(mul, factors[:place] + ([] if is_unit else [delta[1]]) + factors[place + 1 :])
             return Structure(DiagLazyTensor, (over([*batch, row], substitute(entry.to(array.dtype), {col: row})),))

@@ -24,7 +24,7 @@ from lazyein.lazy.non_lazy import lazify
 from lazyein.lazy.scaled import ScaledLazyTensor, is_scale
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.triangular import TriangularLazyTensor
-from lazyein.shapes.sizes import hashable
+from lazyein.shapes.sizes import hashable, may_assume
 from lazyein.tracing.rules.views import CASTS
 
 # Each rule takes the operation's plain result, which has torch's shape and dtype, and then its arguments.
@@ -88,7 +88,7 @@ def _div(plain: LazyTensor, a: Any, b: Any) -> LazyTensor | None:
 
 def _triangle(upper: bool) -> Rule:
     def rule(plain: LazyTensor, input: LazyTensor, diagonal: int = 0) -> LazyTensor | None:
-        if diagonal != 0 or input.shape[-2] != input.shape[-1]:
+        if diagonal != 0 or not may_assume(input.shape[-2] == input.shape[-1]):
             return None
         if isinstance(input, DiagLazyTensor) or (isinstance(input, TriangularLazyTensor) and input.upper == upper):
             return input

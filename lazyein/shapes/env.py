@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class ShapeEnv:
         )
         self._names = expressions.NAMES[self._solver] = {}
         self._arguments: list[str] = []
-        self._constants: dict[str, Any] = {"Tensor": Tensor}
+        self._constants: dict[str, Any] = {"Tensor": Tensor, "Integral": Integral}
         self._places: dict[Any, str] = {}  # the Python that reads each symbol from the arguments
         self._fixed: list[tuple[str, str | None]] = []  # what the arguments must satisfy, in Python and in words
         self._essential: tuple[list[Any], list[Any]] = [], []  # the solver's guards, and those that are not implied
@@ -45,7 +46,9 @@ class ShapeEnv:
             raise ValueError(f"there already is a size named {name!r}.")
         if (value := operator.index(value)) < 0:
             raise ValueError(f"a size cannot be negative, but {name} is {value}.")
-        return self._size(name, value, self._new_argument())
+        place = self._new_argument()
+        self._fixed.append((f"isinstance({place}, Integral)", None))
+        return self._size(name, value, place)
 
     def create_shapes_for_args(self, args: Sequence[Any]) -> list[Any]:
         """The sizes of each tensor, with its rank, dtype and device guarded. Other values are guarded whole."""
@@ -56,13 +59,18 @@ class ShapeEnv:
         if isinstance(expr, bool | int | float):
             return expr
         if isinstance(expr, (*SYMBOLIC, torch.SymBool)):
+            if expr.node.shape_env is not self._solver:
+                raise ValueError(f"{expr} belongs to another ShapeEnv.")
             expr = expr.node.expr
         value = self._solver.evaluate_expr(self._expressions.by_name(expr, self._solver))
         return int(value) if value.is_Integer else float(value) if value.is_Number else bool(value)
 
     def evaluate_guards_for_args(self, *args: Any) -> bool:
         """Whether all that was decided from the examples holds for these arguments too."""
-        return len(args) == len(self._arguments) and bool(self._checker()(*args))
+        try:
+            return len(args) == len(self._arguments) and bool(self._checker()(*args))
+        except ZeroDivisionError:  # a guard divides by a size such as n - 2
+            return False
 
     @property
     def guards(self) -> list[str]:

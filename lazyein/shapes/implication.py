@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, combinations
 from typing import Any
 
 import sympy
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 
 # An integer expression that is at least 0, as the coefficient of each of its terms.
 Margin = dict[Any, Any]
@@ -23,10 +24,28 @@ def without_implied(guards: Sequence[Any], least: int) -> list[Any]:
     for guard in guards:
         margins = _margins(guard, least)
         combine = any if isinstance(guard, sympy.Ne) else all
-        if not (margins and combine(_follows(margin, facts) for margin in margins)):
+        known = facts + [margin for bound in _division_bounds(guard, least) for margin in _margins(bound, least)]
+        if not (margins and combine(_follows(margin, known) for margin in margins)):
             kept.append(guard)
             facts += [] if isinstance(guard, sympy.Ne) else margins
     return kept
+
+
+def _division_bounds(guard: Any, least: int) -> Iterator[Any]:
+    """What is true of the quotients and remainders in a guard."""
+
+    def is_at_least(expr: Any, bound: int) -> bool:
+        return any(_follows(margin, []) for margin in _margins(sympy.Ge(expr, bound, evaluate=False), least))
+
+    for term in guard.atoms(FloorDiv, Mod, PythonMod):
+        dividend, divisor = term.args
+        if not is_at_least(divisor, 1):
+            continue
+        if not isinstance(term, FloorDiv):
+            yield sympy.Lt(term, divisor, evaluate=False)
+        if is_at_least(dividend, 0):
+            shrinks = isinstance(term, FloorDiv) and is_at_least(dividend, 1) and is_at_least(divisor, 2)
+            yield sympy.Le(term, dividend - int(shrinks), evaluate=False)
 
 
 def _margins(guard: Any, least: int) -> list[Margin]:

@@ -57,6 +57,8 @@ class SymFloat(_Symbolic, torch.SymFloat):
 
 def _keep_hashable(name: str) -> None:
     def method(self: Any, *others: Any) -> Any:
+        if others and isinstance(others[0], _Symbolic) and others[0].node.shape_env is not self.node.shape_env:
+            raise ValueError(f"the sizes {self} and {others[0]} belong to different ShapeEnvs.")
         # Torch defines these methods only once its symbolic machinery is imported.
         return hashable(getattr(torch.SymInt, name)(self, *others))
 
@@ -66,7 +68,7 @@ def _keep_hashable(name: str) -> None:
 for _name in ("add", "sub", "mul", "floordiv", "mod", "pow", "truediv"):
     _keep_hashable(f"__{_name}__")
     _keep_hashable(f"__r{_name}__")
-for _name in ("neg", "pos", "abs"):
+for _name in ("neg", "pos", "abs", "lt", "le", "gt", "ge"):
     _keep_hashable(f"__{_name}__")
 
 
@@ -103,6 +105,11 @@ def is_known(condition: Any) -> bool:
     if not isinstance(condition, torch.SymBool):
         return condition
     return condition.node.hint is not False and torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
+
+
+def may_assume(condition: Any) -> bool:
+    """For taking a special route. A guard is recorded, except in an exported graph, which cannot be traced again."""
+    return is_known(condition) if torch.compiler.is_exporting() else bool(condition)
 
 
 def _extreme(pick: Callable[[Any, Any], Any], sign: int, sizes: Sequence[Any]) -> Any:

@@ -84,6 +84,19 @@ def test_rank_dtype_and_layout_are_guarded():
         assert_matches(jitted(x), x.reshape(-1).exp() * x.ndim)
 
 
+def test_a_conjugate_view_is_not_taken_for_its_base():
+    jitted, z = le.jit(lambda z: le.lazify(z.imag).exp().evaluate()), torch.complex(randn(4), randn(4))
+    for x in z, z.conj():
+        assert_matches(jitted(x), x.imag.exp())
+
+
+def test_sizes_are_bounds_and_conditions_inside_a_formula():
+    jitted = le.jit(lambda x, y: le.ein_arr(lambda i: x[i] * y[i.clamp(max=y.shape[0] - 1)] + (x.shape[0] > 4)))
+    for x, y in (randn(7), randn(5)), (randn(6), randn(9)):
+        assert_matches(jitted(x, y), x * y[torch.arange(len(x)).clamp(max=len(y) - 1)] + 1)
+    assert jitted.cache_info().misses == 1
+
+
 def test_a_branch_on_a_size_is_guarded_and_printed():
     @le.jit
     def function(points):
@@ -284,6 +297,7 @@ UNTRACEABLE = {
     "mask": lambda x: x[x > 0],
     "custom_function": Reversal.apply,
     "hook": hooked,
+    "leaf": lambda x: x * x.is_leaf,
     "inner_gradient": lambda x: torch.func.grad(lambda z: le.lazify(z).sin().sum().evaluate())(x),
     "blocks": lambda x: next(le.lazify(x).sin().blocks())[1],
 }

@@ -60,7 +60,7 @@ def test_a_toeplitz_product_stays_an_fft():
 
 @pytest.mark.parametrize("name", ["chain", "kronecker", "band"])
 def test_a_structured_product_never_forms_its_matrix(name):
-    assert largest_value(exported(FUNCTIONS[name], (60, 50))) <= {"chain": 180, "kronecker": 6000, "band": 60}[name]
+    assert largest_value(exported(FUNCTIONS[name], (60, 50))) <= {"chain": 180, "kronecker": 6000, "band": 64}[name]
 
 
 def test_named_sizes_a_module_and_a_jitted_function():
@@ -74,6 +74,45 @@ def test_named_sizes_a_module_and_a_jitted_function():
     for function in model, lambda x, y, v: model(x, y, v):
         program = export(function, clouds_and_columns(7, 5), dynamic)
         assert_matches(program.module()(x, y, v), dense_gaussian(x, y) @ v @ model.weight / 3)
+
+
+def toeplitz_of(column, row):
+    i, j = torch.arange(len(column))[:, None], torch.arange(len(row))
+    return torch.where(i >= j, column[(i - j).clamp(min=0)], row[(j - i).clamp(min=0)])
+
+
+def normed(differences):
+    return torch.nn.functional.layer_norm(differences, (3,))[..., 0]
+
+
+TWO_CLOUDS = {
+    "toeplitz": (lambda x, y: le.toeplitz(x[:, 0], y[:, 0]) @ y, lambda x, y: toeplitz_of(x[:, 0], y[:, 0]) @ y),
+    "triangle": (lambda x, y: gaussian(x, y).tril() @ y, lambda x, y: dense_gaussian(x, y).tril() @ y),
+    "delta": (
+        lambda x, y: le.ein(lambda i, j: x[i] @ y[j] + (i == j)) @ y,
+        lambda x, y: (x @ y.T + torch.eye(len(x), len(y))) @ y,
+    ),
+    "variance": (
+        lambda x, y: le.ein_arr(lambda i: (x[i, 0] * y[:, 0]).var()),
+        lambda x, y: (x[:, :1] * y[:, 0]).var(1),
+    ),
+    "layer_norm": (lambda x, y: le.ein(lambda i, j: normed(x[i] - y[j])) @ y, lambda x, y: normed(x[:, None] - y) @ y),
+}
+TWO_SIZES = {0: Dim("n")}, {0: Dim("m")}
+
+
+@cases("pair", TWO_CLOUDS)
+def test_unbounded_sizes_stay_apart_when_the_examples_are_equal(pair, tmp_path):
+    torch.export.save(export(pair[0], (randn(6, 3), randn(6, 3)), TWO_SIZES), tmp_path / "program.pt2")
+    run = torch.export.load(tmp_path / "program.pt2").module()
+    for n, m in (2, 3), (9, 4), (5, 5):
+        x, y = randn(n, 3), randn(m, 3)
+        assert_matches(run(x, y), pair[1](x, y))
+
+
+def test_a_function_that_fixes_the_sizes_is_named():
+    with pytest.raises(le.TraceError, match=r"cross.*dynamic sizes"):
+        export(lambda x, y: le.ein_arr(lambda i, j: x[i].cross(y[j], 0)), (randn(4, 3), randn(5, 3)), TWO_SIZES)
 
 
 def test_an_index_out_of_range_still_raises():

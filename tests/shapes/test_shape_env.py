@@ -106,3 +106,26 @@ def test_bad_sizes_are_refused():
         env.create_symint("b", -1)
     with pytest.raises(ValueError, match="z is not a size"):
         env.evaluate_expr(sympy.Symbol("z") > 1)
+
+
+def test_bounds_of_quotients_and_remainders_cost_no_guard():
+    env = ShapeEnv()
+    n, m = env.create_symint("n", 8), env.create_symint("m", 3)
+    assert n % m < m and n // 2 < n and n // m <= n and not env.guards
+    assert n // (m - 1) < n
+    assert not env.evaluate_guards_for_args(8, 2)
+
+
+def test_guards_refuse_what_is_no_size_or_would_divide_by_zero():
+    env = ShapeEnv()
+    n, m = env.create_symint("n", 8), env.create_symint("m", 3)
+    assert n // (m - 2) > 2
+    assert [env.evaluate_guards_for_args(8, m) for m in (4, 2, 3.5, "3")] == [True, False, False, False]
+
+
+def test_sizes_of_two_environments_do_not_mix():
+    env = ShapeEnv()
+    n, m = env.create_symint("n", 8), ShapeEnv().create_symint("m", 3)
+    for use in lambda: n + m, lambda: n > m, lambda: env.evaluate_expr(m):
+        with pytest.raises(ValueError, match="ShapeEnv"):
+            use()
