@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from contextlib import AbstractContextManager
+from functools import cache, lru_cache, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +40,13 @@ class _Operation(NamedTuple):
 _OPERATIONS: dict[int, _Operation] = {}
 _RECORDINGS: list[tuple[Recording, list[int]]] = []
 _latest: list[int | None] = [None]
+
+# The stages of torch's dispatcher that a step needs, and that may be switched off while an operator runs.
+_AUTOGRAD_KEYS = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
+_TRANSFORM_KEYS = (
+    "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchVmapMode", "FuncTorchBatched",
+    "FuncTorchBatchedDecomposition", "FuncTorchGradWrapper", "Conjugate", "Negative", "ZeroTensor",
+)  # fmt: skip
 
 
 def call_in_graph(jitted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -117,6 +126,16 @@ def _sized(handle: int, sizes: tuple[Any, ...], kinds: Any, grad_mode: bool, thr
     return call.at(symbols, sizes)
 
 
+@cache
+def _key_set(names: tuple[str, ...]) -> Any:
+    return reduce(or_, (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)) for name in names))
+
+
+def _dispatching(*names: str) -> AbstractContextManager[Any]:
+    excluded = torch._C._dispatch_tls_local_exclude_set() - _key_set(names)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
 def _run(handle: int, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     kinds = tuple(map(kind_of, tensors))
     return _sized(handle, tuple(sizes), kinds, torch.is_grad_enabled(), torch.get_num_threads())(*tensors)
@@ -126,7 +145,7 @@ def _run(handle: int, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> Sequen
     "lazyein::deferred", mutates_args=(), schema="(int handle, Scalar[] sizes, Tensor[] tensors) -> Tensor[]"
 )
 def _deferred(handle: int, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
-    with torch.no_grad():
+    with _dispatching(*_TRANSFORM_KEYS), torch.no_grad():
         return _fresh(_run(handle, sizes, tensors))
 
 
@@ -147,11 +166,7 @@ def _deferred_backward(
     handle: int, sizes: Sequence[Any], tensors: Sequence[Tensor], wanted: Sequence[bool], cotangents: Sequence[Tensor]
 ) -> list[Tensor]:
     """It runs the step again under autograd, since a compiled graph can save nothing but tensors."""
-    keys = torch._C.DispatchKey
-    excluded = torch._C._dispatch_tls_local_exclude_set()
-    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
-        excluded = excluded.remove(key)
-    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded), torch.enable_grad():
+    with _dispatching(*_TRANSFORM_KEYS, *_AUTOGRAD_KEYS), torch.enable_grad():
         leaves = [tensor.detach().requires_grad_(is_wanted) for tensor, is_wanted in zip(tensors, wanted, strict=True)]
         results = [result for result in _run(handle, sizes, leaves) if is_inexact(result.dtype)]
         pairs = [pair for pair in zip(results, cotangents, strict=True) if pair[0].requires_grad]

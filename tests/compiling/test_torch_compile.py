@@ -17,6 +17,16 @@ SOME["solve"] = Function(
     lambda x, b: torch.linalg.solve(dense_gaussian(x, x) + torch.eye(len(x)), b),
     lambda n, m: (randn(n, 2), randn(n)),
 )
+SOME["outside_the_op_table"] = Function(
+    lambda x, y: le.ein_arr(lambda i, j: (x[i] - y[j]).sort().values.cumsum(0)[1]),
+    lambda x, y: (x[:, None] - y).sort().values.cumsum(-1)[..., 1],
+    lambda n, m: (randn(n, 3), randn(m, 3)),
+)
+SOME["conjugate"] = Function(
+    lambda x, y: (le.lazify(x * (1 + 2j)).conj() @ (y.T * (2 - 1j))).imag,
+    lambda x, y: ((x * (1 + 2j)).conj() @ (y.T * (2 - 1j))).imag,
+    lambda n, m: (randn(n, 3), randn(m, 3)),
+)
 
 
 @pytest.fixture(autouse=True)
