@@ -19,8 +19,9 @@ from lazyein.backends.triton.kernel import Stage, Variant, make_sink, schedule_o
 from lazyein.backends.triton.primitives import has_spelling
 from lazyein.backends.triton.scatter import limb_bits
 from lazyein.backends.triton.tiling import Tiles, alternatives, choose_tiles, interpreted_tiles
-from lazyein.formula.expr import INDEX_TYPE, volume
+from lazyein.formula.expr import INDEX_TYPE, Reduce, volume
 from lazyein.formula.ranges import within
+from lazyein.formula.reductions import REDUCTIONS
 from lazyein.formula.walk import postorder, sources
 
 # A kernel holds two copies of its block, and Triton takes some seconds to compile this many nodes.
@@ -41,10 +42,15 @@ MAX_PROGRAMS = 2**31 - 1
 
 # Why each template's kernel failed, for as long as the process lives.
 _failures: dict[Template, str] = {}
+# What intrinsics.py reduces along an axis of a tile. That module imports Triton, which planning does without.
+TILE_REDUCTIONS = ("sum", "prod", "amax", "amin", "peak")
 
 
 def _check_fusable(nest: Nest) -> None:
     require_fused_form(nest, MAX_NODES, TYPE_NAMES, has_spelling)
+    for node in postorder(nest.outputs):
+        if isinstance(node, Reduce) and (REDUCTIONS[node.kind].value or node.kind) not in TILE_REDUCTIONS:
+            raise Refusal(f"{node.kind} has no fused form")
     if nest.topk is not None and nest.topk.rank.size > MAX_TOP_K:
         raise Refusal(f"kernels find at most the top {MAX_TOP_K}")
     if nest.scatter is not None and not (nest.scatter.dtype.is_floating_point and limb_bits(nest)):
