@@ -28,7 +28,8 @@ class Options(NamedTuple):
 
 
 class _State(threading.local):
-    options = Options()
+    def __init__(self) -> None:
+        self.options = Options()  # torch.compile 2.11 would read a default on the class in place of this
 
 
 _state = _State()
@@ -38,7 +39,7 @@ def current_options(**changes: Any) -> Options:
     """This thread's options, with `changes` checked and applied."""
     if not changes:
         return _state.options
-    if unknown := changes.keys() - Options._fields:
+    if unknown := [name for name in changes if name not in Options._fields]:
         raise TypeError(f"unknown option {min(unknown)!r}. The options are {', '.join(Options._fields)}.")
     if changes.get("max_memory") is not None:
         changes["max_memory"] = parse_bytes(changes["max_memory"])

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from functools import update_wrapper, wraps
+from functools import partial, update_wrapper, wraps
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -100,7 +100,9 @@ class Jitted:
         return CacheInfo(self._hits, self._misses)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else self._method.__get__(instance)
+        if instance is None:
+            return self
+        return partial(self, instance) if is_dynamo_compiling() else self._method.__get__(instance)
 
     def __reduce__(self) -> Any:
         """Traces are not stored. A decorated function is found by its name, which is now this object's."""

@@ -93,7 +93,7 @@ def _last_of(size: int) -> int:
 def fits(limits: Sequence[Limit], sizes: Mapping[Var, int], may_wrap: bool = False) -> bool:
     ranges = {var: (0, _last_of(size)) for var, size in sizes.items()}
     found = [(bounds_given(limit.position, ranges), limit.size) for limit in limits]
-    return all(ends is not None and ends[0] >= -size * may_wrap and ends[1] < size for ends, size in found)
+    return all(ends is not None and ends[0] >= (-size if may_wrap else 0) and ends[1] < size for ends, size in found)
 
 
 def largest(holds: Callable[[int], bool]) -> int:
