@@ -3,26 +3,29 @@
 import importlib as _importlib
 import typing as _typing
 
-from lazyein import interop as _interop  # noqa: F401  (registers conversions)
-from lazyein._options import options
-from lazyein.compiling.jit import jit
-from lazyein.errors import (
-    BackendError,
-    ConvergenceError,
-    LazyEinError,
-    MemoryBudgetError,
-    ShapeError,
-    StaleTensorError,
-    TraceError,
-)
-from lazyein.frontend.ein import ein, ein_arr, infer_output_shape, sum
-from lazyein.lazy import LazyTensor
-from lazyein.lazy.base import evaluate
-from lazyein.lazy.diag import diag
-from lazyein.lazy.identity import eye
-from lazyein.lazy.non_lazy import lazify
-from lazyein.lazy.toeplitz import toeplitz
-from lazyein.runtime.plan import Plan
+from lazyein._importing import collector_paused as _collector_paused
+
+with _collector_paused():
+    from lazyein import interop as _interop  # noqa: F401  (registers conversions)
+    from lazyein._options import options
+    from lazyein.compiling.jit import jit
+    from lazyein.errors import (
+        BackendError,
+        ConvergenceError,
+        LazyEinError,
+        MemoryBudgetError,
+        ShapeError,
+        StaleTensorError,
+        TraceError,
+    )
+    from lazyein.frontend.ein import ein, ein_arr, infer_output_shape, sum
+    from lazyein.lazy import LazyTensor
+    from lazyein.lazy.base import evaluate
+    from lazyein.lazy.diag import diag
+    from lazyein.lazy.identity import eye
+    from lazyein.lazy.non_lazy import lazify
+    from lazyein.lazy.toeplitz import toeplitz
+    from lazyein.runtime.plan import Plan
 
 __all__ = [
     "BackendError",

@@ -27,9 +27,10 @@ from lazyein.runtime.jobs import Splitter, size_in_bytes
 from lazyein.runtime.memory import over_budget
 from lazyein.runtime.plan import Plan, Step
 
-# A machine that only runs GPU kernels needs no llvmlite.
+# A machine that only runs GPU kernels needs no llvmlite. Elsewhere it is loaded now, or the first evaluation would seem
+# to take the library's memory on top of its budget.
 if HAS_LLVM := find_spec("llvmlite") is not None:
-    from lazyein.backends.llvm.mirrored import fastest_kernel
+    import_module("llvmlite.binding")
 
 # A compile is charged as if spread over this many runs. A fixed figure keeps plans repeatable: a Gaussian product is
 # then fused from about 150 × 150, and hoisted work, where a kernel gains less, only when it is large.
@@ -60,18 +61,20 @@ def _compiler(context: Context) -> str | None:
     return context.backend if context.backend in ("llvm", "triton") else None
 
 
-def _triton(module: str) -> Any:
-    return import_module(f"lazyein.backends.triton.{module}")  # which a program on the CPU never loads
+def _backend(module: str) -> Any:
+    return import_module(f"lazyein.backends.{module}")  # on first use, since few programs need both compilers
 
 
 def _kernel(name: str, nest: Nest, context: Context, room: int, is_forced: bool) -> Executable:
     if not context.is_addressable:
         raise Refusal("torch is recording a graph, or an input is a tensor subclass without memory of its own")
     if name == "triton":
-        return _triton("fallback").FusedOrTiled(nest, context.device, room, is_forced, on_failure=make_plan.cache_clear)
+        return _backend("triton.fallback").FusedOrTiled(
+            nest, context.device, room, is_forced, on_failure=make_plan.cache_clear
+        )
     if not HAS_LLVM:
         raise Refusal("llvmlite is not installed")
-    return fastest_kernel(nest, context.device, room, context.threads)
+    return _backend("llvm.mirrored").fastest_kernel(nest, context.device, room, context.threads)
 
 
 @lru_cache(maxsize=512)
@@ -82,7 +85,7 @@ def make_plan(program: Program, context: Context) -> Plan:
         raise over_budget(f"a result of shape {shapes}", result_bytes, context.budget)
     program, faults = make_safe(program)
     # Tensor cores take a half-precision value as it is, so on a GPU no float32 copy of one is stored.
-    stays = _triton("products").widened_from if _compiler(context) == "triton" else None
+    stays = _backend("triton.products").widened_from if _compiler(context) == "triton" else None
     allowance = (context.budget - result_bytes) // (KEPT_SHARE if context.differentiable else 2)
     splitter = Splitter(context.slots, allowance, stays=stays)
     results = tuple(splitter.result(output) for output in simplify(program, bool(context.differentiable)))
