@@ -153,6 +153,8 @@ _op("detach", None, cost=0, spelling=torch.detach, expand=lambda x: x)
 _op("contender", None, cost=0, spelling=torch.detach, expand=lambda x: x)
 # A square root whose derivative at 0 is 0.
 _op("distance", _by_squared_distance, cost=9, spelling=_torch_distance, expand=lambda x: apply("sqrt", x))
+# x · (high + low), without rounding the sum. CPU kernels divide with it, after all derivatives have been taken.
+_op("times_sum", None, None, None, cost=2, spelling=lambda x, high, low: x * high + x * low)
 # What a stable log-sum-exp subtracts, given the maximum.
 _op("shift", None, cost=3, spelling=_torch_finite_or_zero, expand=lambda x: where(abs(x) < math.inf, x, 0))
 

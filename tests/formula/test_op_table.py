@@ -23,7 +23,7 @@ SPELLINGS = {
     "gelu": lambda a: F.gelu(a) + F.gelu(a, approximate="tanh"),
 }
 # Ops that no user calls. The tests of indexing, log-sum-exp, detach and tied extremes reach them.
-INTERNAL = {"checked", "wrap", "guard", "shift", "detach", "contender"}
+INTERNAL = {"times_sum", "checked", "wrap", "guard", "shift", "detach", "contender"}
 BITWISE = {name for name in OPS if name.startswith("bitwise")}
 NAMES = sorted({*OPS, *COMPOSITES} - INTERNAL - BITWISE)
 

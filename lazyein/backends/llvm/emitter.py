@@ -11,6 +11,7 @@ import torch
 from llvmlite import ir
 
 from lazyein.backends.llvm.control import Variable, index, loop_range, smaller
+from lazyein.backends.llvm.divider import newton_forms
 from lazyein.backends.llvm.memory import Memory, Strided
 from lazyein.backends.llvm.primitives import PRIMITIVES
 from lazyein.backends.llvm.schedule import ROWS_AHEAD, Schedule, is_unrolled
@@ -58,6 +59,7 @@ class Emitter:
         self._scratch, self._inputs, self._symbols, self._extents = scratch, inputs, symbols, extents
         self._known: ChainMap[Any, Vec] = ChainMap()
         self._filling: Expr | None = None
+        self._newton_forms = newton_forms(self.nest, schedule.lanes, builder.target)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -118,6 +120,8 @@ class Emitter:
                 return self._reduce(node, [point])[0]
             case Apply("cast"):
                 return operands[0].cast(node.dtype)
+            case Apply() if node in self._newton_forms:
+                return self._newton_forms[node](operands[-1].splat(self.schedule.lanes))
             case Apply(op) if op in PRIMITIVES:
                 return PRIMITIVES[op](*operands)
             case Apply(op):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lazyein._progress import tracked
+from lazyein.backends.llvm.divider import with_reciprocals
 from lazyein.backends.llvm.jit import Compiled, compile_module
 from lazyein.backends.llvm.kernel import Header, Kernel
 from lazyein.backends.llvm.primitives import PRIMITIVES
@@ -81,7 +82,8 @@ class Fused:
         self, nest: Nest, device: torch.device, budget: int, threads: int, target: Target | None = None
     ) -> None:
         _check_fusable(nest, device)
-        self._nest, self._target, self._threads = nest, target or host(), threads
+        self._target, self._threads = target or host(), threads
+        self._nest = nest = with_reciprocals(nest, self._target)
         template, arguments = generalise(nest)
         lanes = lanes_for(nest, self._target)
         while lanes > MIN_LANES and _kernel(template, lanes).schedule.scratch_bytes > budget // 2:

@@ -11,7 +11,7 @@ import torch
 
 from lazyein.backends.llvm import division, math
 from lazyein.backends.llvm.math.floats import bits, copysign, fabs, sqrt
-from lazyein.backends.llvm.vector import Vec, broadcast, lanewise, where
+from lazyein.backends.llvm.vector import Vec, broadcast, fma, lanewise, where
 
 
 def _abs(x: Vec) -> Vec:
@@ -89,6 +89,7 @@ PRIMITIVES: dict[str, Callable[..., Vec]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
+    "times_sum": lambda x, high, low: fma(x, high, x * low),
     "neg": operator.neg,
     "abs": _abs,
     "sign": _sign,

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import torch
 
+from lazyein.backends.llvm.divider import DIVIDER_CYCLES
 from lazyein.backends.llvm.target import Target
 from lazyein.backends.nest import CHEAP, INNER_LIMIT, Nest
 from lazyein.backends.template import Symbol
@@ -38,7 +39,6 @@ MAX_TILED_COST = 8
 LONG_CHAIN = 10
 # How far ahead a stage that divides runs: enough that the next stage never waits for its result. 0 keeps them apart.
 ROWS_AHEAD = 2
-ON_THE_DIVIDER = frozenset({"div", "reciprocal", "sqrt", "rsqrt", "distance"})
 ALIGNMENT = 64
 # The most rows that a sink takes at once: the float32 lanes of the widest register.
 ROW_GROUP = 16
@@ -46,7 +46,8 @@ ROW_GROUP = 16
 
 def lanes_for(nest: Nest, target: Target) -> int:
     """Several registers' worth, so that independent instructions hide each other's latency."""
-    dtypes = {node.dtype for node in postorder(nest.outputs)}
+    nodes = list(postorder(nest.outputs))
+    dtypes = {node.dtype for node in nodes if nest.row in node.free} or {node.dtype for node in nodes}
     per_register = target.vector_bytes // (8 if torch.float64 in dtypes or torch.float32 not in dtypes else 4)
     return per_register if nest.lane.size <= per_register else per_register * target.registers // 8
 
@@ -86,10 +87,8 @@ class Schedule:
         self.block = [node for node in nodes if node in self.staged and node in self._per_block]
         row_bytes = sum(self.bytes_of(node, rows=1) for node in self.block if nest.row in node.free)
         self.rows = max(TILE, min(MAX_ROWS, BLOCK_BYTES_PER_LANE * lanes // max(row_bytes, 1) // TILE * TILE))
-        capacity = self.rows
-        if grouped:
-            self.rows = self.rows - self.rows % math.lcm(TILE, ROW_GROUP) or self.rows
-            capacity = self.rows + -self.rows % ROW_GROUP
+        if grouped:  # Rows past a block's end would be wasted work, on stale bits that may be slow subnormal numbers.
+            self.rows = self.rows - self.rows % math.lcm(TILE, ROW_GROUP) or max(self.rows // ROW_GROUP, 1) * ROW_GROUP
         self.scratch_bytes = 0
         self.buffers: dict[Expr, Buffer] = {}
         for node in (
@@ -97,7 +96,7 @@ class Schedule:
             *self.block,
             *(n for n in nodes if isinstance(n, Symbol) and n in self._per_block),
         ):
-            offset = self.reserve(self.bytes_of(node, capacity))
+            offset = self.reserve(self.bytes_of(node, self.rows))
             self.buffers[node] = Buffer(offset, self.loops_of(node), self.lanes_of(node))
         self.ahead: dict[Expr, Expr] = {}
         for first, second in pairwise(self.block):
@@ -148,8 +147,8 @@ class Schedule:
         return [] if any(isinstance(node, Reduce) and not is_unrolled(node) for node in own) else own
 
     def _can_overlap(self, first: Expr, second: Expr) -> bool:
-        divides = self.nest.row in first.free and any(node.label in ON_THE_DIVIDER for node in self._row_by_row(first))
-        return divides and _is_long([node for node in self._row_by_row(second) if node.label not in ON_THE_DIVIDER])
+        divides = self.nest.row in first.free and any(node.label in DIVIDER_CYCLES for node in self._row_by_row(first))
+        return divides and _is_long([node for node in self._row_by_row(second) if node.label not in DIVIDER_CYCLES])
 
     def bytes_of(self, node: Expr, rows: int) -> int:
         count = math.prod(rows if var is self.nest.row else var.size for var in self.loops_of(node))

@@ -33,6 +33,11 @@ class Target:
         return 32 if self.has("avx512f") or self.architecture == "aarch64" else 16
 
     @property
+    def divides_slowly(self) -> bool:
+        """Whether the divider is much narrower than a register, as on Intel's AVX-512 cores."""
+        return self.has("avx512dq") and not self.cpu.startswith("znver")
+
+    @property
     def runs_here(self) -> bool:
         """Whether this machine can execute the target's code."""
         return self.architecture == host().architecture and self._enabled <= host()._enabled

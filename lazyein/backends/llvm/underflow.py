@@ -34,7 +34,7 @@ def amplified(roots: Sequence[Expr], row: Var) -> dict[Expr, Expr]:
         match node:
             case Apply("exp", [x]) if row in node.free:
                 found[node] = apply("exp", x, gain(node.dtype))
-            case Apply("mul" | "div" | "neg", [a, *rest]) if a in found:
+            case Apply("mul" | "div" | "times_sum" | "neg", [a, *rest]) if a in found:
                 found[node] = node.with_args([found[a], *rest])
             case Apply("mul", [a, b]) if b in found:
                 found[node] = a * found[b]

@@ -313,10 +313,15 @@ def per_register(emit: Callable[..., Vec], *operands: Vec) -> Vec:
         emit(*(operand.take([(start + k) % operand.lanes for k in range(width)]) for operand in operands))
         for start in range(0, lanes, width)
     ]
+    return joined(pieces).take(range(lanes))
+
+
+def joined(pieces: Sequence[Vec]) -> Vec:
+    """Vectors of one length, end to end. Their number is a power of two."""
     while len(pieces) > 1:
         pairs = zip(pieces[::2], pieces[1::2], strict=True)
         pieces = [low.take_with(high, range(2 * low.lanes)) for low, high in pairs]
-    return pieces[0].take(range(lanes))
+    return pieces[0]
 
 
 class _Splat(ir.Constant):

@@ -64,7 +64,7 @@ def check(name, actual, *args):
 
 
 def test_every_primitive_is_tested():
-    assert set(PRIMITIVES) == {*UNARY, *BINARY, *vector_math.__all__, "where"}
+    assert set(PRIMITIVES) == {*UNARY, *BINARY, *vector_math.__all__, "where", "times_sum"}
 
 
 @on_each_target
