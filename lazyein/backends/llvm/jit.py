@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from lazyein.backends.llvm.target import Target
+from lazyein.backends.llvm.target import Target, host
 
 # LLVM's level-1 function simplification is SROA, CSE, instcombine, CFG simplification and the loop passes (LICM among
 # them). It has no inliner and no vectoriser, which explicitly vectorised kernels have no use for.
@@ -88,8 +88,12 @@ def _free(passes: llvm.FunctionPassManager) -> None:
 
 @functools.cache
 def _machine(target: Target) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if target.architecture == host().architecture:  # the others' code would be paged in for nothing
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     # The small code model addresses constants relative to the instruction pointer, which costs no register.
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, target.features, opt=CODEGEN_LEVEL, reloc="pic", codemodel="small"
