@@ -32,9 +32,11 @@ from lazyein.runtime.plan import Plan, Step
 if HAS_LLVM := find_spec("llvmlite") is not None:
     import_module("llvmlite.binding")
 
-# A compile is charged as if spread over this many runs. A fixed figure keeps plans repeatable: a Gaussian product is
-# then fused from about 150 × 150, and hoisted work, where a kernel gains less, only when it is large.
-CORE_RUNS, HOISTED_RUNS = 1000, 10
+# A compile is charged as if spread over this many runs. A fixed figure keeps plans repeatable. Hoisted work, where a
+# kernel gains less, is then fused only when it is large.
+CORE_RUNS, HOISTED_RUNS = 2000, 10
+# A step of fewer operations than this is taken for an experiment that runs once, however many torch calls it makes.
+TOY_OPERATIONS = 20_000
 # In a jitted function the trace has cost more than a compile will, so what counts is the time of a run.
 REPEATED_RUNS = 100_000
 # What is kept for a backward pass takes at most the free budget divided by this, since that pass needs room too.
@@ -151,10 +153,16 @@ def _choose(
     if alike := {name: each for name, each in fitting.items() if (each.strategy == "fused") is fused}:
         verdicts |= {name: f"{name} would round ties differently" for name in fitting if name not in alike}
         fitting = alike
-    runs = HOISTED_RUNS if not is_core else REPEATED_RUNS if context.is_repeated else CORE_RUNS
+    runs = _expected_runs(nest, context) if is_core else HOISTED_RUNS
     costs = {name: candidate.seconds + candidate.compile_seconds / runs for name, candidate in fitting.items()}
     best = min(costs, key=costs.__getitem__)
     if is_forced:
         return fitting[best], f'the backend is set to "{best}"'
     estimates = ", ".join(f"{name} {cost * 1e3:.3g} ms" for name, cost in costs.items())
     return fitting[best], "; ".join([f"it is estimated fastest ({estimates})", *verdicts.values()])
+
+
+def _expected_runs(nest: Nest, context: Context) -> int:
+    if context.is_repeated:
+        return REPEATED_RUNS
+    return CORE_RUNS if nest.operations >= TOY_OPERATIONS else 1
