@@ -52,11 +52,12 @@ class Looped(torch.autograd.Function):
     @staticmethod
     @entry_point
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
-        wanted, operands = ctx.needs_input_grad[1:], [*ctx.saved_tensors, *cotangents]
+        saved = ctx.saved_tensors  # Under torch's `checkpoint` they can be read only once.
+        wanted, operands = ctx.needs_input_grad[1:], [*saved, *cotangents]
         # The batched gradients of torch.autograd.functional's `vectorize` can pass only through plain torch.
         is_batched = any(g is not None and _functorch.is_legacy_batchedtensor(g) for g in cotangents)
         options = ctx.options._replace(backend="dense") if is_batched else ctx.options
-        gradients = None if is_batched else _by_recomputing(ctx, wanted, cotangents)
+        gradients = None if is_batched else _by_recomputing(ctx, saved, wanted, cotangents)
         if gradients is None:
             program, slots, owners = backward_program(ctx.program, wanted, tuple(g is not None for g in cotangents))
             terms = ctx.run(program, [operands[slot] for slot in slots], options=options)
@@ -85,14 +86,16 @@ class Looped(torch.autograd.Function):
         return tuple(running.run(program, moved, options=running.options)), 0
 
 
-def _by_recomputing(ctx: Any, wanted: Sequence[bool], cotangents: Sequence[Any]) -> dict[int, Tensor] | None:
+def _by_recomputing(
+    ctx: Any, tensors: Sequence[Tensor], wanted: Sequence[bool], cotangents: Sequence[Any]
+) -> dict[int, Tensor] | None:
     """The gradients of a tiled step that calls unfused functions, if only the first order is asked for."""
     if ctx.nest is None or torch.is_grad_enabled() or is_transformed():
         return None
     given = [
         pair for pair in zip(reading_peaks(ctx.program, len(wanted)), cotangents, strict=True) if pair[1] is not None
     ]
-    nest, tensors = replace(ctx.nest, outputs=tuple(output for output, _ in given)), ctx.saved_tensors
+    nest = replace(ctx.nest, outputs=tuple(output for output, _ in given))
     slots = [slot for slot, is_wanted in enumerate(wanted) if is_wanted]
     has_calls = any(isinstance(node, Call) for node in postorder(nest.outputs))
     if not (has_calls and can_recompute(nest, [tensors[slot] for slot in slots])):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.func import jacfwd, jvp, linearize
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import lazyein as le
 from lazyein.runtime import execution, planner
@@ -122,3 +123,38 @@ def test_tied_maxima_share_the_whole_gradient_whichever_steps_are_cheaper_fused(
     planner.make_plan.cache_clear()
     (expected,) = torch.autograd.grad((x[:, None] - y).logsumexp(-1).amax(1).sum(), y)
     assert_close(gradient.view(30, 5, 3).sum(0), expected.view(30, 5, 3).sum(0))
+
+
+CHECKPOINTED = {
+    "sum": lambda K, x: K.sum(1).evaluate(),
+    "logsumexp": lambda K, x: K.logsumexp(1).evaluate(),
+    "amax": lambda K, x: (K * le.ein(lambda i, j: x[i, 0] * x[j, 1])).amax(1).evaluate(),
+    "cached": lambda K, x: (cached := K.cache()) @ (cached @ x),
+    "solve": lambda K, x: le.linalg.solve(K, x),
+    "logdet": lambda K, x: le.linalg.logdet(K),
+    "estimated logdet": lambda K, x: le.linalg.logdet(K, method="estimate"),
+    "inv_quad_logdet": lambda K, x: sum(le.linalg.inv_quad_logdet(K, x)),
+    "eigsh": lambda K, x: le.linalg.eigsh(K, 2)[0],
+    "root": lambda K, x: le.linalg.sqrt_matmul(K, x),
+}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTED)
+def test_activation_checkpointing_changes_no_gradient(name, backend):
+    x = points(30).detach().requires_grad_()
+
+    def loss(x):
+        with le.options(backend=backend):
+            return CHECKPOINTED[name](gaussian(x, x) + le.eye(30, dtype=x.dtype), x).square().sum()
+
+    assert_close(torch.autograd.grad(checkpoint(loss, x, use_reentrant=False), x), torch.autograd.grad(loss(x), x))
+
+
+def test_activation_checkpointing_of_an_unfused_function():
+    x = points(30).detach().requires_grad_()
+
+    def loss(x):
+        return le.ein(lambda i, j: (x[i] * x[j]).sort().values[0]).sum().evaluate(backend="tiled")
+
+    expected = torch.autograd.grad((x[:, None] * x).sort().values[..., 0].sum(), x)
+    assert_close(torch.autograd.grad(checkpoint(loss, x, use_reentrant=False), x), expected)

@@ -39,7 +39,7 @@ def test_bar_shows_unasked_only_for_long_work_on_a_terminal(progress, interactiv
     monkeypatch.setattr(_progress, "_is_interactive", lambda: interactive)
     monkeypatch.setattr(_progress, "DELAY_SECONDS", delay)
     x = randn(3000, 2)
-    gaussian(x, x).sum(1).evaluate(progress=progress)
+    gaussian(x, x).sum(1).evaluate(progress=progress, backend="tiled")
     assert bool(capsys.readouterr().err) == shown
 
 
