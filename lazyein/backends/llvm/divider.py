@@ -13,7 +13,7 @@ from lazyein.backends.llvm import newton
 from lazyein.backends.llvm.target import Target
 from lazyein.backends.llvm.vector import Vec
 from lazyein.backends.nest import INNER_LIMIT, Nest
-from lazyein.backends.template import LITERALS
+from lazyein.backends.template import Template
 from lazyein.formula.expr import Apply, Const, Expr, Var, apply, where
 from lazyein.formula.ops import OPS
 from lazyein.formula.reductions import finds_ties
@@ -33,21 +33,21 @@ NEWTON_FORMS = {
 RANGE = 2.0**64
 
 
-def with_reciprocals(nest: Nest, target: Target) -> Nest:
-    """The nest, multiplying where every row divides by the same number. A fast divider keeps one division a pair."""
+def with_reciprocals(template: Template, target: Target) -> Template:
+    """The kernel, multiplying where every row divides by the same number. A fast divider keeps one division a pair."""
+    nest = template.nest
     if finds_ties(nest.outputs):  # Another kernel, with lanes and rows exchanged, must find the same.
-        return nest
+        return template
 
     def visit(node: Expr) -> Expr:
         match node:
             case Apply("div", [a, b]) if _is_pairwise(node, nest) and nest.row not in b.free:
-                is_literal = isinstance(b, Const) and b.value in LITERALS
-                if not is_literal and (target.divides_slowly or _times_a_pair(node, nest) > 1):
+                if not isinstance(b, Const) and (target.divides_slowly or _times_a_pair(node, nest) > 1):
                     return _quotient(a, b)
         return node
 
     formulas, count = rewrite(nest.formulas, visit), len(nest.outputs)
-    return replace(nest, outputs=formulas[:count], mirrors=formulas[count:])
+    return template._replace(nest=replace(nest, outputs=formulas[:count], mirrors=formulas[count:]))
 
 
 def _quotient(a: Expr, b: Expr) -> Expr:

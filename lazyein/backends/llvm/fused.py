@@ -82,9 +82,9 @@ class Fused:
         self, nest: Nest, device: torch.device, budget: int, threads: int, target: Target | None = None
     ) -> None:
         _check_fusable(nest, device)
-        self._target, self._threads = target or host(), threads
-        self._nest = nest = with_reciprocals(nest, self._target)
+        self._nest, self._target, self._threads = nest, target or host(), threads
         template, arguments = generalise(nest)
+        template = with_reciprocals(template, self._target)
         lanes = lanes_for(nest, self._target)
         while lanes > MIN_LANES and _kernel(template, lanes).schedule.scratch_bytes > budget // 2:
             lanes //= 2

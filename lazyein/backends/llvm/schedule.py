@@ -46,8 +46,7 @@ ROW_GROUP = 16
 
 def lanes_for(nest: Nest, target: Target) -> int:
     """Several registers' worth, so that independent instructions hide each other's latency."""
-    nodes = list(postorder(nest.outputs))
-    dtypes = {node.dtype for node in nodes if nest.row in node.free} or {node.dtype for node in nodes}
+    dtypes = {node.dtype for node in postorder(nest.outputs)}
     per_register = target.vector_bytes // (8 if torch.float64 in dtypes or torch.float32 not in dtypes else 4)
     return per_register if nest.lane.size <= per_register else per_register * target.registers // 8
 

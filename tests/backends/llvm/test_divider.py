@@ -115,3 +115,14 @@ def test_points_exactly_one_radius_apart_are_not_inside_it(compile_for):
     assert 41 * (1 / radius[0]) < 1
     inside = le.ein(lambda i, j: (((x[i] - x[j]) / radius) ** 2).sum() < 1).sum(1).evaluate()
     assert torch.equal(inside, ((((x[:, None] - x) / radius) ** 2).sum(-1) < 1).sum(1))
+
+
+@pytest.mark.parametrize("blank", [0.0, -torch.inf])
+def test_a_mask_under_a_division_still_skips(blank, compile_for, monkeypatch):
+    monkeypatch.setattr(Target, "divides_slowly", True)
+    x, band = torch.randn(900), (torch.arange(900)[:, None] - torch.arange(900)).abs() < 5
+    scores = le.ein(lambda i, j: torch.where((i - j).abs() < 5, (x[i] - x[j]).cos(), blank) / 0.3)
+    dense = torch.where(band, (x.double()[:, None] - x).cos(), blank) / 0.3
+    reduce = torch.logsumexp if blank else torch.sum
+    assert "the mask skips" in str(reduce(scores, 1).explain())
+    torch.testing.assert_close(reduce(scores, 1).evaluate(), reduce(dense, 1).float())
