@@ -1,8 +1,10 @@
 """The code in the README, the docs and the notebooks runs, their links resolve, and the demo runs."""
 
 import re
+import sys
 import textwrap
 from pathlib import Path
+from types import ModuleType
 
 import nbclient
 import nbformat
@@ -66,7 +68,8 @@ def shows_a_plot(notebook):
 @pytest.mark.parametrize("path", [path for path in PAGES if code_of(path)], ids=lambda path: path.name)
 def test_examples_run(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "example"}
+    monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))  # torch.compile imports it
+    names = vars(module)
     for code in code_of(path):
         exec(compile(code, path.name, "exec"), names)
     assert names["le"].__name__ == "lazyein"

@@ -1,5 +1,6 @@
 """What a call costs apart from its arithmetic."""
 
+import compileall
 import subprocess
 import sys
 from collections.abc import Callable
@@ -41,7 +42,8 @@ def _jitted_call(_: Settings) -> Workload:
 
 
 def _import_time(_: Callable[[], Workload], contender: str) -> Reading:
-    """The least of several, each in a new process that has imported torch."""
+    """The least of several, each in a new process that has imported torch. Bytecode is cached, as after an install."""
+    compileall.compile_dir(le.__path__[0], quiet=1)
     code = "import time, torch; start = time.perf_counter(); import lazyein; print(time.perf_counter() - start)"
     return Reading(min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)), 0.0)
 

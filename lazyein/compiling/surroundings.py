@@ -130,7 +130,9 @@ class Surroundings:
             case ModuleType():
                 yield from ((getitem, vars(item), name) for name in self._named(item))
             case type():
-                yield from ((getattr, item, n) for n, v in self._named(item).items() if not hasattr(v, "__get__"))
+                for name in (name for name, v in self._named(item).items() if not hasattr(v, "__get__")):
+                    yield getattr, item, name  # which can be restored
+                    yield getitem, vars(item), name  # which torch.compile guards, in torch 2.11 too
             case _:
                 for kind in _own_classes(type(item)):
                     slots = (name for name, v in self._named(kind).items() if isinstance(v, MemberDescriptorType))
