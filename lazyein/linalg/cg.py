@@ -12,6 +12,8 @@ from lazyein.linalg.vectors import Operator, dot, nonzero, norm
 
 # x, r, p, A p, the preconditioned residual, and up to three temporaries.
 VECTORS = 8
+# A product with fewer columns costs little more than with one.
+MIN_COLUMNS_TO_DROP = 8
 
 
 class Iterate(NamedTuple):
@@ -36,14 +38,14 @@ def conjugate_gradients(
     turns: list[Tensor] = []
     with closing_in("conjugate gradients") as report:
         while active.any() and len(steps) < max_iter:
-            image = multiply(p)
+            image = _on_active(multiply, p, active)
             curvature = dot(p, image)
             if not ((curvature > 0) & (curvature < torch.inf) & (energy > 0) | ~active).all():
                 return Iterate(x.mul_(scale), False, False, steps, turns)
             step = torch.where(active, energy / curvature, 0)
             x.addcmul_(p, step)
             r.addcmul_(image, step, value=-1)
-            z = precondition(r)
+            z = _on_active(precondition, r, active)
             previous, energy = energy, dot(r, z)
             excess = (energy if z is r else dot(r, r)) / tol**2
             active = active & (excess > 1)
@@ -53,3 +55,10 @@ def conjugate_gradients(
             steps.append(step)
             turns.append(turn)
     return Iterate(x.mul_(scale), not active.any(), True, steps, turns)
+
+
+def _on_active(operator: Operator, columns: Tensor, active: Tensor) -> Tensor:
+    """The last column to converge goes on alone. Dropping the others one by one would need a kernel for each width."""
+    if columns.shape[-1] < MIN_COLUMNS_TO_DROP or len(places := active.flatten(0, -2).any(0).nonzero()[:, 0]) != 1:
+        return operator(columns)
+    return torch.zeros_like(columns).index_copy_(-1, places, operator(columns.index_select(-1, places)))

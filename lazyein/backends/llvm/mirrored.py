@@ -30,7 +30,7 @@ TYPICAL_THREADS = 4
 TILE_STEP = math.lcm(64, MAX_ROWS)
 # The side is cut into about this many chunks, and half as many threads can work at once. The count does not follow
 # the threads, so that results do not. Beyond the longest side, a tile's setup is too slight to matter.
-CHUNKS, MAX_TILE_SIDE = 40, 4 * TILE_STEP
+CHUNKS, MAX_TILE_SIDE = 28, 4 * TILE_STEP
 # For each byte of scratch memory that a vector of lanes fills as it enters a tile and empties as it leaves.
 INSTRUCTIONS_PER_SETUP_BYTE = 1 / 8
 # A guess at a launch that allocates nothing, on threads that are still awake.
