@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -14,7 +14,7 @@ from lazyein.formula.expr import TRUE, Apply, Call, Const, Expr, Program, Reduce
 from lazyein.formula.masks import support
 from lazyein.formula.ops import OPS
 from lazyein.formula.reductions import start_of
-from lazyein.formula.walk import operations, postorder
+from lazyein.formula.walk import operations, postorder, rewrite
 
 # The longest inner loop that a kernel specialises on. 64 lanes of this many float32 features fill a quarter of an L2.
 INNER_LIMIT = 1024
@@ -43,6 +43,11 @@ class Nest:
     @property
     def formulas(self) -> tuple[Expr, ...]:
         return *self.outputs, *self.mirrors
+
+    def rewritten(self, visit: Callable[[Expr], Expr]) -> Nest:
+        """The nest with `visit` applied to each node of its outputs and mirrors, from the leaves up."""
+        formulas, count = rewrite(self.formulas, visit), len(self.outputs)
+        return replace(self, outputs=formulas[:count], mirrors=formulas[count:])
 
     @cached_property
     def is_square_sum(self) -> bool:

@@ -38,14 +38,15 @@ def conjugate_gradients(
     turns: list[Tensor] = []
     with closing_in("conjugate gradients") as report:
         while active.any() and len(steps) < max_iter:
-            image = _on_active(multiply, p, active)
+            last = _last_column(active)
+            image = _applied(multiply, p, last)
             curvature = dot(p, image)
             if not ((curvature > 0) & (curvature < torch.inf) & (energy > 0) | ~active).all():
                 return Iterate(x.mul_(scale), False, False, steps, turns)
             step = torch.where(active, energy / curvature, 0)
             x.addcmul_(p, step)
             r.addcmul_(image, step, value=-1)
-            z = _on_active(precondition, r, active)
+            z = _applied(precondition, r, last)
             previous, energy = energy, dot(r, z)
             excess = (energy if z is r else dot(r, r)) / tol**2
             active = active & (excess > 1)
@@ -57,8 +58,15 @@ def conjugate_gradients(
     return Iterate(x.mul_(scale), not active.any(), True, steps, turns)
 
 
-def _on_active(operator: Operator, columns: Tensor, active: Tensor) -> Tensor:
-    """The last column to converge goes on alone. Dropping the others one by one would need a kernel for each width."""
-    if columns.shape[-1] < MIN_COLUMNS_TO_DROP or len(places := active.flatten(0, -2).any(0).nonzero()[:, 0]) != 1:
+def _last_column(active: Tensor) -> Tensor | None:
+    """The place of a column that goes on alone. Dropping the others one by one would need a kernel for each width."""
+    if active.shape[-1] < MIN_COLUMNS_TO_DROP:
+        return None
+    places = active.flatten(0, -2).any(0).nonzero()[:, 0]
+    return places if len(places) == 1 else None
+
+
+def _applied(operator: Operator, columns: Tensor, only: Tensor | None) -> Tensor:
+    if only is None:
         return operator(columns)
-    return torch.zeros_like(columns).index_copy_(-1, places, operator(columns.index_select(-1, places)))
+    return torch.zeros_like(columns).index_copy_(-1, only, operator(columns.index_select(-1, only)))

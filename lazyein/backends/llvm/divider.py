@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -17,7 +16,7 @@ from lazyein.backends.template import Template
 from lazyein.formula.expr import Apply, Const, Expr, Var, apply, where
 from lazyein.formula.ops import OPS
 from lazyein.formula.reductions import finds_ties
-from lazyein.formula.walk import postorder, rewrite
+from lazyein.formula.walk import postorder
 
 # Measured on Ice Lake, for one register: the cycles that an op keeps the divider busy...
 DIVIDER_CYCLES = {"div": 11, "reciprocal": 11, "sqrt": 16, "distance": 16, "rsqrt": 27}
@@ -46,15 +45,14 @@ def with_reciprocals(template: Template, target: Target) -> Template:
                     return _quotient(a, b)
         return node
 
-    formulas, count = rewrite(nest.formulas, visit), len(nest.outputs)
-    return template._replace(nest=replace(nest, outputs=formulas[:count], mirrors=formulas[count:]))
+    return template._replace(nest=nest.rewritten(visit))
 
 
 def _quotient(a: Expr, b: Expr) -> Expr:
     """a / b from 46 bits of 1 / b. A quotient above 1e-30 that is a float32 comes out exact.
 
-    Of the others, 2 in 10⁸ round to the wrong neighbour. Both parts of the reciprocal have its sign, which gives
-    zeros and infinities theirs.
+    Others may round to the wrong neighbour, as 1 of 50 million random ones did. Both parts of the reciprocal have
+    its sign, which gives zeros and infinities theirs.
     """
     one = Const(1, b.dtype)
     scale = where(abs(b) < 1 / RANGE, RANGE, where(abs(b) > RANGE, 1 / RANGE, one))

@@ -20,7 +20,7 @@ from lazyein.backends.llvm.timing import LAUNCH_SECONDS, SECONDS_PER_INSTRUCTION
 from lazyein.backends.nest import Nest, Refusal
 from lazyein.formula.expr import Expr, Read, Source, Var, volume
 from lazyein.formula.symmetry import Forms, exchanged, reusing
-from lazyein.formula.walk import operations, postorder, rewrite, sources
+from lazyein.formula.walk import operations, postorder, sources
 
 # The estimates are rough and the kernel is longer, so it must promise to be this many times as fast.
 MIN_GAIN = 1.1
@@ -75,8 +75,7 @@ class Mirrored(Fused):
             copy = Source(self._inputs + len(self._transposed), tuple(axis.size for axis in axes), node.dtype)
             return Read(self._transposed.setdefault((node.source.slot, node.args.index(nest.lane)), copy), axes)
 
-        formulas, count = rewrite(nest.formulas, visit), len(nest.outputs)
-        return replace(nest, outputs=formulas[:count], mirrors=formulas[count:])
+        return nest.rewritten(visit)
 
     def _divide_work(self, budget: int) -> None:
         nest, schedule = self._nest, self._kernel.schedule

@@ -27,7 +27,6 @@ def compile_for(monkeypatch):
         monkeypatch.setattr(fused, "host", lambda: target)
         make_plan.cache_clear()
 
-    torch.manual_seed(0)
     with le.options(backend="llvm"):
         yield choose
     make_plan.cache_clear()
