@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,6 +80,10 @@ def _over_radius(value: Expr, a: Expr, b: Expr) -> Expr:
     """value / (a² + b²), and as in torch 0 at the origin."""
     squared = a * a + b * b
     return where(squared.eq(0), 0, value / where(squared.eq(0), 1, squared))
+
+
+def _times_sum(x: Any, high: Any, low: Any) -> Any:
+    return x * high + x * low
 
 
 def _bell(x: Expr) -> Expr:
@@ -154,7 +159,7 @@ _op("contender", None, cost=0, spelling=torch.detach, expand=lambda x: x)
 # A square root whose derivative at 0 is 0.
 _op("distance", _by_squared_distance, cost=9, spelling=_torch_distance, expand=lambda x: apply("sqrt", x))
 # x · (high + low), without rounding the sum. CPU kernels divide with it, after all derivatives have been taken.
-_op("times_sum", None, None, None, cost=2, spelling=lambda x, high, low: x * high + x * low)
+_op("times_sum", None, None, None, cost=2, spelling=_times_sum, expand=_times_sum)
 # What a stable log-sum-exp subtracts, given the maximum.
 _op("shift", None, cost=3, spelling=_torch_finite_or_zero, expand=lambda x: where(abs(x) < math.inf, x, 0))
 

@@ -36,7 +36,7 @@ def integers(dtype):
 
 
 def test_every_real_op_can_be_fused():
-    assert {name for name in OPS if not has_spelling(name)} <= {"conj", "checked", "times_sum"}
+    assert {name for name in OPS if not has_spelling(name)} <= {"conj", "checked"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
