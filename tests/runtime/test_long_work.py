@@ -1,5 +1,6 @@
 """Progress bars, Ctrl-C, and formulas at the limits of size."""
 
+import gc
 import itertools
 import os
 import signal
@@ -46,6 +47,7 @@ def test_bar_shows_unasked_only_for_long_work_on_a_terminal(progress, interactiv
 @pytest.mark.timeout(60)
 def test_ctrl_c_stops_hours_of_work_and_the_library_goes_on(streaming_backend):
     x = randn(5_000_000, 2)
+    gc.collect()  # Python drops an interrupt that lands in a weakref callback, as earlier tests' formulas have.
     threading.Timer(1.0, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         gaussian(x, x).sum(1).evaluate()
