@@ -21,9 +21,9 @@ from torch.utils import _pytree as pytree
 
 from lazyein._options import current_options
 from lazyein.compiling.arguments import Arguments, kind_of, patterns_of
+from lazyein.compiling.captured_state import is_same
 from lazyein.compiling.deferred import DeferredCall, Step
 from lazyein.compiling.recording import Recording
-from lazyein.compiling.surroundings import is_same
 from lazyein.formula.expr import is_inexact
 from lazyein.shapes.sizes import SYMBOLIC, example, hashable
 

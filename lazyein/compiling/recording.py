@@ -11,8 +11,8 @@ from torch.utils import _pytree as pytree
 
 from lazyein._options import current_options
 from lazyein.compiling.arguments import kind_of
+from lazyein.compiling.captured_state import CapturedState, still_hold
 from lazyein.compiling.recorder import Recorder
-from lazyein.compiling.surroundings import Surroundings, still_hold
 from lazyein.errors import TraceError
 from lazyein.shapes.env import ShapeEnv
 
@@ -33,12 +33,12 @@ class Recording:
         env = ShapeEnv()
         recorder = Recorder(env)
         blanks = [recorder.argument(place, *pair) for place, pair in enumerate(zip(examples, names, strict=True))]
-        if (before := Surroundings(*roots)).sets_a_seed():
+        if (before := CapturedState(*roots)).sets_a_seed():
             raise TraceError("it sets a random seed, which a recording would leave out. Set it outside.")
         try:
             self.structure = recorder.record(lambda: function(blanks))
         finally:
-            if (after := Surroundings(*roots)).holds_blanks():
+            if (after := CapturedState(*roots)).holds_blanks():
                 before.restore()
                 raise TraceError("it stores a tensor that it computes, which a recording would leave out. Return it.")
         self.is_single = self.structure.is_leaf()

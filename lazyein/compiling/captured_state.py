@@ -62,7 +62,7 @@ def is_same(now: Any, value: Any) -> bool:
     return now is value or (isinstance(now, _PLAIN) and now == value)
 
 
-class Surroundings:
+class CapturedState:
     """Closures, globals, items and attributes, from the roots on. An attribute counts if reachable code names it."""
 
     def __init__(self, *roots: Any) -> None:
@@ -102,7 +102,7 @@ class Surroundings:
         for memo in self._memos():
             memo.cache_clear()
 
-    def without_logs(self, earlier: Surroundings) -> list[Binding]:
+    def without_logs(self, earlier: CapturedState) -> list[Binding]:
         """The bindings, less the length of each list that the function adds to, which every trace would change."""
         lengths = (b for b in earlier.bindings if b.read is _length and isinstance(b.holder, list))
         logs = {id(b.holder) for b in lengths if len(b.holder) > b.value}
