@@ -25,6 +25,7 @@ with _collector_paused():
     from lazyein.lazy.identity import eye
     from lazyein.lazy.non_lazy import lazify
     from lazyein.lazy.toeplitz import toeplitz
+    from lazyein.operations import dispatch as _dispatch  # noqa: F401  (registers the operations)
     from lazyein.runtime.plan import Plan
 
 __all__ = [

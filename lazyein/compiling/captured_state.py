@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses import FakeTensor
 
-from lazyein.lazy.node import Node
+from lazyein.dag.node import Node
 
 # The search stops after this many objects, which a model of some thousands of layers stays below.
 MAX_OBJECTS = 50_000

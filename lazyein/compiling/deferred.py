@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from lazyein._options import Options, use_options
+from lazyein.dag.blueprint import Blueprint, take_apart
+from lazyein.dag.node import Node, common_device, walk
 from lazyein.formula.resizing import resized, symbols_in
 from lazyein.lazy.base import evaluate, program_of
-from lazyein.lazy.blueprint import Blueprint, take_apart
-from lazyein.lazy.node import Node, common_device, walk
 from lazyein.runtime.execution import plan_for, run_plan
 from lazyein.shapes.sizes import hashable
 

@@ -16,8 +16,8 @@ from torch.utils import _pytree as pytree
 
 from lazyein._options import current_options
 from lazyein.compiling.deferred import DeferredCall, defer
+from lazyein.dag import deferral
 from lazyein.errors import TraceError
-from lazyein.lazy import deferral
 from lazyein.shapes.env import ShapeEnv
 from lazyein.shapes.sizes import SYMBOLIC, hashable
 from lazyein.tracing.trace import Observer

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.blueprint import take_apart
 from lazyein.errors import ConvergenceError
 from lazyein.gp.covariance import Covariance
 from lazyein.lazy import LazyTensor
-from lazyein.lazy.blueprint import take_apart
 from lazyein.linalg.inverse import InverseLazyTensor
 from lazyein.linalg.iterative import NOT_DEFINITE
 

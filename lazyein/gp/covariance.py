@@ -13,11 +13,11 @@ from torch import Tensor
 
 from lazyein import linalg
 from lazyein._options import current_options, format_bytes
+from lazyein.dag.blueprint import Blueprint
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.gp.errors import CovarianceError, require_finite
 from lazyein.interop.linear_operator import LazyLinearOperator, from_lazy
 from lazyein.lazy import DiagLazyTensor, LazyTensor, NonLazyTensor
-from lazyein.lazy.blueprint import Blueprint
 from lazyein.lazy.non_lazy import lazify
 from lazyein.linalg import costs
 from lazyein.linalg.determinant import gaussian_terms

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lazyein.dag.blueprint import Blueprint, take_apart
+from lazyein.dag.keys import own_batch
 from lazyein.frontend.ein import ein
 from lazyein.lazy import LazyTensor
-from lazyein.lazy.blueprint import Blueprint, take_apart
-from lazyein.lazy.keys import own_batch
 from lazyein.tracing.arrays import broadcast_shapes
 
 

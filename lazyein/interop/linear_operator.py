@@ -12,11 +12,11 @@ from linear_operator import operators
 from linear_operator.operators import LinearOperator
 from torch import Tensor
 
+from lazyein.dag.blueprint import Blueprint, take_apart
+from lazyein.dag.linking import link
 from lazyein.errors import ShapeError
 from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, LazyTensor, NonLazyTensor, ToeplitzLazyTensor
-from lazyein.lazy.blueprint import Blueprint, take_apart
 from lazyein.lazy.formula import DerivedLazyTensor
-from lazyein.lazy.linking import link
 
 
 def to_lazy(value: Any) -> LazyTensor | None:

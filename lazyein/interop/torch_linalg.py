@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.methods import SPECIAL
 from lazyein.lazy.non_lazy import lazify
+from lazyein.operations.dispatch import SPECIAL
 
 
 def _linalg() -> Any:

@@ -1,6 +1,5 @@
 """Lazy tensors: the base class, and the nodes that are public."""
 
-from lazyein.lazy import methods as _methods  # noqa: F401  (gives LazyTensor its operations)
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.formula import FormulaLazyTensor

@@ -18,13 +18,14 @@ from torch import Tensor
 
 from lazyein._html import card
 from lazyein._options import current_options, format_bytes, options
+from lazyein.dag.columns import entry_by_products
+from lazyein.dag.deferral import deferrable, refuse_to_record
+from lazyein.dag.keys import Key
+from lazyein.dag.linking import link
+from lazyein.dag.node import MAX_DEPTH, Node, common_device, walk
+from lazyein.dag.products import Route
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Array, is_inexact
-from lazyein.lazy.columns import entry_by_products
-from lazyein.lazy.deferral import deferrable, refuse_to_record
-from lazyein.lazy.linking import link
-from lazyein.lazy.node import MAX_DEPTH, Node, common_device, walk
-from lazyein.lazy.routes import Route
 from lazyein.runtime.destinations import fill
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.execution import plan_for, run
@@ -33,8 +34,6 @@ from lazyein.runtime.saving import save
 from lazyein.runtime.streaming import Stream
 from lazyein.shapes.sizes import shape_of
 from lazyein.tracing.entries import trace_entry
-
-Key = slice | Tensor
 
 # What the base class needs from the nodes that are built on it. methods.py fills it in.
 DEFAULTS: dict[str, Callable[..., Any]] = {}

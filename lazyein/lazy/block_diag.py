@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.keys import count_of, own_batch
+from lazyein.dag.products import Route, route_of
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.cat import concatenate, share_of
-from lazyein.lazy.composite import Change, Composite, as_matrices
-from lazyein.lazy.keys import count_of, own_batch, submatrix
+from lazyein.lazy.composite import Change, Composite, as_matrices, submatrix
 from lazyein.lazy.non_lazy import NonLazyTensor, value_of
-from lazyein.lazy.routes import Route, route_of
 from lazyein.runtime.autograd import is_transformed
 from lazyein.shapes.sizes import greatest
 from lazyein.tracing.arrays import broadcast_shapes

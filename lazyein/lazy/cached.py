@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
+from lazyein.dag.linking import link
+from lazyein.dag.products import Route
 from lazyein.formula.expr import Array, Program
 from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.linking import link
 from lazyein.lazy.non_lazy import NonLazyTensor
-from lazyein.lazy.routes import Route
 from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.execution import run

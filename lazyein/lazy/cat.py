@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.keys import count_of
+from lazyein.dag.products import Route, route_of
 from lazyein.errors import ShapeError
 from lazyein.formula.expr import HALF_TYPES, Array
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.composite import promoted
 from lazyein.lazy.formula import lower_call
-from lazyein.lazy.keys import count_of
 from lazyein.lazy.non_lazy import lazify, value_of
-from lazyein.lazy.routes import Route, route_of
 from lazyein.shapes.sizes import all_equal, greatest, least
 
 # Joins along one axis merge up to this many parts, so that appending in a loop builds a shallow tree.

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.node import walk
 from lazyein.formula.expr import HALF_TYPES, NUMBERS, Array, is_inexact
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.composite import Composite
 from lazyein.lazy.formula import ExpressionLazyTensor
-from lazyein.lazy.node import walk
 from lazyein.shapes.sizes import is_known
 
 # Terms with no product of their own share a kernel, this many at most: compile time grows faster than its length.

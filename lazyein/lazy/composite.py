@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from lazyein.dag.keys import count_of, is_whole, own_batch, whole
+from lazyein.dag.node import FREE_VISITS, MAX_DEPTH
 from lazyein.errors import ShapeError
 from lazyein.lazy.base import Key, LazyTensor
-from lazyein.lazy.keys import count_of, is_whole, own_batch, submatrix, whole
-from lazyein.lazy.node import FREE_VISITS, MAX_DEPTH
 from lazyein.lazy.non_lazy import lazify
 from lazyein.shapes.sizes import example, least
 
@@ -132,3 +132,7 @@ def promoted(parts: Sequence[LazyTensor]) -> tuple[LazyTensor, ...]:
     for part in parts:
         dtype = torch.promote_types(dtype, part.dtype)
     return tuple(part if part.dtype == dtype else part.to(dtype) for part in parts)
+
+
+def submatrix(node: LazyTensor, rows: Key, cols: Key) -> LazyTensor:
+    return node._getitem(*map(whole, node.batch_shape), rows, cols)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.keys import whole
+from lazyein.dag.products import Route
 from lazyein.errors import ShapeError
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.composite import Change, Composite
-from lazyein.lazy.keys import whole
 from lazyein.lazy.non_lazy import lazify, value_of
-from lazyein.lazy.routes import Route
 from lazyein.runtime.eager import entry_point
 
 

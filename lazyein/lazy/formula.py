@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from lazyein.dag.node import common_device
+from lazyein.dag.products import Route
 from lazyein.formula.expr import Array
 from lazyein.formula.opaque import freeze
 from lazyein.formula.printing import describe
 from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.node import common_device
-from lazyein.lazy.routes import Route
 from lazyein.tracing.lowering import lower, meaning_of
 from lazyein.tracing.operands import Operands
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.keys import count_of, is_whole
 from lazyein.errors import ShapeError
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.composite import Change
 from lazyein.lazy.diag import DiagLazyTensor
-from lazyein.lazy.keys import count_of, is_whole
 from lazyein.lazy.permutation import PermutationLazyTensor, is_permutation
 from lazyein.lazy.zero import ZeroLazyTensor
 from lazyein.runtime.eager import entry_point

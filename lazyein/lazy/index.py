@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.products import Route
 from lazyein.formula.expr import HALF_TYPES
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.formula import ExpressionLazyTensor, lower_call
 from lazyein.lazy.non_lazy import lazify, value_of
-from lazyein.lazy.routes import Route
 from lazyein.shapes.fakes import is_recorded
 from lazyein.shapes.sizes import example, greatest, is_symbolic, least
 from lazyein.tracing.keys import check_range, plain_key

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.keys import own_batch
+from lazyein.dag.products import Route, route_of
 from lazyein.formula.expr import HALF_TYPES
 from lazyein.lazy.base import Key, LazyTensor
-from lazyein.lazy.composite import Change, Composite, as_matrices
-from lazyein.lazy.keys import own_batch, submatrix
+from lazyein.lazy.composite import Change, Composite, as_matrices, submatrix
 from lazyein.lazy.non_lazy import NonLazyTensor, value_of
-from lazyein.lazy.routes import Route, route_of
 from lazyein.shapes.sizes import example, greatest
 from lazyein.tracing.arrays import broadcast_shapes
 

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.keys import count_of, whole
+from lazyein.dag.products import Route, route_of
 from lazyein.errors import ShapeError
 from lazyein.formula.chains import MAX_FACTORS
 from lazyein.formula.expr import Array
 from lazyein.lazy.base import Key, LazyTensor
-from lazyein.lazy.composite import Change, Composite
+from lazyein.lazy.composite import Change, Composite, submatrix
 from lazyein.lazy.formula import lower_call
-from lazyein.lazy.keys import count_of, submatrix, whole
 from lazyein.lazy.non_lazy import lazify
-from lazyein.lazy.routes import Route, route_of
 from lazyein.shapes.sizes import example, greatest
 from lazyein.tracing.rules.products import product_shape
 

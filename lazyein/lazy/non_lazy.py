@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from lazyein.backends.tiled.program import LONGEST_DOT, SKINNY_ENTRIES
+from lazyein.dag.products import Route
 from lazyein.formula.expr import Array
 from lazyein.lazy.base import Key, LazyTensor
-from lazyein.lazy.routes import Route
 from lazyein.lazy.sparse import SparseLazyTensor
 from lazyein.runtime.eager import entry_point
 from lazyein.shapes.sizes import example

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.products import Route
 from lazyein.errors import ShapeError
 from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.routes import Route
 from lazyein.tracing.arrays import broadcast_shapes
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from lazyein.dag.keys import count_of, own_batch, whole
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.formula import ExpressionLazyTensor, derive, lower_call
-from lazyein.lazy.keys import count_of, own_batch, whole
 from lazyein.tracing.arrays import broadcast_shapes
 
 

@@ -6,10 +6,10 @@ import operator
 
 from torch import Tensor
 
+from lazyein.dag.products import route_of
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.formula import ExpressionLazyTensor, lower_call
 from lazyein.lazy.non_lazy import value_of
-from lazyein.lazy.routes import route_of
 from lazyein.shapes.sizes import greatest
 
 

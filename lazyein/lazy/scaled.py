@@ -13,10 +13,9 @@ from lazyein.errors import ShapeError
 from lazyein.formula.expr import NUMBERS, working_type
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.combination import LinearCombination
-from lazyein.lazy.composite import Change
+from lazyein.lazy.composite import Change, submatrix
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.formula import lower_call
-from lazyein.lazy.keys import submatrix
 from lazyein.lazy.non_lazy import lazify, value_of
 from lazyein.shapes.sizes import greatest
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.keys import count_of, is_whole
+from lazyein.dag.products import Route, carries_derivatives
 from lazyein.formula.expr import Array, working_type
 from lazyein.lazy.base import Key, LazyTensor
-from lazyein.lazy.keys import count_of, is_whole
-from lazyein.lazy.routes import Route, carries_derivatives
 from lazyein.tracing.arrays import broadcast_shapes
 
 # What torch's sparse products take on every device.

@@ -9,14 +9,13 @@ from operator import add
 
 from torch import Tensor
 
+from lazyein.dag.node import walk
+from lazyein.dag.products import Route, route_of
 from lazyein.errors import ShapeError
 from lazyein.formula.expr import Array, Const, is_inexact, working_type
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.combination import LinearCombination
-from lazyein.lazy.composite import Change, as_matrices
-from lazyein.lazy.keys import submatrix
-from lazyein.lazy.node import walk
-from lazyein.lazy.routes import Route, route_of
+from lazyein.lazy.composite import Change, as_matrices, submatrix
 from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.shapes.sizes import all_equal, greatest
 from lazyein.tracing.arrays import axes_of, broadcast_shapes, stretched

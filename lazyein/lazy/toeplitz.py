@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.keys import count_of, whole
+from lazyein.dag.products import Route, carries_derivatives
 from lazyein.errors import ShapeError
 from lazyein.formula.expr import is_inexact
 from lazyein.lazy.base import Key, LazyTensor
-from lazyein.lazy.composite import Change, Composite, promoted
+from lazyein.lazy.composite import Change, Composite, promoted, submatrix
 from lazyein.lazy.convolution import by_fft, by_shifts, fast_length
-from lazyein.lazy.keys import count_of, submatrix, whole
 from lazyein.lazy.non_lazy import lazify, value_of
-from lazyein.lazy.routes import Route, carries_derivatives
 from lazyein.runtime.eager import entry_point
 from lazyein.shapes.sizes import example, greatest, is_symbolic, least
 from lazyein.tracing.arrays import broadcast_shapes

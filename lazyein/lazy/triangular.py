@@ -5,14 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from lazyein.dag.products import Route
 from lazyein.errors import ShapeError
 from lazyein.formula.expr import HALF_TYPES
 from lazyein.lazy.base import Key, LazyTensor
-from lazyein.lazy.composite import Change, Composite
+from lazyein.lazy.composite import Change, Composite, submatrix
 from lazyein.lazy.formula import ExpressionLazyTensor, lower_call
-from lazyein.lazy.keys import submatrix
 from lazyein.lazy.non_lazy import lazify, value_of
-from lazyein.lazy.routes import Route
 from lazyein.lazy.toeplitz import ToeplitzLazyTensor
 from lazyein.shapes.sizes import is_symbolic
 

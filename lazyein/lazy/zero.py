@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.keys import count_of
+from lazyein.dag.products import Route
 from lazyein.formula.expr import Array, Const
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.formula import ExpressionLazyTensor
-from lazyein.lazy.keys import count_of
-from lazyein.lazy.routes import Route
 from lazyein.tracing.arrays import axes_of
 from lazyein.tracing.rules.products import product_shape
 

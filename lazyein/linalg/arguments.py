@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lazyein.dag.node import common_device
 from lazyein.errors import ShapeError
 from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.node import common_device
 from lazyein.lazy.non_lazy import lazify
 from lazyein.tracing.keys import as_integer
 from lazyein.tracing.operands import from_numpy

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.node import walk
 from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.node import walk
 from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.eager import entry_point
 

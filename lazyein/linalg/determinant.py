@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
+from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.deferral import deferrable
 from lazyein.lazy.non_lazy import NonLazyTensor
 from lazyein.linalg import results
 from lazyein.linalg.arguments import as_columns, as_matrix, check_limits, is_declared_positive

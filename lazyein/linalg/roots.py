@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options, options
+from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.deferral import deferrable
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.non_lazy import lazify
 from lazyein.linalg import costs, results

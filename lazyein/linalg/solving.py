@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from lazyein._options import Options, current_options, options
+from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.deferral import deferrable
 from lazyein.linalg import results
 from lazyein.linalg.arguments import as_columns, as_matrix, check_limits, is_declared_positive
 from lazyein.linalg.derivatives import (

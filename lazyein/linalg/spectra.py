@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from lazyein._options import Options, current_options, options
+from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.deferral import deferrable
 from lazyein.linalg import costs, lanczos, results
 from lazyein.linalg.arguments import as_count, as_matrix
 from lazyein.linalg.cg import conjugate_gradients

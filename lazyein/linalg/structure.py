@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from lazyein.dag.node import MAX_DEPTH, walk
+from lazyein.dag.products import carries_derivatives
 from lazyein.lazy import non_lazy
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.matmul import MatmulLazyTensor
-from lazyein.lazy.node import MAX_DEPTH, walk
 from lazyein.lazy.non_lazy import NonLazyTensor
-from lazyein.lazy.routes import carries_derivatives
 from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.zero import ZeroLazyTensor

@@ -7,6 +7,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from lazyein.dag.linking import link
+from lazyein.dag.node import walk
 from lazyein.errors import ConvergenceError
 from lazyein.formula.expr import Array, Var
 from lazyein.formula.symmetry import Forms
@@ -15,9 +17,7 @@ from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.kronecker import KroneckerLazyTensor
-from lazyein.lazy.linking import link
 from lazyein.lazy.matmul import MatmulLazyTensor
-from lazyein.lazy.node import walk
 from lazyein.lazy.non_lazy import NonLazyTensor
 from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.lazy.sparse import SparseLazyTensor

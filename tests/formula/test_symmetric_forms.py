@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import lazyein as le
+from lazyein.dag.linking import link
 from lazyein.formula.checks import make_safe
 from lazyein.formula.derivatives import pullback
 from lazyein.formula.expr import Array, Read, Source, Var, apply
@@ -13,7 +14,6 @@ from lazyein.formula.ops import OPS
 from lazyein.formula.sides import join_sides
 from lazyein.formula.symmetry import Forms, exchanged, reusing
 from lazyein.formula.walk import postorder
-from lazyein.lazy.linking import link
 
 POINTS = torch.tensor([[0, -0.0, 1, 1, -1, 0.5, torch.inf, torch.nan], [1, 2, 2, -1, -1, 0, 0, 3]]).double()
 SIZE = POINTS.shape[1]

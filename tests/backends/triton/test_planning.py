@@ -9,7 +9,7 @@ import torch
 
 import lazyein as le
 from lazyein.backends.triton import autotune, compilation
-from lazyein.lazy.linking import link
+from lazyein.dag.linking import link
 from lazyein.runtime import planner
 from tests.support.backends import DEVICE, HAS_GPU
 from tests.support.checks import assert_matches, strategies

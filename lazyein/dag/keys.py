@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from lazyein.lazy.base import Key, LazyTensor
+from torch import Tensor
+
 from lazyein.shapes.sizes import is_known
 from lazyein.tracing.keys import length_of
+
+Key = slice | Tensor
 
 
 def own_batch(shape: Sequence[int], batch: Sequence[Any], broadcast: Any = 0) -> list[Any]:
@@ -26,7 +29,3 @@ def is_whole(key: Key, size: int) -> bool:
 
 def count_of(key: Key) -> int:
     return length_of(key) if isinstance(key, slice) else key.shape[0]
-
-
-def submatrix(node: LazyTensor, rows: Key, cols: Key) -> LazyTensor:
-    return node._getitem(*map(whole, node.batch_shape), rows, cols)

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from lazyein.dag.blueprint import Blueprint, take_apart
 from lazyein.formula.expr import Call, Pick, Source
 from lazyein.formula.opaque import Opaque
 from lazyein.formula.walk import seal
-from lazyein.lazy.blueprint import Blueprint, take_apart
 from lazyein.tracing.arrays import scalar
 from lazyein.tracing.trace import current_trace
 from lazyein.tracing.value import Value

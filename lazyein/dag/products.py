@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +14,6 @@ from lazyein.formula.expr import working_type
 from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.memory import budget_for, narrowed
 from lazyein.shapes.sizes import greatest, is_symbolic
-
-if TYPE_CHECKING:
-    from lazyein.lazy.base import LazyTensor
 
 
 class Route(NamedTuple):
@@ -33,7 +30,7 @@ class Route(NamedTuple):
     is_hidden: bool
 
 
-def route_of(node: LazyTensor) -> Route:
+def route_of(node: Any) -> Route:
     """The node's own route, or the figures of its formula."""
     if node._route is not None:
         return node._route
@@ -42,13 +39,13 @@ def route_of(node: LazyTensor) -> Route:
     return Route(sum(node.matrix_shape) if is_broadcast else math.prod(node.matrix_shape), 0, is_hidden=False)
 
 
-def workspace_bytes(node: LazyTensor, matrices: int) -> int:
+def workspace_bytes(node: Any, matrices: int) -> int:
     """What a product with one column in each of so many matrices holds, its own result included."""
     return (route_of(node).workspace + greatest(*node.matrix_shape)) * matrices * working_type(node.dtype).itemsize
 
 
 def within_budget(
-    node: LazyTensor, multiply: Callable[[Tensor], Tensor], rhs: Tensor, shape: tuple[int, ...], share: int = 1
+    node: Any, multiply: Callable[[Tensor], Tensor], rhs: Tensor, shape: tuple[int, ...], share: int = 1
 ) -> Tensor | None:
     """`multiply(rhs)`, of this shape, taking as many columns at a time as fit in `1 / share` of the budget.
 

@@ -15,15 +15,15 @@ from lazyein.formula.expr import HALF_TYPES, NUMBERS, Const
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.composite import Composite, promoted
-from lazyein.lazy.conversion import cast
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.formula import derive
-from lazyein.lazy.hadamard import hadamard
 from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.non_lazy import lazify
 from lazyein.lazy.scaled import ScaledLazyTensor, is_scale
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.triangular import TriangularLazyTensor
+from lazyein.operations.conversion import cast
+from lazyein.operations.hadamard import hadamard
 from lazyein.shapes.sizes import hashable, may_assume
 from lazyein.tracing.rules.views import CASTS
 

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
+from lazyein.dag import deferral
+from lazyein.dag.linking import resolve
+from lazyein.dag.node import common_device
+from lazyein.dag.products import within_budget
 from lazyein.formula.expr import Array, Program, Source
 from lazyein.formula.opaque import freeze
-from lazyein.lazy import deferral
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.formula import FormulaLazyTensor, derive
 from lazyein.lazy.index import IndexLazyTensor, checked_key, is_inspectable
-from lazyein.lazy.linking import resolve
 from lazyein.lazy.matmul import MatmulLazyTensor, check_product
-from lazyein.lazy.node import common_device
 from lazyein.lazy.non_lazy import lazify
-from lazyein.lazy.routes import within_budget
 from lazyein.runtime.execution import run
 from lazyein.runtime.memory import budget_for, over_budget
 from lazyein.shapes.sizes import example

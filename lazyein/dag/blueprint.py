@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from lazyein.dag.node import Node, Place, mapped, walk
 from lazyein.formula.opaque import Hole, freeze
 from lazyein.formula.resizing import Resizable
-from lazyein.lazy.node import Node, Place, mapped, walk
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
+from lazyein.dag.blueprint import Blueprint, take_apart
+from lazyein.dag.products import carries_derivatives, within_budget, workspace_bytes
 from lazyein.formula.expr import (
     HALF_TYPES,
     Array,
@@ -34,8 +36,6 @@ from lazyein.formula.expr import (
 )
 from lazyein.formula.opaque import Opaque
 from lazyein.formula.walk import body_at, compact, operands_of, postorder, rewrite, seal
-from lazyein.lazy.blueprint import Blueprint, take_apart
-from lazyein.lazy.routes import carries_derivatives, within_budget, workspace_bytes
 from lazyein.runtime.memory import budget_for
 from lazyein.runtime.planner import KEPT_SHARE
 from lazyein.shapes.sizes import example, shape_of

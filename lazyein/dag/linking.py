@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from lazyein.dag.node import Node, walk
+from lazyein.dag.shortcuts import Shortcuts, without_final_copy
 from lazyein.formula.expr import Array, Expr, Pick, Read, Source, Var, points
 from lazyein.formula.walk import body_at, is_intricate, rewrite, seal
-from lazyein.lazy.node import Node, walk
-from lazyein.lazy.shortcuts import Shortcuts, without_final_copy
 from lazyein.tracing.arrays import indices_of
 from lazyein.tracing.operands import Operands
 

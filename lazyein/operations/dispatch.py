@@ -13,16 +13,16 @@ from torch import Tensor
 
 from lazyein.formula.expr import NUMBERS
 from lazyein.formula.reductions import PLAIN_REDUCTIONS
-from lazyein.lazy import algebra, conversion, extremes, structural
 from lazyein.lazy.base import DEFAULTS, LazyTensor
 from lazyein.lazy.cached import cache
 from lazyein.lazy.cat import concatenate
 from lazyein.lazy.formula import derive
 from lazyein.lazy.index import select_along_axes
 from lazyein.lazy.non_lazy import lazify
-from lazyein.lazy.rearrangement import rearrange
 from lazyein.lazy.rebatched import expand_batch, squeeze_batch
 from lazyein.lazy.transposed import TransposedLazyTensor
+from lazyein.operations import algebra, conversion, extremes, structural
+from lazyein.operations.rearrangement import rearrange
 from lazyein.runtime.eager import entry_point
 from lazyein.tracing.lowering import (
     BINARY_OPERATORS,

@@ -1,0 +1,1 @@
+"""Torch's operations on lazy tensors: which node each one builds."""
