@@ -7,12 +7,12 @@ variable that a child lacks is summed over. Complex values follow torch's conven
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import reduce
-from operator import add
 from typing import Any
 
 from lazyein.formula.checks import in_range
+from lazyein.formula.discarding import Masked, added, condition_on, may_spoil, zero_stays_zero
 from lazyein.formula.expr import (
+    INDEX_TYPE,
     Apply,
     Array,
     Call,
@@ -58,14 +58,14 @@ def _differentiable_places(node: Expr) -> Sequence[int]:
     return range(len(node.args))
 
 
-def _through(node: Expr, place: int, g: Expr) -> Expr:
+def _through(node: Expr, place: int, g: Masked) -> Masked:
     """g times the derivative of an op or a reduction by one child."""
-    match g:
-        # Masks on the indices stay outermost: there they skip work, and hide reads that are out of range.
-        case Apply("where", [mask, inner, Const(0)]) if mask.index_only:
-            return where(mask, _through(node, place, inner), 0)
-        case Apply("where", [mask, Const(0), inner]) if mask.index_only:
-            return where(mask, 0, _through(node, place, inner))
+    condition = condition_on(node, place)
+    g = g.with_value(_times_partial(node, place, g.value)) if condition is None else g.under(condition)
+    return g.without_nan() if may_spoil(node) else g
+
+
+def _times_partial(node: Expr, place: int, g: Expr) -> Expr:
     if isinstance(node, Reduce):
         rule = REDUCTIONS[node.kind].partial
         assert rule is not None
@@ -76,42 +76,51 @@ def _through(node: Expr, place: int, g: Expr) -> Expr:
     return by_operand(g, node, *node.args)
 
 
-def _conj(value: Expr) -> Expr:
-    match value:
+def _conj(g: Masked) -> Masked:
+    match g.value:
         case Apply("conj", [inner]):
-            return inner
-    return apply("conj", value) if value.dtype.is_complex else value
+            return g.with_value(inner)
+    return g.with_value(apply("conj", g.value)) if g.value.dtype.is_complex else g
 
 
-def _working(value: Expr, like: Expr) -> Expr:
-    return value.to(working_type(like.dtype))
+def _working(g: Masked, like: Expr) -> Masked:
+    return g.with_value(g.value.to(working_type(like.dtype)))
 
 
-def pullback(program: Program, cotangents: Sequence[Source | None], slots: Collection[int]) -> list[tuple[int, Output]]:
-    """Terms of the gradient by the sources in these slots, as (slot, array). A slot's terms add up."""
+def pullback(
+    program: Program, cotangents: Sequence[Source | None], slots: Collection[int], is_discardable: bool = False
+) -> list[tuple[int, Output]]:
+    """Terms of the gradient by the sources in these slots, as (slot, array). A slot's terms add up.
+
+    If the program `is_discardable`, a cotangent of 0 may mean that a later `where` has discarded that entry.
+    """
     moving = varying(program, slots)
-    incoming: dict[Expr, list[Expr]] = {}
-    picked: dict[Expr, list[tuple[Pick, Expr]]] = {}
+    incoming: dict[Expr, list[Masked]] = {}
+    picked: dict[Expr, list[tuple[Pick, Masked]]] = {}
     terms: list[tuple[int, Output]] = []
 
-    def send(child: Expr, g: Expr, variables: Sequence[Var]) -> None:
+    def send(child: Expr, g: Masked, variables: Sequence[Var]) -> None:
         if child in moving:
-            lacking = [var for var in variables if var not in child.free]
-            incoming.setdefault(child, []).append(total(lacking, _working(g, child)))
+            lacking, g = [var for var in variables if var not in child.free], _working(g, child)
+            is_finished = isinstance(child, Read)
+            incoming.setdefault(child, []).append(
+                Masked(total(lacking, g.formula)) if is_finished else g.summed(lacking)
+            )
 
     for output, cotangent in zip(program, cotangents, strict=True):
         if cotangent is not None:
             indices = output.targets if isinstance(output, Scatter) else output.binds
-            send(output.body, Read(cotangent, indices), output.binds)
+            g = _working(Masked(Read(cotangent, indices)), output)
+            send(output.body, g.under(zero_stays_zero(g.value)) if is_discardable else g, output.binds)
     for node in reversed(moving):
         if node in picked:
             for array, g in _through_call(node, picked[node], moving):
                 send(array.body, g, (*node.free, *array.binds))
         if node not in incoming:
             continue
-        g = reduce(add, incoming[node])
+        g = added(incoming[node])
         if isinstance(node, Read):
-            terms.append((node.source.slot, _gradient_of(node, g)))
+            terms.append((node.source.slot, _gradient_of(node, g.formula)))
         elif isinstance(node, Pick):
             picked.setdefault(node.whole, []).append((node, g))
         else:
@@ -134,25 +143,32 @@ def _gradient_of(read: Read, g: Expr) -> Output:
     return Scatter(read.free, where(in_range(read.args), g, 0), read.args, shape)
 
 
-def _through_call(call: Expr, picks: list[tuple[Pick, Expr]], moving: Collection[Expr]) -> list[tuple[Array, Expr]]:
+def _through_call(call: Expr, picks: list[tuple[Pick, Masked]], moving: Collection[Expr]) -> list[tuple[Array, Masked]]:
     """For each operand of a call, the gradient by its entries."""
     assert isinstance(call, Call)
-    cotangents = [_result_cotangent(call, result, picks) for result in inexact_results(call.function)]
+    cotangents = [_result_cotangent(result, picks) for result in inexact_results(call.function)]
     operands = {place: arg for place, arg in enumerate(call.args) if isinstance(arg, Array) and arg in moving}
     results = tuple(Source(slot, array.shape, array.dtype) for slot, array in enumerate(operands.values()))
     function = Derivative(f"{call.function.name}_backward", results, call.function, tuple(operands), forward=False)
     backward = Call(function, (*call.args, *cotangents))
-    return [(a, Pick(backward, result, a.binds)) for a, result in zip(operands.values(), results, strict=True)]
+    # The function is differentiated whole, so it is discarded where all its results are.
+    uses = added([g.with_value(g.value.ne(0).to(INDEX_TYPE)).summed(_own_variables(pick)) for pick, g in picks])
+    pairs = zip(operands.values(), results, strict=True)
+    return [(array, uses.with_value(Pick(backward, result, array.binds)).without_nan()) for array, result in pairs]
 
 
-def _result_cotangent(call: Call, result: Source, picks: list[tuple[Pick, Expr]]) -> Array:
+def _own_variables(pick: Pick) -> list[Var]:
+    return [var for var in pick.free if var not in pick.whole.free]
+
+
+def _result_cotangent(result: Source, picks: list[tuple[Pick, Masked]]) -> Array:
     """The gradient by each entry of one result, gathered from the places that pick from it."""
     axes = [Var("result", place, size) for place, size in enumerate(result.shape)]
     body: Expr = Const(0, working_type(result.dtype))
-    for pick, g in picks:
+    for pick, masked in picks:
         if pick.result != result:
             continue
-        own = [var for var in pick.free if var not in call.free]
+        own, g = _own_variables(pick), masked.formula
         renamed: dict[Var, Expr] = {}
         for index, axis in zip(pick.indices, axes, strict=True):
             if isinstance(index, Var) and index in own and index not in renamed and index.size == axis.size:
@@ -165,23 +181,25 @@ def _result_cotangent(call: Call, result: Source, picks: list[tuple[Pick, Expr]]
 
 def pushforward(program: Program, tangents: Mapping[int, Source]) -> tuple[Any, ...]:
     """The program's derivative along the tangents, which are given by the slot of the source that each moves."""
-    moved: dict[Expr, Expr] = {}
+    moved: dict[Expr, Masked] = {}
     for node in varying(program, tangents):
         places = [place for place in _differentiable_places(node) if node.args[place] in moved]
         if isinstance(node, Read):
-            moved[node] = _working(Read(tangents[node.source.slot], node.args), node)
+            moved[node] = _working(Masked(Read(tangents[node.source.slot], node.args)), node)
         elif isinstance(node, Array | Scatter):
-            moved[node] = node.with_args((moved[node.body].to(node.dtype), *node.args[1:]))
+            moved[node] = Masked(node.with_args((moved[node.body].formula.to(node.dtype), *node.args[1:])))
         elif isinstance(node, Call):
             results = tuple(r._replace(slot=slot) for slot, r in enumerate(inexact_results(node.function)))
             function = Derivative(f"{node.function.name}_forward", results, node.function, tuple(places), forward=True)
-            moved[node] = Call(function, (*node.args, *(moved[node.args[place]] for place in places)))
+            moved[node] = Masked(Call(function, (*node.args, *(moved[node.args[place]].value for place in places))))
         elif isinstance(node, Pick):
-            forward = moved[node.whole]
+            forward = moved[node.whole].value
             assert isinstance(node.whole, Call) and isinstance(forward, Call)
             result = forward.function.results[inexact_results(node.whole.function).index(node.result)]
-            moved[node] = _working(Pick(forward, result, node.indices), node)
+            moved[node] = _working(Masked(Pick(forward, result, node.indices)), node)
         else:
-            term = reduce(add, (_through(node, place, moved[node.args[place]]) for place in places))
-            moved[node] = _working(_conj(term) if node.label == "conj" else total(node.binds, term), node)
-    return tuple(moved.get(out, out.with_args((Const(0, out.dtype), *out.args[1:]))) for out in program)
+            term = added([_through(node, place, moved[node.args[place]]) for place in places])
+            moved[node] = _working(_conj(term) if node.label == "conj" else term.summed(node.binds), node)
+    return tuple(
+        moved[out].value if out in moved else out.with_args((Const(0, out.dtype), *out.args[1:])) for out in program
+    )

@@ -51,7 +51,7 @@ def _propagate(node: Expr) -> Expr:
     match node:
         case Apply("mul", [Const(0), _] | [_, Const(0)]) | Apply("div", [Const(0), _]):
             return Const(0, node.dtype)
-        case Apply("neg" | "square" | "abs", [Const(0)]) | Reduce("sum", Const(0)):
+        case Apply("neg" | "square" | "abs", [Const(0)]) | Apply("drop_nan", [Const(0), _]) | Reduce("sum", Const(0)):
             return Const(0, node.dtype)
         case Apply("add" | "sub", [a, Const(0)]) | Apply("add", [Const(0), a]):
             return a

@@ -86,6 +86,14 @@ def _times_sum(x: Any, high: Any, low: Any) -> Any:
     return x * high + x * low
 
 
+def _drop_nan(x: Expr, test: Expr) -> Expr:
+    return where(test & x.ne(x), 0, x)
+
+
+def _torch_drop_nan(x: Tensor, test: Tensor) -> Tensor:
+    return torch.where(test & x.isnan(), 0, x)
+
+
 def _bell(x: Expr) -> Expr:
     return apply("exp", -(x * x)) * (2 / math.sqrt(math.pi))
 
@@ -156,6 +164,8 @@ _op("cast", lambda g, y, x: g, spelling=Tensor.to)
 _op("detach", None, cost=0, spelling=torch.detach, expand=lambda x: x)
 # A value that is compared with an extreme of itself. The planner has every step of a plan round it alike.
 _op("contender", None, cost=0, spelling=torch.detach, expand=lambda x: x)
+# x, with 0 for NaN where the test holds. See discarding.py.
+_op("drop_nan", lambda g, y, x, test: _drop_nan(g, test), None, cost=2, spelling=_torch_drop_nan, expand=_drop_nan)
 # A square root whose derivative at 0 is 0.
 _op("distance", _by_squared_distance, cost=9, spelling=_torch_distance, expand=lambda x: apply("sqrt", x))
 # x · (high + low), without rounding the sum. CPU kernels divide with it, after all derivatives have been taken.

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
+from lazyein._options import Options
 from lazyein._progress import showing
 from lazyein.backends.tiled.recompute import can_recompute, recomputed_gradients
 from lazyein.backends.tiled.tiles import Tiled
@@ -21,6 +23,7 @@ from lazyein.formula.walk import postorder
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import backward_budget, budget_for
 from lazyein.runtime.transforms import backward_program, batched_program, forward_program, peaks_of, reading_peaks
+from lazyein.shapes.fakes import is_recorded
 
 
 def is_transformed() -> bool:
@@ -40,7 +43,7 @@ class Looped(torch.autograd.Function):
         running, *tensors = inputs
         step, ctx.device, ctx.run, ctx.options = running.step, running.device, running.run, running.within_the_rest()
         ctx.options = ctx.options._replace(max_memory=backward_budget(ctx.options.max_memory))
-        ctx.program = step._program
+        ctx.program, ctx.is_discardable = step._program, running.is_discardable
         ctx.nest = step._executable.nest if isinstance(step._executable, Tiled) and running.split is None else None
         ctx.constant = _constant_outputs(step._program, len(tensors))
         saved = [*tensors, *(output[number] for number in peaks_of(step._program))]
@@ -59,11 +62,15 @@ class Looped(torch.autograd.Function):
         options = ctx.options._replace(backend="dense") if is_batched else ctx.options
         gradients = None if is_batched else _by_recomputing(ctx, saved, wanted, cotangents)
         if gradients is None:
-            program, slots, owners = backward_program(ctx.program, wanted, tuple(g is not None for g in cotangents))
-            terms = ctx.run(program, [operands[slot] for slot in slots], options=options)
-            gradients = {}
-            for owner, term in zip(owners, terms, strict=True):
-                gradients[owner] = gradients[owner] + term if owner in gradients else term
+            by_formulas = partial(
+                _by_formulas, ctx, wanted, operands, tuple(g is not None for g in cotangents), options
+            )
+            # Dropping NaNs slows kernels and keeps products from BLAS, so if possible it waits until one appears.
+            can_retry = ctx.is_discardable and not is_batched and _can_look_at_gradients(ctx.device, saved)
+            gradients = by_formulas(ctx.is_discardable and not can_retry)
+            if can_retry and _has_nan(gradients):
+                gradients.clear()
+                gradients = by_formulas(True)
         cast = {slot: gradient.to(operands[slot].dtype) for slot, gradient in gradients.items()}
         return None, *map(cast.get, range(len(wanted)))
 
@@ -83,7 +90,32 @@ class Looped(torch.autograd.Function):
         running, *inputs = arguments
         program = batched_program(running.step._program, tuple(dim is not None for dim in in_dims[1:]), info.batch_size)
         moved = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(inputs, in_dims[1:], strict=True)]
-        return tuple(running.run(program, moved, options=running.options)), 0
+        return tuple(running.run(program, moved, options=running.own_options)), 0
+
+
+def _by_formulas(
+    ctx: Any,
+    wanted: tuple[bool, ...],
+    operands: Sequence[Any],
+    given: tuple[bool, ...],
+    options: Options,
+    is_discardable: bool,
+) -> dict[int, Tensor]:
+    program, slots, owners = backward_program(ctx.program, wanted, given, is_discardable)
+    gradients: dict[int, Tensor] = {}
+    for owner, term in zip(owners, ctx.run(program, [operands[slot] for slot in slots], options=options), strict=True):
+        gradients[owner] = gradients[owner] + term if owner in gradients else term
+    return gradients
+
+
+def _can_look_at_gradients(device: torch.device, tensors: Sequence[Tensor]) -> bool:
+    """Whether they are final, and are numbers that can be read without waiting for a device."""
+    is_plain = device.type == "cpu" and not is_recorded() and all(type(t) in (Tensor, Parameter) for t in tensors)
+    return is_plain and not (torch.is_grad_enabled() or is_transformed())
+
+
+def _has_nan(gradients: dict[int, Tensor]) -> bool:
+    return any(gradient.sum().isnan() for gradient in gradients.values())
 
 
 def _by_recomputing(
@@ -106,8 +138,8 @@ def _by_recomputing(
         return None
     with showing("differentiating", ctx.options.progress), torch._C._DisableAutocast():
         gradients = recomputed_gradients(tiled, tensors, slots, [g for _, g in given])
-    # Autograd can make a NaN of a read that is discarded, which derivative formulas do not.
-    return None if any(gradient.isnan().any() for gradient in gradients.values()) else gradients
+    # Autograd can make a NaN of what a `where` discards, which derivative formulas do not.
+    return None if _has_nan(gradients) else gradients
 
 
 @lru_cache(maxsize=512)

@@ -14,9 +14,10 @@ from lazyein._options import options as set_options
 from lazyein._progress import showing, tracked
 from lazyein.backends.tiled.dense import Dense
 from lazyein.formula.checks import Fault
-from lazyein.formula.expr import FALSE, TRUE, Array, Expr, Program, is_inexact, where
+from lazyein.formula.derivatives import varying
+from lazyein.formula.discarding import in_branches, may_spoil
+from lazyein.formula.expr import FALSE, TRUE, Array, Call, Expr, Program, Read, is_inexact, where
 from lazyein.formula.reductions import finds_ties, reduce_over
-from lazyein.formula.walk import postorder
 from lazyein.runtime.autograd import Looped, is_transformed
 from lazyein.runtime.graphs import run_in_graph
 from lazyein.runtime.jobs import size_in_bytes
@@ -47,17 +48,21 @@ def plan_for(
         raise too_deep("index arithmetic or conditions are nested too deeply") from None
 
 
-def run(program: Program, tensors: Sequence[Tensor], device: torch.device, options: Options) -> list[Tensor]:
-    """The program's outputs, as new tensors."""
+def run(
+    program: Program, tensors: Sequence[Tensor], device: torch.device, options: Options, is_discardable: bool = False
+) -> list[Tensor]:
+    """The program's outputs, as new tensors. `is_discardable` says that a later `where` may discard some entries."""
     if is_recorded() and all(isinstance(output, Array) for output in program):
         return run_in_graph(program, tensors, device)
-    return run_plan(plan_for(program, tensors, device, options), tensors, device, options)
+    return run_plan(plan_for(program, tensors, device, options), tensors, device, options, is_discardable)
 
 
-def run_plan(plan: Plan, tensors: Sequence[Tensor], device: torch.device, options: Options) -> list[Tensor]:
+def run_plan(
+    plan: Plan, tensors: Sequence[Tensor], device: torch.device, options: Options, is_discardable: bool = False
+) -> list[Tensor]:
     if plan._is_slight and options.group is None and not options.progress and not _needs_care(tensors, device):
         return list(plan.steps[0]._executable.run([tensors[slot] for slot in plan.steps[0]._inputs]))
-    values, slots = run_steps(plan, plan.steps, tensors, device, options), plan._results
+    values, slots = run_steps(plan, plan.steps, tensors, device, options, is_discardable), plan._results
     return [values[slot].clone() if slot in slots[:place] else values[slot] for place, slot in enumerate(slots)]
 
 
@@ -70,7 +75,12 @@ def _needs_care(tensors: Sequence[Tensor], device: torch.device) -> bool:
 
 
 def run_steps(
-    plan: Plan, steps: Sequence[Step], tensors: Sequence[Tensor], device: torch.device, options: Options
+    plan: Plan,
+    steps: Sequence[Step],
+    tensors: Sequence[Tensor],
+    device: torch.device,
+    options: Options,
+    is_discardable: bool = False,
 ) -> dict[int, Tensor]:
     """The inputs, and the results of the plan's first steps, by slot."""
     values = {slot: tensor if tensor.device == device else tensor.to(device) for slot, tensor in enumerate(tensors)}
@@ -81,7 +91,7 @@ def run_steps(
         if plan._faults and (fault := first_fault(plan._faults, list(values.values()), device, options)):
             raise fault.error()
         for step in tracked(steps, weights=[step._executable.seconds for step in steps]):
-            results = _Running(plan, step, device, options)([values[slot] for slot in step._inputs])
+            results = _Running(plan, step, device, options)([values[slot] for slot in step._inputs], is_discardable)
             values.update((slot, results[number]) for slot, number in step._targets)
     return values
 
@@ -114,27 +124,36 @@ class _Running:
 
     def __init__(self, plan: Plan, step: Step, device: torch.device, options: Options) -> None:
         self.plan, self.step, self.device, self.options = plan, step, device, options
-        self.run = partial(run, device=device)  # for the programs that derivatives and ranks make of the step
+        self.is_discardable = False
         self.split = None if options.group is None else split_of(step._program, options.group.size())
 
-    def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
+    def __call__(self, inputs: list[Tensor], are_results_discardable: bool) -> Sequence[Tensor]:
         if not ((torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)) or is_transformed()):
             return self.compute(inputs)
-        if isinstance(self.step._executable, Dense) and self.split is None and self.step not in _discarding(self.plan):
+        self.is_discardable, needs_formulas = _hazards(self.plan, are_results_discardable)[self.step]
+        if isinstance(self.step._executable, Dense) and self.split is None and not needs_formulas:
             return self.compute(inputs)
         return Looped.apply(self, *inputs)
+
+    def run(self, program: Program, tensors: Sequence[Tensor], options: Options) -> list[Tensor]:
+        """A program that derivatives or ranks have made of the step."""
+        return run(program, tensors, self.device, options, self.is_discardable)
 
     def compute(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.split is None:
             return self.step._executable.run(inputs)
         program, ranks = self.step._program, Ranks(self.options.group)
         options = self.within_the_rest(exchange_bytes(program, self.split, ranks.count))._replace(group=None)
-        options = options._replace(backend=options.backend if self.step._follows(options.backend) else "auto")
         if finds_ties(program):  # a share is planned anew, and must round as the plan's other steps do
             compiler = "llvm" if self.device.type == "cpu" and options.backend != "triton" else "triton"
             options = options._replace(backend=compiler if self.step.strategy == "fused" else "tiled")
         with set_options(group=None):  # a node's own route may evaluate too, and only this rank runs this part
             return run_shared(program, inputs, self.split, ranks, partial(self.run, options=options))
+
+    @property
+    def own_options(self) -> Options:
+        """A backend that was not forced on the step is not forced on what is made of it."""
+        return self.options if self.step._follows(self.options.backend) else self.options._replace(backend="auto")
 
     def within_the_rest(self, reserved: int = 0) -> Options:
         """The options for work that runs while this evaluation's stored values are still held."""
@@ -144,15 +163,21 @@ class _Running:
         )
         kept = [s._executable.workspace for s in steps if s.strategy == "dense" and s is not self.step]
         stored = min(stored + sum(kept), self.plan.peak_bytes - self.step._executable.workspace)
-        return self.options._replace(max_memory=max(budget_for(self.options, self.device) - stored - reserved, 1))
+        room = max(budget_for(self.options, self.device) - stored - reserved, 1)
+        return self.own_options._replace(max_memory=room)
 
 
 @lru_cache(maxsize=512)
-def _discarding(plan: Plan) -> set[Step]:
-    """The steps that may discard a read out of range. Autograd would multiply 0 by whatever stood in for it."""
-
-    def has(step: Step, op: str) -> bool:
-        return any(node.label == op and node.args[0].index_only for node in postorder(step._program))
-
-    has_guards = any(has(step, "guard") for step in plan.steps)
-    return {step for step in plan.steps if has_guards and has(step, "where") and step.strategy == "dense"}
+def _hazards(plan: Plan, are_results_discardable: bool) -> dict[Step, tuple[bool, bool]]:
+    """For each step: whether a later one may discard its values, and whether torch's autograd could get it wrong."""
+    hazards, discardable = {}, set(plan._results if are_results_discardable else ())
+    for step in reversed(plan.steps):
+        moving = varying(step._program, range(len(step._inputs)))
+        is_discardable = any(slot in discardable for slot, _ in step._targets)
+        exposed = moving if is_discardable else in_branches(step._program, moving)
+        discardable.update(step._inputs[node.source.slot] for node in exposed if isinstance(node, Read))
+        may_spread_nan = any(map(may_spoil, exposed))
+        # A node's own route is differentiated whole either way, and autograd need not run it again.
+        is_route = any(isinstance(node, Call) and not node.function.is_formula for node in moving)
+        hazards[step] = is_discardable and may_spread_nan, may_spread_nan and not is_route
+    return hazards

@@ -23,7 +23,7 @@ def reading_peaks(program: Program, first_slot: int) -> Program:
 
 @lru_cache(maxsize=512)
 def backward_program(
-    program: Program, wanted: tuple[bool, ...], given: tuple[bool, ...]
+    program: Program, wanted: tuple[bool, ...], given: tuple[bool, ...], is_discardable: bool
 ) -> tuple[Program, tuple[int, ...], tuple[int, ...]]:
     """The gradient's terms, the operands that they read, and the input that each term belongs to.
 
@@ -32,7 +32,7 @@ def backward_program(
     first = len(wanted) + len(peaks_of(program))
     cotangents = [Source(first + n, out.shape, out.dtype) if given[n] else None for n, out in enumerate(program)]
     slots = {slot for slot, is_wanted in enumerate(wanted) if is_wanted}
-    terms = join_sides(pullback(reading_peaks(program, len(wanted)), cotangents, slots))
+    terms = join_sides(pullback(reading_peaks(program, len(wanted)), cotangents, slots, is_discardable))
     return *compact([term for _, term in terms]), tuple(slot for slot, _ in terms)
 
 
