@@ -16,8 +16,8 @@ from lazyein.lazy.non_lazy import NonLazyTensor
 from lazyein.linalg import results
 from lazyein.linalg.arguments import as_columns, as_matrix, check_limits, is_declared_positive
 from lazyein.linalg.dense import DenseSolver, Quadratics
-from lazyein.linalg.dispatch import Request
 from lazyein.linalg.iterative import NOT_DEFINITE, PROBES, IterativeSolver
+from lazyein.linalg.selection import Request
 from lazyein.linalg.solver import LogDet, Unsuitable
 from lazyein.linalg.solving import request_for, solve_system
 from lazyein.linalg.symmetry import require_finite

@@ -17,8 +17,8 @@ from lazyein.lazy.permutation import PermutationLazyTensor
 from lazyein.linalg.arguments import as_matrix
 from lazyein.linalg.dense import DenseSolver
 from lazyein.linalg.derivatives import may_vary, undifferentiated
-from lazyein.linalg.dispatch import Request
 from lazyein.linalg.iterative import IterativeSolver
+from lazyein.linalg.selection import Request
 from lazyein.linalg.solving import request_for, solve_system
 from lazyein.linalg.structure import Inverse, is_square, is_too_deep, value_of
 from lazyein.linalg.system import System

@@ -23,8 +23,8 @@ from lazyein.linalg.derivatives import (
     rebuilt,
     undifferentiated,
 )
-from lazyein.linalg.dispatch import Request
 from lazyein.linalg.iterative import IterativeSolver
+from lazyein.linalg.selection import Request
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import default_tolerance, dot, nonzero, norm
 from lazyein.runtime.autograd import is_transformed

@@ -12,8 +12,8 @@ from torch import Tensor
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.lazy.base import LazyTensor
 from lazyein.linalg.derivatives import undifferentiated
-from lazyein.linalg.dispatch import Request, routes
 from lazyein.linalg.iterative import product_with
+from lazyein.linalg.selection import Request, routes
 from lazyein.linalg.solver import Goal, Solver, Unsuitable
 from lazyein.linalg.structure import has_cheap_entries
 from lazyein.linalg.symmetry import is_symmetric

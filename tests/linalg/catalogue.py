@@ -11,7 +11,7 @@ from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, MatmulLazyTensor, 
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.permutation import PermutationLazyTensor
 from lazyein.lazy.triangular import TriangularLazyTensor
-from lazyein.linalg import routes
+from lazyein.linalg import selection
 from lazyein.linalg.dense import DenseSolver
 from lazyein.linalg.iterative import IterativeSolver
 
@@ -217,8 +217,8 @@ def forced(route):
 
     with pytest.MonkeyPatch.context() as patch:
         if route != "best":
-            patch.setattr(routes, "_structured", lambda A, request: None)
-            patch.setattr(routes, "_general", only)
+            patch.setattr(selection, "_structured", lambda A, request: None)
+            patch.setattr(selection, "_general", only)
         yield
 
 

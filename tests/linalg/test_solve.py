@@ -6,7 +6,7 @@ import torch
 
 import lazyein as le
 from lazyein.linalg import iterative
-from lazyein.linalg.dispatch import Request, routes
+from lazyein.linalg.selection import Request, routes
 from tests.linalg.catalogue import N, every_kind, every_positive_kind, forced, make, matern, residual
 from tests.support.checks import assert_matches, assert_matches_with_gradients, randn
 
