@@ -49,7 +49,8 @@ def ein(f: IndexFunction | None = None, shape: Shape = None) -> Any:
     if f is None:
         return partial(ein, shape=shape)
     if (trace := current_trace()) is not None:
-        return Value(_nested(trace, f, shape), trace)
+        nested = Value(_nested(trace, f, shape), trace)
+        return nested if torch.is_grad_enabled() else nested.clone()  # f may return what was computed with gradients
     array, trace = _traced(f, shape)
     node = to_node(array, trace.items, trace.device)
     if trace.watched:

@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lazyein.errors import TraceError
-from lazyein.formula.expr import Source, Var
+from lazyein.formula.derivatives import varying
+from lazyein.formula.expr import Array, Source, Var
+from lazyein.formula.walk import sources
 from lazyein.tracing.operands import Operands, Readable, version_of
 
 
@@ -67,6 +69,11 @@ class Trace(Operands):
             if (device := operand.device).type != "cpu":
                 self.device = device
         return source
+
+    def has_gradient(self, array: Array) -> bool:
+        """Whether torch would record a gradient for this formula, in the mode that the function was called in."""
+        slots = {source.slot for source in sources([array]) if self.items[source.slot].requires_grad}
+        return self._modes[0] and array in varying([array], slots)
 
     def __enter__(self) -> Trace:
         self._outer, _stack.current = _stack.current, self

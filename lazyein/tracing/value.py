@@ -37,7 +37,11 @@ from lazyein.tracing.trace import Trace, current_trace
 _FACTS = frozenset({
     "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "element_size", "itemsize", "layout",
     "is_floating_point", "is_complex", "is_signed", "is_contiguous", "is_sparse", "is_nested", "is_quantized",
-    "is_meta", "is_cpu", "is_cuda", "is_leaf", "grad_fn", "requires_grad", "result_type", "hash",
+    "is_meta", "is_cpu", "is_cuda", "result_type", "hash",
+})  # fmt: skip
+# What acts on autograd's graph, in which a value has no node. "set" is an assignment, as to `.data`.
+_ON_THE_GRAPH = frozenset({
+    "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "requires_grad", "backward", "grad", "set",
 })  # fmt: skip
 _FACTORIES = frozenset({"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"})
 _CONVERSIONS = frozenset({"to", "type", "type_as", "as_tensor", "contiguous", "dropout", *CASTS})
@@ -86,6 +90,23 @@ class Value(Tensor):
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return self.trace_of.device
+
+    @property
+    def requires_grad(self) -> bool:  # type: ignore[override]
+        return self.trace_of.has_gradient(self.array)
+
+    @requires_grad.setter
+    def requires_grad(self, _: bool) -> None:
+        raise _no_graph("setting requires_grad")
+
+    @property
+    def is_leaf(self) -> bool:  # type: ignore[override]
+        return not self.requires_grad
+
+    @property
+    def grad_fn(self) -> None:  # type: ignore[override]
+        if self.requires_grad:
+            raise _no_graph("grad_fn, which a module's backward hook also asks for,")
 
     def evaluate(self) -> Value:
         """A nested `ein` gives a value, which stands for the lazy tensor and for its result alike."""
@@ -145,6 +166,8 @@ def trace_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     if name in _FACTS:
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
+    if name in _ON_THE_GRAPH:
+        raise _no_graph("setting an attribute" if name == "set" else function.__name__)
     if name == "_is_all_true":  # how torch.distributions validates its arguments, which have no values yet
         return torch.tensor(True)
     if name in _FACTORIES and not has_values(args[1:]):
@@ -250,12 +273,20 @@ def _escaped() -> TraceError:
     )
 
 
+def _no_graph(what: str) -> TraceError:
+    return TraceError(
+        f"{what} needs autograd's graph, and a value that depends on an index is not part of one. "
+        "Use it outside the function, on an input or on the evaluated result."
+    )
+
+
 def _is_detaching() -> bool:
     """With gradients off: whether that is a no_grad block. A custom Function also turns forward mode off."""
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return True
     raise TraceError(
-        "a custom autograd.Function was applied to a value that depends on an index, and its backward would be lost. "
+        "a custom autograd.Function, or a module with a backward hook, was applied to a value that depends on an "
+        "index, and its backward would be lost. "
         "Apply it to whole tensors outside the function, or write it in plain torch, using .detach()."
     )
 
@@ -293,6 +324,11 @@ def _in_place(trace: Trace, meaning: Meaning, function: Any, args: tuple[Any, ..
         raise TraceError(
             f"{meaning.name} in place would change an input, or a value that another one is a view of. "
             "Write a = a + b in place of a += b."
+        )
+    if not torch.is_grad_enabled() and target.requires_grad:
+        raise TraceError(
+            f"{meaning.name} in place under no_grad would change a value and keep its old gradient. "
+            "Write a + (b - a).detach() for the value of b with the gradient of a."
         )
     result = _apply(trace, meaning, plain, args, kwargs).array
     if result.shape != target.array.shape or not torch.can_cast(result.dtype, target.dtype):
