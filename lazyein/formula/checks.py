@@ -38,6 +38,19 @@ def checked(index: Expr, size: int) -> Expr:
     return index if within(index, 0, size) else apply("checked", index, size)
 
 
+def checked_id(index: Expr, size: int) -> Expr:
+    """An index that may not count from the end, such as an embedding's: a negative one is sent out of range."""
+    return index if within(index, 0, size) else checked(where(index < 0, size, index), size)
+
+
+def as_written(index: Expr, size: Expr) -> Expr:
+    """The first operand of a `checked`, without what `checked_id` put around it."""
+    match index:
+        case Apply("where", [Apply("lt", [raw, Const(0)]), beyond, same]) if beyond is size and same is raw:
+            return raw
+    return index
+
+
 def conditions_of_use(roots: Sequence[Expr]) -> dict[Expr, Expr]:
     """For each node, the condition under which its value reaches a root."""
     used: dict[Expr, Expr] = dict.fromkeys(roots, TRUE)
@@ -65,8 +78,10 @@ def make_safe(roots: Sequence[Expr], only_static: bool = False) -> tuple[tuple[A
     for node in risky:
         first, second = rewrite(node.args, _without_empty_reads, safe.get)
         if isinstance(second, Const) and node.label == "checked":
-            fault = Fault((first < -second) | (first >= second), used[node], second.value)
-            result = _safe_index(first, second.value, may_wrap=not is_impossible(used[node] & (node.args[0] < 0)))
+            index = as_written(first, second)
+            fault = Fault((index < (-second if index is first else 0)) | (index >= second), used[node], second.value)
+            may_wrap = index is first and not is_impossible(used[node] & (node.args[0] < 0))
+            result = _safe_index(index, second.value, may_wrap)
         else:
             fault = Fault(second.eq(0), used[node], None)
             result = apply(node.label, first, where(second.eq(0), 1, second))

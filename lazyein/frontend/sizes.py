@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from lazyein.formula.checks import conditions_of_use
+from lazyein.formula.checks import as_written, conditions_of_use
 from lazyein.formula.expr import TRUE, Apply, Array, Const, Expr, Read, Var
 from lazyein.formula.opaque import thaw
 from lazyein.formula.ranges import Interval, Linear, bounds_given, linear
@@ -75,7 +75,7 @@ def infer_sizes(indices: Sequence[Var], body: Expr, known: Sizes) -> Sizes:
 
 def limits_of(body: Expr) -> list[Limit]:
     return [
-        Limit(node.args[0], node.args[1].value)
+        Limit(as_written(*node.args), node.args[1].value)
         for node, condition in conditions_of_use([body]).items()
         if isinstance(node, Apply) and node.op == "checked" and isinstance(node.args[1], Const)
         if condition is TRUE and node.index_only

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +31,8 @@ def call_whole(
     name: str, call: Invocation, entrywise: Sequence[Var] | None = None, autocast: Autocast | None = None
 ) -> Any:
     """The call's results as arrays. With `entrywise`, the axes of its result, it is made once for each entry."""
+    if name.startswith("as_strided"):
+        raise TraceError(f"{name} reads a tensor's memory, and a value that depends on an index has none. Index it.")
     operands: list[Array] = []
 
     def hole(value: Any) -> Any:
@@ -40,8 +44,8 @@ def call_whole(
         return Hole(len(operands) - 1)
 
     function = TorchCall(name, (), call.function, freeze((call.args, list(call.kwargs.items())), hole), autocast)
-    returned, parts, temporaries = _probe(function, operands)
-    results = tuple(Source(slot, shape_of(part.shape[1:]), part.dtype) for slot, part in enumerate(parts))
+    returned, temporaries = _probe(function, operands)
+    results = tuple(Source(slot, shape_of(part.shape), part.dtype) for slot, part in enumerate(tensors_in(returned)))
     function = replace(function, results=results, temporaries=temporaries)
     node = Call(function, [_sealed(array, entrywise is None) for array in operands])
     if entrywise is None:
@@ -71,37 +75,48 @@ def _sealed(array: Array, binds_its_axes: bool) -> Array:
     return seal(array if binds_its_axes else Array([Var("unit", 0, 1)] * array.ndim, array.body))
 
 
-def _probe(function: TorchCall, operands: Sequence[Array]) -> tuple[Any, tuple[Tensor, ...], int]:
-    """What the function returns, its tensors for a batch of one, and the bytes that it allocated.
-
-    Running it under vmap shows that the tiled backend can.
-    """
-
-    def attempt(tensors: Sequence[Tensor]) -> tuple[Any, tuple[Tensor, ...], int]:
-        returned = []
-
-        def record(*entries: Tensor) -> tuple[Tensor, ...]:
-            returned.append(function.call(*entries))
-            if not isinstance(returned[0], Tensor | tuple | list):
-                raise TraceError(f"{function.name} gives a Python value, which cannot depend on an index.")
-            return tensors_in(returned[0])
-
-        with _Tally() as tally:
-            parts = torch.vmap(record)(*tensors)
-        return returned[0], parts, hashable(tally.allocated)
-
+def _probe(function: TorchCall, operands: Sequence[Array]) -> tuple[Any, int]:
+    """What the function returns for made-up operands, and the bytes that it allocates."""
     if symbols := symbols_in([function, *(array.shape for array in operands)]):
         with faking(symbols[0]):
-            return attempt([ones([1, *array.shape], array.dtype) for array in operands])
-    blanks = [ones([], array.dtype).expand(1, *array.shape) for array in operands]
-    blanks = [blank.contiguous() if blank.numel() <= MAX_PROBE_ENTRIES else blank for blank in blanks]
+            return _try_out(function, [ones(list(array.shape), array.dtype) for array in operands])
+    stand_ins = [_stand_in(array) for array in operands]
     try:
-        return attempt(blanks)
+        found = _try_out(function, stand_ins)
     except TraceError:
         raise
+    except Exception:
+        with contextlib.suppress(Exception):  # The made-up values may be at fault, as they are for `cholesky`.
+            return _try_out(function, [torch.empty_like(tensor, device="meta") for tensor in stand_ins])
+        raise
+    if not all(map(torch.equal, stand_ins, map(_stand_in, operands))):
+        raise TraceError(
+            f"{function.name} changes one of its arguments in place, and every entry would. "
+            "Call it outside the function and index the result, and put modules in eval() mode."
+        )
+    return found
+
+
+def _try_out(function: TorchCall, tensors: Sequence[Tensor]) -> tuple[Any, int]:
+    """It runs for one entry, and then under vmap, which shows that the tiled backend can run it."""
+    returned = function.call(*tensors)
+    parts = tensors_in(returned) if isinstance(returned, Tensor | tuple | list) else (returned,)
+    if not all(isinstance(part, Tensor) and part.layout == torch.strided for part in parts):
+        raise TraceError(f"{function.name} gives a Python value or a sparse tensor, which cannot depend on an index.")
+    try:
+        with _Tally() as tally:
+            batched = torch.vmap(lambda *entry: tensors_in(function.call(*entry)))(*(t[None] for t in tensors))
     except Exception as error:
-        with contextlib.suppress(Exception):  # The made-up values may be at fault, as in the inverse of all ones.
-            return attempt([torch.empty_like(blank, device="meta") for blank in blanks])
-        if "vmap" not in str(error) and "Batching rule" not in str(error):
-            raise
         raise TraceError(f"{function.name} cannot run on many entries at once: {error}") from None
+    if [(part.shape[1:], part.dtype) for part in batched] != [(part.shape, part.dtype) for part in parts]:
+        raise TraceError(f"{function.name} cannot run on many entries at once: vmap changes its shape or dtype.")
+    return returned, hashable(tally.allocated)
+
+
+def _stand_in(array: Array) -> Tensor:
+    """A made-up operand, the same each time. Its floats differ, so that a matrix has full rank."""
+    if math.prod(array.shape) > MAX_PROBE_ENTRIES:
+        return ones([], array.dtype).expand(array.shape)
+    if not array.dtype.is_floating_point:
+        return ones(list(array.shape), array.dtype)
+    return torch.from_numpy(np.random.default_rng(0).uniform(0.5, 1, array.shape)).to(array.dtype)

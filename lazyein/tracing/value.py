@@ -182,7 +182,7 @@ def trace_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
             trace, meaning, function, args, {**kwargs, "inplace": False} if "inplace" in kwargs else kwargs
         )
     if function is torch.embedding:
-        function, args, kwargs = F.embedding, (args[1], args[0]), _embedding_options(*args[2:], **kwargs)
+        function, args, kwargs = F.embedding, _as_functional_embedding(*args, **kwargs), {}
     elif name in ("to", "cpu", "cuda"):
         function, args, kwargs = Tensor.to, (args[0], _dtype_after_move(trace, function, args, kwargs)), {}
     elif name == "getitem" and _needs_conversion(args[1]):
@@ -262,8 +262,11 @@ def _apply(trace: Trace, meaning: Meaning, function: Any, args: tuple[Any, ...],
     return wrap(result) if isinstance(result, Array) else type(result)([wrap(array) for array in result])
 
 
-def _embedding_options(padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False) -> dict[str, Any]:
-    return {"padding_idx": None if padding_idx < 0 else padding_idx, "scale_grad_by_freq": scale_grad_by_freq}
+def _as_functional_embedding(
+    weight: Any, indices: Any, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> tuple[Any, ...]:
+    """The arguments of `F.embedding`, from those of `torch.embedding`, to which a negative `padding_idx` is none."""
+    return indices, weight, padding_idx if 0 <= padding_idx < weight.shape[0] else None, None, 2.0, scale_grad_by_freq
 
 
 def _escaped() -> TraceError:

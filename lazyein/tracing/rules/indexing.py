@@ -12,9 +12,9 @@ from lazyein.errors import ShapeError
 from lazyein.formula.checks import checked
 from lazyein.formula.expr import INDEX_TYPE, Array, Const, Expr, apply, where
 from lazyein.shapes.sizes import all_equal
-from lazyein.tracing.arrays import at, broadcast_shapes, build, stretched
+from lazyein.tracing.arrays import at, broadcast_shapes, build
 from lazyein.tracing.keys import is_integer, length_of, plain_key
-from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
+from lazyein.tracing.rules.registry import Invocation, rule
 from lazyein.tracing.rules.views import reshape
 
 
@@ -66,21 +66,24 @@ def _getitem(call: Invocation, input: Array, key: Any) -> Array:
     return index(input, key)
 
 
-@rule("embedding")
-def _embedding(call: Invocation, input: Array, weight: Array, padding_idx: int | None = None, **others: Any) -> Array:
-    if others.get("max_norm") is not None or others.get("scale_grad_by_freq"):
-        raise Unsupported
-    rows = index(weight, input)
-    if padding_idx is None:
-        return rows
-    is_padding = stretched(reshape(input, (*input.shape, 1)), rows.shape).body.eq(padding_idx % weight.shape[0])
-    return Array(rows.binds, where(is_padding, apply("detach", rows.body), rows.body))
-
-
 @rule("select", is_view=True)
 def _select(call: Invocation, input: Array, dim: int, index: int | Array) -> Array:
     call._replace(args=(input, dim, 0), kwargs={}).on_views()
     return _along(input, dim, index)
+
+
+@rule("select_scatter")  # whose rule for vmap gives `src` a wrong gradient
+def _select_scatter(call: Invocation, input: Array, src: Array, dim: int, index: int) -> Array:
+    part = Invocation(torch.select, (input, dim, index), {}).on_views()
+    if src.shape != tuple(part.shape):
+        raise ShapeError(f"select_scatter cannot put shape {src.shape} in place of {tuple(part.shape)}.")
+    dim %= input.ndim
+
+    def entry(indices: list[Expr]) -> Expr:
+        value = at(src, indices[:dim] + indices[dim + 1 :]).to(input.dtype)
+        return where(indices[dim].eq(index % input.shape[dim]), value, at(input, indices))
+
+    return build(input.shape, entry)
 
 
 @rule("unbind", is_view=True)

@@ -1,0 +1,100 @@
+"""Rules for functions of ids. Under vmap, torch would skip their range checks, or change a shape."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from lazyein.errors import TraceError
+from lazyein.formula.checks import checked, checked_id
+from lazyein.formula.expr import INDEX_TYPE, Array, Const, Expr, Var, apply, is_inexact, where, working_type
+from lazyein.formula.reductions import reduce_over, total
+from lazyein.shapes.sizes import example
+from lazyein.tracing.arrays import at, build, indices_of
+from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
+
+
+def _on_zeros(call: Invocation) -> Any:
+    """As `on_tiny`, but with 0, which is the only valid id there."""
+    return call.run(lambda x: torch.zeros([min(example(size), 1) for size in x.shape], dtype=x.dtype, device="cpu"))
+
+
+@rule("embedding")
+def _embedding(
+    call: Invocation,
+    input: Array,
+    weight: Array,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Array:
+    if max_norm is not None:
+        raise TraceError(
+            "an embedding with max_norm changes its weight in place. Call it outside, and index the result."
+        )
+    _on_zeros(Invocation(torch.embedding, (weight, input), {}))
+    count, width = weight.shape
+    if padding_idx and not -count <= padding_idx < count:
+        raise IndexError(f"padding_idx {padding_idx} is out of range for {count} embeddings.")
+
+    def entry(indices: list[Expr]) -> Expr:
+        *place, column = indices
+        row = checked_id(at(input, place).to(INDEX_TYPE), count)
+        value = at(weight, [row, column])
+        if scale_grad_by_freq and input.ndim and is_inexact(value.dtype):
+            others = [Var("other", axis, size) for axis, size in enumerate(input.shape)]
+            is_same = at(input, indices_of(others)).eq(at(input, place))
+            value = _with_gradient_over(value, total(others, is_same.to(INDEX_TYPE)))
+        return value if padding_idx is None else where(row.eq(padding_idx % count), apply("detach", value), value)
+
+    return build([*input.shape, width], entry)
+
+
+def _with_gradient_over(value: Expr, divisor: Expr) -> Expr:
+    """The same value, with its gradient divided."""
+    x = value.to(working_type(value.dtype))
+    fixed = apply("detach", x)
+    return where(abs(x) < math.inf, fixed + (x - fixed) / divisor.to(x.dtype), x).to(value.dtype)
+
+
+@rule("one_hot")
+def _one_hot(call: Invocation, input: Array, num_classes: int = -1) -> Array:
+    if num_classes < 1:
+        raise Unsupported
+    _on_zeros(call)
+    return build(
+        [*input.shape, num_classes],
+        lambda indices: checked_id(at(input, indices[:-1]), num_classes).eq(indices[-1]).to(INDEX_TYPE),
+    )
+
+
+@rule("index_select")
+def _index_select(call: Invocation, input: Array, dim: int, index: Array) -> Array:
+    _on_zeros(call)
+    if not input.ndim:
+        raise Unsupported
+    dim %= input.ndim
+
+    def entry(indices: list[Expr]) -> Expr:
+        chosen = checked_id(at(index, [indices[dim]]).to(INDEX_TYPE), input.shape[dim])
+        return at(input, [*indices[:dim], chosen, *indices[dim + 1 :]])
+
+    return build([*input.shape[:dim], *(index.shape or [1]), *input.shape[dim + 1 :]], entry)
+
+
+@rule("index_fill")
+def _index_fill(call: Invocation, input: Array, dim: int, index: Array, value: Any) -> Array:
+    _on_zeros(call)
+    filler = value.body.to(input.dtype) if isinstance(value, Array) else Const(value, input.dtype)
+    listed = [Var("listed", 0, size) for size in index.shape]
+    target = checked(at(index, indices_of(listed)), input.shape[dim] if input.ndim else 1)
+
+    def entry(indices: list[Expr]) -> Expr:
+        is_listed = reduce_over("amax", listed, target.eq(indices[dim] if indices else 0))
+        return where(is_listed, filler, at(input, indices))
+
+    return build(input.shape, entry)
