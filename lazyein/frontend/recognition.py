@@ -44,6 +44,7 @@ class Structure(NamedTuple):
 
 def to_node(array: Array, operands: Sequence[Any], device: torch.device) -> LazyTensor:
     """The lazy tensor for a formula whose slot n holds operand n."""
+    operands = [lazify(x) if isinstance(x, torch.Tensor) and x.layout != torch.strided else x for x in operands]
     routed = frozenset(slot for slot, x in enumerate(operands) if isinstance(x, LazyTensor) and x._route is not None)
     structure = _recognise(array, routed)
     if structure is None:

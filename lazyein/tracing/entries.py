@@ -17,6 +17,7 @@ from lazyein.formula.expr import NUMBERS, Array, Const, Expr, Var
 from lazyein.shapes.fakes import is_recorded
 from lazyein.shapes.sizes import example, shape_of
 from lazyein.tracing.arrays import indices_of, over, scalar
+from lazyein.tracing.foreign import raise_if_foreign
 from lazyein.tracing.inference import accepts_inference_tensors
 from lazyein.tracing.operands import Readable
 from lazyein.tracing.trace import Trace
@@ -34,8 +35,12 @@ class _ValuesFirst(TorchFunctionMode):
 
 def call_on_indices(trace: Trace, function: Callable[..., Any], indices: Sequence[Expr]) -> Array:
     """What the function returns, as an array whose body may depend on the indices."""
-    with _ValuesFirst() if is_recorded() else nullcontext():
-        result = function(*[Value(scalar(index), trace, is_aliased=True) for index in indices])
+    try:
+        with _ValuesFirst() if is_recorded() else nullcontext():
+            result = function(*[Value(scalar(index), trace, is_aliased=True) for index in indices])
+    except Exception as error:
+        raise_if_foreign(error)
+        raise
     if isinstance(result, Value):
         if result.trace_of is not trace:
             raise TraceError("the function returns a value from another index function's run.")

@@ -13,6 +13,7 @@ from torch import Tensor
 from lazyein.errors import TraceError
 from lazyein.formula.expr import Array
 from lazyein.shapes.sizes import hashable, shape_of
+from lazyein.tracing.operands import from_numpy
 
 
 def plain_key(shape: Sequence[int], key: Any) -> list[Any]:
@@ -77,7 +78,7 @@ def _item(item: Any) -> Any:
 
 def _as_tensor(items: Any) -> Tensor:
     if isinstance(items, np.ndarray):
-        return torch.from_numpy(items.astype(np.int64 if items.dtype.kind in "iu" else items.dtype))
+        return from_numpy(items.astype(np.int64 if items.dtype.kind in "iu" else items.dtype))
     if any(isinstance(item, Tensor) and type(item) is not Tensor for item in items):
         return torch.stack([item if isinstance(item, Tensor) else torch.tensor(item) for item in items])
     tensor = torch.tensor(items)

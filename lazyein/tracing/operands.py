@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lazyein.errors import TraceError
 from lazyein.formula.expr import Array, Source
 from lazyein.shapes.sizes import shape_of
 from lazyein.tracing.arrays import read_all
@@ -42,7 +43,14 @@ class Operands:
             value = from_numpy(value)
         if isinstance(value, Tensor | Readable):
             return self.read(value)
-        return value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, np.generic):
+            return value.item()
+        if hasattr(value, "shape"):
+            raise TraceError(
+                f"a formula reads tensors, lazy tensors and NumPy arrays, not a {type(value).__name__}. "
+                "Convert it first, as with torch.tensor(series.to_numpy()), or use le.lazify for a sparse matrix."
+            )
+        return value
 
     def read(self, operand: Tensor | Readable) -> Array:
         return read_all(self.source_of(operand))
