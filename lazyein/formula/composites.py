@@ -48,6 +48,11 @@ def div(input: Expr, other: Expr, *, rounding_mode: str | None = None) -> Expr:
 
 
 @composite
+def floor_divide(input: Expr, other: Expr) -> Expr:
+    return input // other
+
+
+@composite
 def pow_(input: Expr, exponent: Expr) -> Expr:
     match exponent:
         case Const(power) if is_symbolic(power):

@@ -111,8 +111,8 @@ class TorchCall(Opaque):
                     f"the shape of {self.name}'s result depends on the data, and every entry needs the same one. "
                     "Keep all the places, and mask them with torch.where."
                 )
-        # Autocast's rules differ by device, and the formula has the CPU's.
-        return tuple(p.to(r.dtype) for p, r in zip(parts, self.results, strict=True)) if self.autocast else parts
+        # The formula has the dtypes of one entry on the CPU. Vmap, or autocast on another device, may give others.
+        return tuple(p if p.dtype == r.dtype else p.to(r.dtype) for p, r in zip(parts, self.results, strict=True))
 
     def batched(self, tensors: Sequence[Tensor], in_dims: Sequence[int | None]) -> tuple[Tensor, ...]:
         count = tensors[in_dims.index(0)].shape[0]

@@ -118,7 +118,7 @@ _op("sign", _flat, cost=3)
 _op("copysign", lambda g, y, a, b: g * where(a.eq(0), 0, y / a), _flat)
 for _name in ("floor", "ceil", "trunc", "round"):
     _op(_name, _flat)
-_op("floor_divide", _flat, _flat, cost=20)
+_op("floor_divide", _flat, _flat, cost=20, spelling=lambda a, b: torch.div(a, b, rounding_mode="floor"))
 _op("trunc_divide", _flat, _flat, cost=25, spelling=lambda a, b: torch.div(a, b, rounding_mode="trunc"))
 _op("remainder", lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b), cost=25)
 _op("fmod", lambda g, y, a, b: g, lambda g, y, a, b: -g * apply("trunc_divide", a, b), cost=25)

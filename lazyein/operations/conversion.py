@@ -16,7 +16,8 @@ from lazyein.lazy.widened import WidenedLazyTensor, is_widening
 def to(input: LazyTensor, *args: Any, **kwargs: Any) -> LazyTensor:
     """A new device moves every tensor of the tree. A new dtype converts the value, as it would a dense tensor's."""
     blanks: list[Any] = [
-        torch.empty(0, dtype=x.dtype, device=x.device) if isinstance(x, LazyTensor) else x for x in (input, *args)
+        torch.empty([0] * x.ndim, dtype=x.dtype, device=x.device) if isinstance(x, LazyTensor) else x
+        for x in (input, *args)
     ]
     target = blanks[0].to(*blanks[1:], **kwargs)
     if target.device != input.device:

@@ -108,8 +108,8 @@ def _try_out(function: TorchCall, tensors: Sequence[Tensor]) -> tuple[Any, int]:
             batched = torch.vmap(lambda *entry: tensors_in(function.call(*entry)))(*(t[None] for t in tensors))
     except Exception as error:
         raise TraceError(f"{function.name} cannot run on many entries at once: {error}") from None
-    if [(part.shape[1:], part.dtype) for part in batched] != [(part.shape, part.dtype) for part in parts]:
-        raise TraceError(f"{function.name} cannot run on many entries at once: vmap changes its shape or dtype.")
+    if [part.shape[1:] for part in batched] != [part.shape for part in parts]:
+        raise TraceError(f"{function.name} cannot run on many entries at once: vmap changes its shape.")
     return returned, hashable(tally.allocated)
 
 

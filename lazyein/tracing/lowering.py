@@ -109,7 +109,7 @@ def _lower(function: Callable[..., Any], arguments: Any, whole_ok: bool, autocas
         return value
 
     args, pairs = thaw(arguments, narrowed)
-    kwargs = {_KEYWORD_ALIASES.get(key, key): value for key, value in pairs if key not in ("out", "_stacklevel")}
+    kwargs = {key: value for key, value in pairs if key not in ("out", "_stacklevel")}
     if function is torch.Tensor.where and len(args) > 1:
         function, args = torch.where, (args[1], args[0], *args[2:])
     call = Invocation(function, args, kwargs)
@@ -117,7 +117,8 @@ def _lower(function: Callable[..., Any], arguments: Any, whole_ok: bool, autocas
         name += "imum"
     try:
         if is_torch and name in RULES:
-            return call_if_it_binds(RULES[name].lower, call, *(args[::-1] if swapped else args), **kwargs)
+            keywords = {_KEYWORD_ALIASES.get(key, key): value for key, value in kwargs.items()}
+            return call_if_it_binds(RULES[name].lower, call, *(args[::-1] if swapped else args), **keywords)
         if is_torch and is_pointwise(name) and (name != "where" or len(args) + len(kwargs) == 3):
             return lower_pointwise(name, call, swapped)
     except Unsupported:

@@ -305,7 +305,7 @@ def _needs_conversion(key: Any) -> bool:
 
 def _dtype_after_move(trace: Trace, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.dtype:
     """A formula runs on one device, so a move can only say which that is."""
-    blanks = [torch.empty(0, dtype=a.dtype, device=a.device) if hasattr(a, "shape") else a for a in args]
+    blanks = [torch.empty([0] * a.ndim, dtype=a.dtype, device=a.device) if hasattr(a, "shape") else a for a in args]
     moved = function(*blanks, **kwargs)
     if moved.device != trace.device and trace.device.type != "cpu":
         raise TraceError(f"the function moves a value from {trace.device} to {moved.device}. Move its inputs instead.")

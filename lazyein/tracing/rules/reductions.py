@@ -84,7 +84,7 @@ def _extreme(call: Invocation, input: Array, dim: int | None = None, keepdim: bo
     if dim is None:
         return scalar(reduce_over(f"a{extreme}", axes, body).to(input.dtype))
     # Reading the value at its position sends the whole gradient there, as torch does.
-    position = _position(extreme, axes, body)
+    position = _position(extreme, axes, body.to(torch.uint8) if body.dtype == torch.bool else body)
     value = substitute(input.body, dict.fromkeys(axes, position))
     return type(probed)([without_axes(input, axes, keepdim, part) for part in (value, position)])
 
