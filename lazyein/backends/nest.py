@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from lazyein.formula.expr import TRUE, Apply, Call, Const, Expr, Program, Reduce, Scatter, TopK, Var
+from lazyein.backends.kinds import KINDS, Kind
+from lazyein.formula.expr import TRUE, Apply, Call, Expr, Program, Var
 from lazyein.formula.masks import support
 from lazyein.formula.ops import OPS
-from lazyein.formula.reductions import start_of
 from lazyein.formula.walk import operations, postorder, rewrite
 
 # The longest inner loop that a kernel specialises on. 64 lanes of this many float32 features fill a quarter of an L2.
@@ -23,36 +23,51 @@ CHEAP = 3
 
 
 @dataclass(frozen=True)
+class Pairs:
+    """Which pairs a kernel visits: here all, or the band that the mask leaves. Other ways are subclasses.
+
+    Attributes:
+        formulas: What such a way evaluates, besides the nest's outputs.
+    """
+
+    formulas: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True)
 class Nest:
-    """Arrays that one pair of loops computes together.
+    """Arrays that one pair of loops computes together. Its `pairs` are visited, and its `kind` collects their values.
 
-    If it `reduces`, each body is a reduction over `row`; otherwise `row` is an axis. Any other axis of an output is
-    either `outer`, a batch around the pair, or a channel: a short loop inside it, such as the columns of a product.
-    `lane` and `row` have size 1 where there is no such loop.
-
-    A backend that visits each pair once adds `mirrors`: the term of each output's sum, with lane and row exchanged.
+    `lane` is an axis of each output, and `row` is another, or is reduced. Any other axis is either `outer`, a batch
+    around the pair, or a channel: a short loop inside it, such as the columns of a product. `lane` and `row` have
+    size 1 where there is no such loop.
     """
 
     outputs: Program
     lane: Var
     row: Var
     outer: tuple[Var, ...]
-    reduces: bool
-    mirrors: tuple[Expr, ...] = ()
+    pairs: Pairs = Pairs()
+
+    @cached_property
+    def kind(self) -> Kind:
+        return next(kind for kind in KINDS if kind.matches(self.outputs[0], self.row))(self.outputs, self.row)
 
     @property
     def formulas(self) -> tuple[Expr, ...]:
-        return *self.outputs, *self.mirrors
+        return *self.outputs, *self.pairs.formulas
+
+    def with_formulas(self, formulas: Sequence[Any]) -> Nest:
+        count = len(self.outputs)
+        return replace(self, outputs=tuple(formulas[:count]), pairs=type(self.pairs)(tuple(formulas[count:])))
 
     def rewritten(self, visit: Callable[[Expr], Expr]) -> Nest:
-        """The nest with `visit` applied to each node of its outputs and mirrors, from the leaves up."""
-        formulas, count = rewrite(self.formulas, visit), len(self.outputs)
-        return replace(self, outputs=formulas[:count], mirrors=formulas[count:])
+        """The nest with `visit` applied to each node of its formulas, from the leaves up."""
+        return self.with_formulas(rewrite(self.formulas, visit))
 
     @cached_property
     def is_square_sum(self) -> bool:
         """Whether its outputs are plain floating-point sums, over as many rows as there are lanes."""
-        if not (self.reduces and self.lane.size == self.row.size > 1):
+        if not (self.kind.folds_rows and self.lane.size == self.row.size > 1):
             return False
         sums = {output.body for output in self.outputs}
         is_plain = all(node.label == "sum" and node.dtype.is_floating_point for node in sums)
@@ -69,23 +84,11 @@ class Nest:
             pending += [arg for arg in part.args if own <= set(arg.free)]
         return cost > CHEAP
 
-    @property
-    def scatter(self) -> Scatter | None:
-        return self.outputs[0] if isinstance(self.outputs[0], Scatter) else None
-
-    @property
-    def topk(self) -> TopK | None:
-        return self.outputs[0].body if isinstance(self.outputs[0].body, TopK) else None
-
     @cached_property
     def mask(self) -> Expr:
         """A condition on the indices, outside which the nest has nothing to do."""
-        if self.scatter is not None:
-            return support([self.scatter.body], [Const(0)], self.row)
-        reductions = [output.body for output in self.outputs if isinstance(output.body, Reduce)]
-        if not (self.reduces and reductions) or any(node.kind.startswith("arg") for node in reductions):
-            return TRUE
-        return support([node.body for node in reductions], [start_of(node) for node in reductions], self.row)
+        terms = self.kind.terms
+        return support([term for term, _ in terms], [blank for _, blank in terms], self.row) if terms else TRUE
 
     @cached_property
     def operations(self) -> int:
@@ -98,9 +101,11 @@ class Refusal(Exception):
 
 
 def require_fused_form(
-    nest: Nest, max_nodes: int, dtypes: Container[torch.dtype], spells: Callable[[str], bool]
+    nest: Nest, max_nodes: int, dtypes: Container[torch.dtype], spells: Callable[[str], bool], kinds: Container[type]
 ) -> None:
-    """Refuse a nest that is too large for a compiled backend, or has a call, a dtype or an op that it lacks."""
+    """Refuse a nest that is too large for a compiler, or has a kind, a call, a dtype or an op that it lacks."""
+    if type(nest.kind) not in kinds:
+        raise Refusal(f"a {type(nest.kind).__name__.lower()} has no fused form")
     nodes = list(postorder(nest.outputs))
     if len(nodes) > max_nodes:
         raise Refusal(f"the formula has more than {max_nodes} operations")

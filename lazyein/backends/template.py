@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import torch
@@ -44,7 +45,7 @@ class Arguments(NamedTuple):
     """What a template needs in order to be its nest again."""
 
     parameters: tuple[Number, ...]
-    slots: tuple[int, ...]
+    sources: tuple[Source, ...]
 
 
 def generalise(nest: Nest) -> tuple[Template, Arguments]:
@@ -53,8 +54,8 @@ def generalise(nest: Nest) -> tuple[Template, Arguments]:
     is_live = may_hold(nest.mask, {**channels, nest.lane: (first_lane, last_lane), nest.row: (first_row, last_row)})
     nodes = list(postorder([*nest.formulas, is_live]))
     loops = (nest.lane, nest.row, *nest.outer)
-    long = dict.fromkeys((*loops, *(var for node in nodes for var in node.binds if var.size > INNER_LIMIT)))
-    long.pop(nest.topk.rank if nest.topk is not None else None, None)  # type: ignore[arg-type]
+    inner = (var for node in nodes for var in node.binds if var not in nest.kind.whole)
+    long = dict.fromkeys((*loops, *(var for var in inner if var.size > INNER_LIMIT)))
     renamed = {var: Var(var.role, place) for place, var in enumerate(long)}
     divisors = {node.args[1] for node in nodes if isinstance(node, Apply) and node.op in ("floor_divide", "remainder")}
     values: list[Number] = [var.size for var in long]
@@ -75,12 +76,11 @@ def generalise(nest: Nest) -> tuple[Template, Arguments]:
         return node.make(label, node.args, tuple(renamed.get(var, var) for var in node.binds), node.dtype)
 
     *formulas, is_live = rewrite([*nest.formulas, is_live], general)
-    outputs, mirrors = tuple(formulas[: len(nest.outputs)]), tuple(formulas[len(nest.outputs) :])
     lane, row, *outer = (renamed[var] for var in loops)
     extents = tuple(zip(renamed.values(), parameters, strict=False))
-    general_nest = Nest(outputs, lane, row, tuple(outer), nest.reduces, mirrors)
+    general_nest = replace(nest.with_formulas(formulas), lane=lane, row=row, outer=tuple(outer))
     template = Template(general_nest, is_live, extents, tuple(parameters), tuple(inputs.values()))
-    return template, Arguments(tuple(values), tuple(source.slot for source in inputs))
+    return template, Arguments(tuple(values), tuple(inputs))
 
 
 def _stays_literal(constant: Const, is_divisor: bool) -> bool:

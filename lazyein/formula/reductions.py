@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyein.formula.expr import Apply, Const, Expr, Number, Reduce, Var, apply, volume, where
-from lazyein.formula.walk import body_at, operands_of, postorder, seal
+from lazyein.formula.walk import body_at, operands_of, postorder, rewrite, seal
 from lazyein.shapes.sizes import example
 
 
@@ -101,12 +101,16 @@ def total(variables: Sequence[Var], body: Expr) -> Expr:
     return reduce_over("sum", variables, body)
 
 
-def position_from_value(node: Reduce) -> Expr:
-    """An argmax or argmin as the first place where the body has its extreme value, or is NaN."""
-    kind = REDUCTIONS[node.kind].value
-    assert kind is not None
-    found = node.body.eq(Reduce(kind, node.binds, node.body)) | node.body.ne(node.body)
-    return Reduce("amin", node.binds, where(found, node.var, start_of(node)))
+def by_values(roots: Sequence[Expr]) -> tuple[Expr, ...]:
+    """The formulas with each argmax or argmin as the first place where its body is extreme, or is NaN."""
+
+    def visit(node: Expr) -> Expr:
+        if not isinstance(node, Reduce) or (kind := REDUCTIONS[node.kind].value) is None:
+            return node
+        found = node.body.eq(Reduce(kind, node.binds, node.body)) | node.body.ne(node.body)
+        return Reduce("amin", node.binds, where(found, node.var, start_of(node)))
+
+    return rewrite(roots, visit)
 
 
 def shifted_exponentials(variables: Sequence[Var], scores: Expr) -> tuple[Expr, Expr]:

@@ -145,15 +145,14 @@ class _Running:
         program, ranks = self.step._program, Ranks(self.options.group)
         options = self.within_the_rest(exchange_bytes(program, self.split, ranks.count))._replace(group=None)
         if finds_ties(program):  # a share is planned anew, and must round as the plan's other steps do
-            compiler = "llvm" if self.device.type == "cpu" and options.backend != "triton" else "triton"
-            options = options._replace(backend=compiler if self.step.strategy == "fused" else "tiled")
+            options = options._replace(backend=self.step._backend)
         with set_options(group=None):  # a node's own route may evaluate too, and only this rank runs this part
             return run_shared(program, inputs, self.split, ranks, partial(self.run, options=options))
 
     @property
     def own_options(self) -> Options:
         """A backend that was not forced on the step is not forced on what is made of it."""
-        return self.options if self.step._follows(self.options.backend) else self.options._replace(backend="auto")
+        return self.options if self.step._backend == self.options.backend else self.options._replace(backend="auto")
 
     def within_the_rest(self, reserved: int = 0) -> Options:
         """The options for work that runs while this evaluation's stored values are still held."""

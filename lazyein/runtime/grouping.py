@@ -7,6 +7,7 @@ from dataclasses import replace
 from graphlib import TopologicalSorter
 from typing import cast
 
+from lazyein.backends.kinds import Reduction
 from lazyein.backends.nest import Nest
 from lazyein.formula.accumulator import Accumulator
 from lazyein.formula.expr import Apply, Array, Expr, Reduce
@@ -28,7 +29,7 @@ class Group:
         """The jobs' outputs, then any running peak, which a backward pass would otherwise have to find again."""
         first = self.jobs[0].nest
         outputs = [job.nest.outputs[0] for job in self.jobs]
-        if first.reduces and first.topk is None:
+        if isinstance(first.kind, Reduction):
             fields = Accumulator([output for output in outputs if isinstance(output, Array)]).fields
             outputs += [field for field in fields if field.body.label == "peak"]
         return replace(first, outputs=tuple(dict.fromkeys(outputs)))
@@ -43,7 +44,7 @@ class Group:
 
 
 def _pairwise_work(nest: Nest) -> set[Expr]:
-    if nest.scatter is not None or nest.topk is not None:
+    if not nest.kind.is_joinable:
         return set()
     nodes = (node for node in postorder(nest.outputs) if isinstance(node, Apply | Reduce) and not node.index_only)
     return {node for node in nodes if nest.row in (*node.free, *node.binds) and node.label != "cast"}
@@ -60,7 +61,7 @@ def _in_terms_of(nest: Nest, groups: Sequence[Group]) -> Nest:
 
 
 def _loops(job: Job) -> object:
-    return job.nest.lane, job.nest.row, job.nest.outer, job.nest.reduces
+    return job.nest.lane, job.nest.row, job.nest.outer, type(job.nest.kind)
 
 
 def group_jobs(jobs: Sequence[Job]) -> list[Group]:

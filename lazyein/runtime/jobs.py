@@ -158,7 +158,7 @@ class Splitter:
         for role, variables in (("outer", outer), ("channel", channels)):
             names |= {var: Var(role, place, var.size) for place, var in enumerate(variables)}
         renamed: Any = rebind(output.with_args(args), [names.get(var, var) for var in output.binds])
-        return Nest((renamed,), names[lane], names[row], tuple(names[var] for var in outer), reduces)
+        return Nest((renamed,), names[lane], names[row], tuple(names[var] for var in outer))
 
     def _store_whole_arrays(self, node: Expr) -> Expr:
         if isinstance(node, Pick) and isinstance(node.whole, Array):

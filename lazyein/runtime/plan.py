@@ -27,6 +27,7 @@ class Step:
     """
 
     reason: str
+    _backend: str = field(repr=False)
     _executable: Executable = field(repr=False)
     _program: Program = field(repr=False)  # reads slot n for `_inputs[n]`
     _inputs: tuple[int, ...] = field(repr=False)
@@ -44,10 +45,6 @@ class Step:
     def code(self) -> str:
         """What the step executes: LLVM IR or Triton source if it is fused, and otherwise its formula."""
         return self._executable.code()
-
-    def _follows(self, backend: str) -> bool:
-        """Whether it runs as that backend would run it. Hoisted work need not."""
-        return self.strategy == ("fused" if backend in ("llvm", "triton") else backend)
 
     def _assignments(self) -> str:
         """What it computes, one value a line."""

@@ -111,12 +111,13 @@ def test_tied_maxima_share_the_whole_gradient_whichever_steps_are_cheaper_fused(
     x, y = points(40), points(5).repeat(30, 1).requires_grad_()
     choices = itertools.cycle(fused_steps)
 
-    def kernel(*args, make=planner._kernel):
-        executable = make(*args)
-        executable.seconds = executable.compile_seconds = 1e-9 if next(choices) == "1" else 1e9
-        return executable
+    def offers(*args, make=planner._offers):
+        found, refusals = make(*args)
+        if "llvm" in found:
+            found["llvm"].seconds = found["llvm"].compile_seconds = 1e-9 if next(choices) == "1" else 1e9
+        return found, refusals
 
-    monkeypatch.setattr(planner, "_kernel", kernel)
+    monkeypatch.setattr(planner, "_offers", offers)
     planner.make_plan.cache_clear()
     result = le.ein(lambda i, j: (x[i] - y[j]).logsumexp(0)).amax(1).evaluate(max_memory="100KB")
     (gradient,) = torch.autograd.grad(result.sum(), y)

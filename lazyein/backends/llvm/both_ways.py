@@ -1,21 +1,28 @@
-"""The sink of a kernel that visits each pair once, and adds it to the sums of both its lane and its row."""
+"""A kernel that visits each pair once, and adds it to the sums of both its lane and its row."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 
-from lazyein.backends.llvm.control import counting_from, loop_range
+from lazyein.backends.kinds import Reduction
+from lazyein.backends.llvm.control import counting_from, divide, loop_range, smaller
 from lazyein.backends.llvm.emitter import Emitter, Point
+from lazyein.backends.llvm.kernel import ArgumentReader, Header, Kernel
 from lazyein.backends.llvm.memory import Strided
 from lazyein.backends.llvm.sinks import Accumulate, without_gain
 from lazyein.backends.llvm.vector import Vec, fma, where
-from lazyein.backends.nest import Nest
+from lazyein.backends.nest import Nest, Pairs
 from lazyein.formula.expr import Expr, Var
 
 # Shuffles within pieces of this many bytes are the cheap ones on x86.
 PIECE_BYTES = 16
+
+
+class Triangle(Pairs):
+    """The pairs on and above the diagonal. The formulas are the term of each sum, with lane and row exchanged."""
 
 
 class AccumulateBothWays(Accumulate):
@@ -25,20 +32,48 @@ class AccumulateBothWays(Accumulate):
     A vector with lanes that do not exist has no such rows.
     """
 
+    adds = True
+
     def __init__(self, nest: Nest) -> None:
-        super().__init__(nest)
-        self.grouped = [self._amplified.get(term, term) for term in nest.mirrors]
+        super().__init__(nest, nest.pairs.formulas)
+        self.grouped = [self._amplified.get(term, term) for term in nest.pairs.formulas]
         self.results = [(lane_last(output.binds, nest.lane), torch.float64) for output in nest.outputs]
 
     def block(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
         super().block(emit, point, outputs)
         builder, row, lanes = emit.builder, self.nest.row, emit.schedule.lanes
-        for term, plain, (axes, _), tensor in zip(self.grouped, self.nest.mirrors, self.results, outputs, strict=True):
+        mirrors = self.nest.pairs.formulas
+        for term, plain, (axes, _), tensor in zip(self.grouped, mirrors, self.results, outputs, strict=True):
             width = min(lanes, builder.target.vector_bytes // term.dtype.itemsize)
             with emit.loops(self.channels(axes), point) as entry, loop_range(builder, *emit.rows, width) as first:
                 rows = [_in_one_register(emit, term, {**entry, row: first + step}, width) for step in range(width)]
                 offset = tensor.offset([*(entry[axis] for axis in axes[:-1]), first])
                 _add_to_rows(emit, tensor, offset, first, _lane_sums(rows), has_gain=term is not plain)
+
+
+class TriangleKernel(Kernel):
+    """An item is one square tile on or above the diagonal, of which the sides are chunks."""
+
+    sinks: ClassVar = {Reduction: AccumulateBothWays}
+
+    def _visit(self, emit: Emitter, reader: ArgumentReader, number: Vec, copy: Vec) -> None:
+        number, point = self._batch(emit, number)
+        lane_chunk, chunk = _tile_of(number, reader.header(Header.CHUNKS))
+        outputs, (start, stop) = self._outputs(reader, chunk), self._rows_of(emit, reader, chunk)
+        lanes = self._rows_of(emit, reader, lane_chunk)
+        with loop_range(emit.builder, *lanes, self.schedule.lanes) as first, emit.scope():
+            self._sweep(emit, point, first, where(start < first, first, start), stop, outputs)
+
+
+def _tile_of(number: Vec, count: Vec) -> tuple[Vec, Vec]:
+    """The chunks (a, b) of a tile, with a ≤ b, out of `count`.
+
+    Tiles come in rounds of `count // 2 + 1` numbers. Round r has those with a + b = r modulo `count`, so no two of
+    them share a chunk, and they can add to the result at the same time.
+    """
+    turn, step = divide(number, (count >> 1) + 1)
+    a, b = divide((turn >> 1) + count - step, count)[1], divide(((turn + 1) >> 1) + step, count)[1]
+    return smaller(a, b), where(a < b, b, a)
 
 
 def lane_last(axes: Sequence[Var], lane: Var) -> list[Var]:

@@ -56,7 +56,7 @@ class Emitter:
         extents: Mapping[Var, Vec],
     ) -> None:
         self.builder, self.schedule, self.nest = builder, schedule, schedule.nest
-        self._scratch, self._inputs, self._symbols, self._extents = scratch, inputs, symbols, extents
+        self._scratch, self._inputs, self._symbols, self.extents = scratch, inputs, symbols, extents
         self._known: ChainMap[Any, Vec] = ChainMap()
         self._filling: Expr | None = None
         self._newton_forms = newton_forms(self.nest, schedule.lanes, builder.target)
@@ -71,7 +71,7 @@ class Emitter:
     def range_of(self, var: Var) -> tuple[Vec, Vec]:
         if var is self.nest.row:
             return self.rows
-        return index(self.builder, 0), self._extents[var] if var in self._extents else index(self.builder, var.size)
+        return index(self.builder, 0), self.extents[var] if var in self.extents else index(self.builder, var.size)
 
     @contextmanager
     def loops(self, variables: Sequence[Var], point: Point, steps: Mapping[Any, int] | None = None) -> Iterator[Point]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lazyein._progress import tracked
+from lazyein.backends.inputs import in_memory
 from lazyein.backends.llvm.divider import with_reciprocals
 from lazyein.backends.llvm.jit import Compiled, compile_module
 from lazyein.backends.llvm.kernel import Header, Kernel
@@ -25,9 +26,7 @@ from lazyein.backends.llvm.vector import DTYPES
 from lazyein.backends.nest import Nest, Refusal, require_fused_form
 from lazyein.backends.template import Template, generalise
 from lazyein.backends.tiled.grid import live_fraction
-from lazyein.backends.tiled.merging import Merger, best_of, merge_all
-from lazyein.formula.accumulator import Accumulator
-from lazyein.formula.expr import Array, Number, Read, volume
+from lazyein.formula.expr import Number, Read, volume
 from lazyein.formula.ops import OPS
 from lazyein.formula.walk import postorder
 
@@ -51,14 +50,14 @@ CPU = torch.device("cpu")
 
 
 @lru_cache(maxsize=512)
-def _kernel(template: Template, lanes: int) -> Kernel:
-    return Kernel(template, lanes)
+def _kernel(kernel_type: type[Kernel], template: Template, lanes: int) -> Kernel:
+    return kernel_type(template, lanes)
 
 
 @lru_cache(maxsize=512)
 def _compiled(kernel: Kernel, target: Target, dense_axes: tuple[int | None, ...]) -> tuple[Any, Compiled]:
     # Building a module keeps state in the kernel's sink, so each build has a kernel of its own.
-    module = Kernel(kernel.template, kernel.schedule.lanes).module(target, dense_axes)
+    module = type(kernel)(kernel.template, kernel.schedule.lanes).module(target, dense_axes)
     code = compile_module(module, target)
     return Worker(code.address("worker")), code
 
@@ -66,7 +65,7 @@ def _compiled(kernel: Kernel, target: Target, dense_axes: tuple[int | None, ...]
 def _check_fusable(nest: Nest, device: torch.device) -> None:
     if device.type != "cpu":
         raise Refusal(f"the inputs are on {device}")
-    require_fused_form(nest, MAX_NODES, DTYPES, _has_spelling)
+    require_fused_form(nest, MAX_NODES, DTYPES, _has_spelling, Kernel.sinks)
 
 
 def _has_spelling(op: str) -> bool:
@@ -77,6 +76,7 @@ class Fused:
     """Runs a nest in a kernel that is compiled on first use."""
 
     strategy = "fused"
+    _kernel_type = Kernel
 
     def __init__(
         self, nest: Nest, device: torch.device, budget: int, threads: int, target: Target | None = None
@@ -86,16 +86,13 @@ class Fused:
         template, arguments = generalise(nest)
         template = with_reciprocals(template, self._target)
         lanes = lanes_for(nest, self._target)
-        while lanes > MIN_LANES and _kernel(template, lanes).schedule.scratch_bytes > budget // 2:
+        while lanes > MIN_LANES and _kernel(self._kernel_type, template, lanes).schedule.scratch_bytes > budget // 2:
             lanes //= 2
-        self._kernel, self._slots = _kernel(template, lanes), arguments.slots
+        self._kernel, self._sources = _kernel(self._kernel_type, template, lanes), arguments.sources
         self._parameters = [_as_word(value) for value in arguments.parameters]
         fraction = live_fraction(nest, {nest.lane: lanes, nest.row: MAX_ROWS // 4})
         self._work = kernel_seconds(nest, self._kernel.schedule, self._target) * fraction
-        self._shapes = [output.shape for output in nest.outputs] * (2 if nest.topk is not None else 1)
-        if nest.reduces and nest.topk is None:
-            self._accumulator = Accumulator([output for output in nest.outputs if isinstance(output, Array)])
-            self._shapes = [field.shape for field in self._accumulator.fields]
+        self._shapes = nest.kind.shapes
         self._dtypes = [dtype for _, dtype in self._kernel.sink.results]
         self.compile_seconds = compile_seconds(nest)
         self.flops = round(nest.operations * fraction)
@@ -105,39 +102,35 @@ class Fused:
             self.summary += f"; the mask skips {1 - fraction:.0%}"
 
     def _divide_work(self, budget: int) -> None:
-        nest, schedule = self._nest, self._kernel.schedule
+        nest, kind, schedule = self._nest, self._nest.kind, self._kernel.schedule
         vectors = volume(nest.outer) * -(-nest.lane.size // schedule.lanes)
         part_bytes = sum(
             math.prod(shape) * dtype.itemsize for shape, dtype in zip(self._shapes, self._dtypes, strict=True)
         )
         affordable = max(1, budget // 2 // max(4 * part_bytes, 1))
-        if nest.reduces:
+        if kind.folds_rows:
             swept = _bytes_swept(nest) // SWEEP_BYTES
             wanted = max(MIN_ITEMS // vectors, int(self._work / vectors / SECONDS_PER_LAUNCH), swept, 1)
-            least = max(MIN_CHUNK_ROWS, nest.topk.rank.size if nest.topk is not None else 0)
+            least = max(MIN_CHUNK_ROWS, volume(kind.whole))
             self._chunk_rows = max(-(-nest.row.size // min(wanted, affordable)), least)
         else:
-            self._chunk_rows = MIN_CHUNK_ROWS if nest.scatter is not None else MAX_ROWS
+            self._chunk_rows = MIN_CHUNK_ROWS if kind.adds_anywhere else MAX_ROWS
         self._chunks = -(-nest.row.size // self._chunk_rows)
         self._items = vectors * self._chunks
-        self._parts = self._chunks if nest.reduces else 1
+        self._parts = self._chunks if kind.folds_rows else 1
         per_item = max(self._work / self._items, 1e-9)
         self._task_items = math.ceil(SECONDS_PER_THREAD / per_item)
         self._threads = max(1, min(self._threads, -(-self._items // self._task_items)))
         self._threads = max(1, min(self._threads, budget // 2 // max(schedule.scratch_bytes, 1)))
         self._launch_items = max(int(SECONDS_PER_LAUNCH / per_item), self._task_items) * self._threads
-        if nest.scatter is not None:
+        if kind.adds_anywhere:
             # No two tasks of a launch share a copy, and which items go to which copy does not depend on timing.
             self._parts = max(1, min(MAX_COPIES, affordable, self._items, nest.operations // (8 * part_bytes)))
             self._task_items = max(1, min(-(-self._items // self._parts), int(SECONDS_PER_LAUNCH / 4 / per_item)))
             self._launch_items = self._task_items * self._parts
-        results = sum(math.prod(output.shape) * output.dtype.itemsize for output in nest.outputs)
-        merging = 1 if self._parts == 1 and nest.scatter is None else 4 if nest.topk is not None else 2
-        self.workspace = (
-            self._threads * schedule.scratch_bytes + ALIGNMENT + merging * self._parts * part_bytes - results
-        )
-        if nest.scatter is not None:
-            self.workspace += results
+        results = 0 if kind.adds_anywhere else sum(math.prod(out.shape) * out.dtype.itemsize for out in nest.outputs)
+        copies = self._parts * (kind.merge_copies if self._parts > 1 or kind.adds_anywhere else 1)
+        self.workspace = self._threads * schedule.scratch_bytes + ALIGNMENT + copies * part_bytes - results
         self.seconds = LAUNCH_SECONDS * (1 + self._parts // 2) + self._work / self._threads
 
     def _launches(self) -> Sequence[range]:
@@ -145,14 +138,14 @@ class Fused:
         return in_pieces(range(self._items), self._launch_items)
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        inputs = [_in_memory(tensors[slot]) for slot in self._slots]
+        inputs = [in_memory(tensors[source.slot], source) for source in self._sources]
         parts = self._parts_from(inputs, amplifies=True) or self._parts_from(inputs, amplifies=False)
         return self._join(parts)
 
     def _parts_from(self, inputs: Sequence[Tensor], amplifies: bool) -> Sequence[Tensor]:
         """What the kernel writes, or nothing if its gains may have made a sum overflow."""
         worker, code = _compiled(self._kernel, self._target, tuple(map(_dense_axis, inputs)))  # `code` must stay alive
-        allocate = torch.zeros if self._nest.scatter is not None or self._nest.mirrors else torch.empty
+        allocate = torch.zeros if self._kernel.sink.adds else torch.empty
         leading = (self._parts,) if self._parts > 1 else ()
         parts = [allocate((*leading, *s), dtype=t, device=CPU) for s, t in zip(self._shapes, self._dtypes, strict=True)]
         scratch = torch.empty(self._threads * self._kernel.schedule.scratch_bytes, dtype=torch.uint8, device=CPU)
@@ -172,24 +165,12 @@ class Fused:
         return parts
 
     def _join(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
-        nest, is_split = self._nest, self._parts > 1
-        if nest.scatter is not None:
-            return [(parts[0].sum(0) if is_split else parts[0]).to(nest.scatter.dtype)]
-        if nest.topk is not None:
-            if not is_split:
-                return parts[1:]
-            axis = nest.outputs[0].binds.index(nest.topk.rank)
-            keys, rows = (part.movedim((0, axis + 1), (-2, -1)).flatten(-2) for part in parts)
-            return [best_of(keys, rows, nest.topk.rank.size, largest=False)[1].movedim(-1, axis).contiguous()]
-        if not nest.reduces:
-            return parts
-        if is_split:
-            parts = merge_all(zip(*parts, strict=True), _merger(self._accumulator))
-        return [parts[field] for field in self._accumulator.results]
+        kind = self._nest.kind
+        return kind.finish(kind.merged(parts) if self._parts > 1 else parts)
 
     def code(self) -> str:
         ranks = [len(source.shape) for source in self._kernel.template.inputs]
-        kernel = Kernel(self._kernel.template, self._kernel.schedule.lanes)
+        kernel = self._kernel_type(self._kernel.template, self._kernel.schedule.lanes)
         return str(kernel.module(self._target, [rank - 1 if rank else None for rank in ranks]))
 
 
@@ -204,18 +185,8 @@ def _bytes_swept(nest: Nest) -> int:
     return sum(math.prod(source.shape) * source.dtype.itemsize for source in swept)
 
 
-@lru_cache(maxsize=64)
-def _merger(accumulator: Accumulator) -> Merger:
-    return Merger(accumulator, CPU)
-
-
 def _as_word(value: Number) -> int:
     return struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else int(value.real)
-
-
-def _in_memory(tensor: Tensor) -> Tensor:
-    """A tensor whose memory holds its values. Torch has lazy negations and lazy zeros too."""
-    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
 
 
 def _dense_axis(tensor: Tensor) -> int | None:

@@ -4,21 +4,20 @@ Its work is a list of items, each one vector of lanes over one chunk of rows at 
 runs `worker`, which claims items from a shared counter. All arguments are 64-bit words in one array: the `Header`,
 the template's parameters, then each tensor's address and strides. An output has one more stride, which comes first:
 from one chunk's part, or one task's, to the next.
-
-For a nest with mirrors, an item is instead one square tile on or above the diagonal: see `_tile_of`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from itertools import count
+from typing import ClassVar
 
 import torch
 from llvmlite import ir
 
-from lazyein.backends.llvm.both_ways import AccumulateBothWays
+from lazyein.backends.kinds import Kind, Reduction, Scattering, Selection
 from lazyein.backends.llvm.control import Variable, counting_from, divide, index, loop_range, loop_while, smaller
 from lazyein.backends.llvm.emitter import Emitter, Point
 from lazyein.backends.llvm.memory import POINTER, Memory, Strided
@@ -28,7 +27,6 @@ from lazyein.backends.llvm.target import Target
 from lazyein.backends.llvm.topk import Select
 from lazyein.backends.llvm.underflow import GAINS, gain
 from lazyein.backends.llvm.vector import Builder, Vec, where
-from lazyein.backends.nest import Nest
 from lazyein.backends.template import BLOCK_ENDS, Template
 from lazyein.formula.expr import TRUE
 
@@ -50,22 +48,19 @@ class Header(IntEnum):
     OVERFLOWED = 8  # set by the kernel, if a sum that may carry a gain is not finite
 
 
-def _sink_for(nest: Nest) -> Sink:
-    if nest.scatter is not None:
-        return Add(nest)
-    if nest.topk is not None:
-        return Select(nest)
-    if nest.mirrors:
-        return AccumulateBothWays(nest)
-    return Accumulate(nest) if nest.reduces else Store(nest)
-
-
 class Kernel:
-    """The plan of a kernel, from which modules are built."""
+    """The plan of a kernel, from which modules are built. This one visits all the pairs that the mask leaves."""
+
+    sinks: ClassVar[Mapping[type[Kind], type[Sink]]] = {
+        Kind: Store,
+        Reduction: Accumulate,
+        Selection: Select,
+        Scattering: Add,
+    }
 
     def __init__(self, template: Template, lanes: int) -> None:
         self.template, nest = template, template.nest
-        self.sink = _sink_for(nest)
+        self.sink = self.sinks[type(nest.kind)](nest)
         self.schedule = Schedule(nest, self.sink.roots, lanes, self.sink.grouped)
         self.sink.reserve(self.schedule)
 
@@ -100,10 +95,10 @@ class Kernel:
         builder.ret_void()
 
     def _build_item(self, builder: Builder, dense_axes: Sequence[int | None]) -> None:
-        template, nest, lanes = self.template, self.template.nest, self.schedule.lanes
+        template = self.template
         words, scratch = builder.function.args[:2]
         number, copy = (Vec(builder, value, torch.int64) for value in builder.function.args[2:])
-        reader = _ArgumentReader(header := Memory(builder, words, torch.int64))
+        reader = ArgumentReader(header := Memory(builder, words, torch.int64))
         symbols = {parameter: reader.number(parameter.dtype) for parameter in template.parameters}
         amplifies = reader.header(Header.AMPLIFIES).ne(0)
         symbols |= {gain(dtype): where(amplifies, builder.const(size, dtype), 1) for dtype, size in GAINS.items()}
@@ -114,28 +109,30 @@ class Kernel:
         emit = Emitter(builder, self.schedule, scratch, inputs, symbols, extents)
         emit.overflowed = Memory(builder, header.at(index(builder, Header.OVERFLOWED)), torch.int64)
 
-        chunk_rows, chunks = reader.header(Header.CHUNK_ROWS), reader.header(Header.CHUNKS)
-        if not nest.mirrors:
-            number, vector = divide(number, divide(extents[nest.lane] + (lanes - 1), index(builder, lanes))[0])
-            number, chunk = divide(number, chunks)
-        point = {}
-        for var in reversed(nest.outer):
-            number, point[var] = divide(number, extents[var])
-        if nest.mirrors:
-            lane_chunk, chunk = _tile_of(number, chunks)
-        part = copy if nest.scatter is not None else chunk
-        outputs = [reader.output(dtype, len(axes), part) for axes, dtype in self.sink.results]
-
-        def rows_of(chunk: Vec) -> tuple[Vec, Vec]:
-            return chunk * chunk_rows, smaller((chunk + 1) * chunk_rows, extents[nest.row])
-
-        start, stop = rows_of(chunk)
-        if nest.mirrors:
-            with loop_range(builder, *rows_of(lane_chunk), lanes) as first, emit.scope():
-                self._sweep(emit, point, first, where(start < first, first, start), stop, outputs)
-        else:
-            self._sweep(emit, point, vector * lanes, start, stop, outputs)
+        self._visit(emit, reader, number, copy)
         builder.ret_void()
+
+    def _visit(self, emit: Emitter, reader: ArgumentReader, number: Vec, copy: Vec) -> None:
+        """The pairs of one item."""
+        nest, lanes = self.template.nest, index(emit.builder, self.schedule.lanes)
+        number, vector = divide(number, divide(emit.range_of(nest.lane)[1] + lanes - 1, lanes)[0])
+        number, chunk = divide(number, reader.header(Header.CHUNKS))
+        outputs = self._outputs(reader, copy if nest.kind.adds_anywhere else chunk)
+        self._sweep(emit, self._batch(emit, number)[1], vector * lanes, *self._rows_of(emit, reader, chunk), outputs)
+
+    def _batch(self, emit: Emitter, number: Vec) -> tuple[Vec, Point]:
+        """What is left of an item's number, and the place in the batch that its lowest digits give."""
+        point = {}
+        for var in reversed(self.template.nest.outer):
+            number, point[var] = divide(number, emit.range_of(var)[1])
+        return number, point
+
+    def _outputs(self, reader: ArgumentReader, part: Vec) -> list[Strided]:
+        return [reader.output(dtype, len(axes), part) for axes, dtype in self.sink.results]
+
+    def _rows_of(self, emit: Emitter, reader: ArgumentReader, chunk: Vec) -> tuple[Vec, Vec]:
+        length = reader.header(Header.CHUNK_ROWS)
+        return chunk * length, smaller((chunk + 1) * length, emit.extents[self.template.nest.row])
 
     def _sweep(
         self, emit: Emitter, batch: Point, first_lane: Vec, start: Vec, stop: Vec, outputs: Sequence[Strided]
@@ -187,17 +184,6 @@ class Kernel:
                 yield first, end.get()
 
 
-def _tile_of(number: Vec, count: Vec) -> tuple[Vec, Vec]:
-    """The chunks (a, b) of a tile, with a ≤ b, out of `count`.
-
-    Tiles come in rounds of `count // 2 + 1` numbers. Round r has those with a + b = r modulo `count`, so no two of
-    them share a chunk, and they can add to the result at the same time.
-    """
-    turn, step = divide(number, (count >> 1) + 1)
-    a, b = divide((turn >> 1) + count - step, count)[1], divide(((turn + 1) >> 1) + step, count)[1]
-    return smaller(a, b), where(a < b, b, a)
-
-
 def _start(function: ir.Function, target: Target) -> Builder:
     """A builder after an entry block of its own, which is where variables are allocated."""
     builder = Builder(function.append_basic_block("entry"), target)
@@ -207,7 +193,7 @@ def _start(function: ir.Function, target: Target) -> Builder:
     return builder
 
 
-class _ArgumentReader:
+class ArgumentReader:
     """Loads the words after the header, in order."""
 
     def __init__(self, words: Memory) -> None:

@@ -13,7 +13,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lazyein.backends.llvm.both_ways import lane_last
+from lazyein.backends.inputs import in_memory
+from lazyein.backends.llvm.both_ways import Triangle, TriangleKernel, lane_last
 from lazyein.backends.llvm.fused import CPU, SECONDS_PER_LAUNCH, SECONDS_PER_THREAD, Fused, in_pieces
 from lazyein.backends.llvm.schedule import ALIGNMENT, MAX_ROWS
 from lazyein.backends.llvm.timing import LAUNCH_SECONDS, SECONDS_PER_INSTRUCTION
@@ -39,25 +40,21 @@ ROUND_SECONDS = LAUNCH_SECONDS / 3
 PADDING = 24
 
 
-def fastest_kernel(nest: Nest, device: torch.device, budget: int, threads: int) -> Fused:
-    return (Mirrored if _mirroring_pays(nest, device, budget) else Fused)(nest, device, budget, threads)
-
-
-def _mirroring_pays(nest: Nest, device: torch.device, budget: int) -> bool:
-    if not (nest.is_square_sum and nest.lane.size > TILE_STEP):
-        return False
-    try:
-        plain, mirrored = (kind(nest, device, budget, TYPICAL_THREADS) for kind in (Fused, Mirrored))
-    except Refusal:
-        return False
-    return mirrored.workspace <= budget and mirrored.seconds * MIN_GAIN <= plain.seconds
+def mirrored_if_it_pays(nest: Nest, device: torch.device, budget: int, threads: int) -> Mirrored:
+    if nest.is_square_sum and nest.lane.size > TILE_STEP:
+        plain, mirrored = (each(nest, device, budget, TYPICAL_THREADS) for each in (Fused, Mirrored))
+        if mirrored.workspace <= budget and mirrored.seconds * MIN_GAIN <= plain.seconds:
+            return Mirrored(nest, device, budget, threads)
+    raise Refusal("visiting each pair once would gain nothing")
 
 
 class Mirrored(Fused):
     """Runs the tiles on and above the diagonal, in rounds within which no two add to the same sums."""
 
+    _kernel_type = TriangleKernel
+
     def __init__(self, nest: Nest, device: torch.device, budget: int, threads: int) -> None:
-        self._transposed: dict[tuple[int, int], Source] = {}
+        self._transposed: dict[tuple[Source, int], Source] = {}
         super().__init__(self._reading_transposed(_with_mirrors(nest)), device, budget, threads)
         self.summary += "; by symmetry, each pair is computed once"
 
@@ -73,7 +70,7 @@ class Mirrored(Fused):
                 return node
             axes = lane_last(axes, nest.lane)
             copy = Source(self._inputs + len(self._transposed), tuple(axis.size for axis in axes), node.dtype)
-            return Read(self._transposed.setdefault((node.source.slot, node.args.index(nest.lane)), copy), axes)
+            return Read(self._transposed.setdefault((node.source, node.args.index(nest.lane)), copy), axes)
 
         return nest.rewritten(visit)
 
@@ -102,14 +99,15 @@ class Mirrored(Fused):
         self.flops = round(self.flops * share * operations(nest.formulas) / nest.operations)
 
     def _launches(self) -> Sequence[range]:
-        """In the numbering of the kernel's `_tile_of`, where an odd round may leave its last number unused."""
+        """In the numbering of the kernel's tiles, where an odd round may leave its last number unused."""
         count, batch = self._chunks, volume(self._nest.outer)
         stride = (count // 2 + 1) * batch
         rounds = (range(r * stride, r * stride + ((count - r % 2) // 2 + 1) * batch) for r in range(count))
         return [launch for items in rounds for launch in in_pieces(items, self._launch_items)]
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        copies = [tensors[slot].detach().movedim(axis, -1).contiguous() for slot, axis in self._transposed]
+        originals = [(in_memory(tensors[source.slot], source), axis) for source, axis in self._transposed]
+        copies = [tensor.detach().movedim(axis, -1).contiguous() for tensor, axis in originals]
         return super().run([*tensors[: self._inputs], *copies])
 
     def _join(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -130,4 +128,4 @@ def _with_mirrors(nest: Nest) -> Nest:
     mirrors = reusing([exchanged(term, nest.lane, nest.row) for term in terms], known, nest.is_worth_sharing)
     if not any(nest.is_worth_sharing(node) for node in set(known).intersection(postorder(mirrors))):
         raise Refusal("the terms at (i, j) and (j, i) share no work")
-    return replace(nest, mirrors=mirrors)
+    return replace(nest, pairs=Triangle(mirrors))

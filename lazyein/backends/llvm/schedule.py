@@ -70,7 +70,7 @@ class Schedule:
     """
 
     def __init__(self, nest: Nest, roots: Sequence[Expr], lanes: int, grouped: Sequence[Expr] = ()) -> None:
-        self.nest, self.lanes = nest, lanes
+        self.nest, self.lanes, self.grouped = nest, lanes, grouped
         nodes = list(postorder([*roots, *grouped]))
         self._per_block: set[Expr] = set()
         for node in nodes:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from lazyein.backends.kinds.reduction import Reduction
 from lazyein.backends.llvm.control import index, loop_range, smaller
 from lazyein.backends.llvm.emitter import Emitter, Point, flip
 from lazyein.backends.llvm.math.floats import fabs
@@ -17,10 +18,8 @@ from lazyein.backends.llvm.underflow import amplified, gain
 from lazyein.backends.llvm.vector import Vec
 from lazyein.backends.nest import Nest
 from lazyein.backends.template import Symbol
-from lazyein.formula.accumulator import Accumulator
-from lazyein.formula.expr import Array, Expr, Reduce, Var
-from lazyein.formula.reductions import position_from_value
-from lazyein.formula.walk import rewrite
+from lazyein.formula.expr import Expr, Var
+from lazyein.formula.reductions import by_values
 
 
 class Sink:
@@ -30,8 +29,10 @@ class Sink:
         roots: The formulas that it evaluates for each block.
         grouped: More of them, which it evaluates for a group of rows at a time.
         results: The axes and dtype of each tensor that it writes.
+        adds: Whether it adds to them, so that they must start as zeros.
     """
 
+    adds = False
     roots: Sequence[Expr]
     grouped: Sequence[Expr] = ()
     results: Sequence[tuple[Sequence[Any], torch.dtype]]
@@ -53,11 +54,6 @@ class Sink:
 
     def channels(self, axes: Sequence[Var]) -> list[Var]:
         return [var for var in axes if var not in (self.nest.lane, self.nest.row, *self.nest.outer)]
-
-
-def by_values(roots: Sequence[Expr]) -> tuple[Expr, ...]:
-    """The formulas with positions found from values, so that every reduction left has a plain merge."""
-    return rewrite(roots, lambda n: position_from_value(n) if isinstance(n, Reduce) and n.kind.startswith("arg") else n)
 
 
 def for_each_lane(emit: Emitter) -> Any:
@@ -99,11 +95,13 @@ class Store(Sink):
 class Add(Sink):
     """Each entry is added to a float64 array that no other thread is using."""
 
+    adds = True
+
     def __init__(self, nest: Nest) -> None:
         super().__init__(nest)
-        assert nest.scatter is not None
-        self.roots = by_values([nest.scatter.body.to(torch.float64), *nest.scatter.targets])
-        self.results = [(nest.scatter.targets, torch.float64)]
+        body, *targets = nest.outputs[0].args
+        self.roots = by_values([body.to(torch.float64), *targets])
+        self.results = [(targets, torch.float64)]
 
     def block(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
         with emit.loops([self.nest.row], point) as entry:
@@ -116,16 +114,16 @@ class Accumulate(Sink):
     Sums of exponentials carry a gain until they are stored: see `underflow`.
     """
 
-    def __init__(self, nest: Nest) -> None:
+    def __init__(self, nest: Nest, more_terms: Sequence[Expr] = ()) -> None:
         super().__init__(nest)
-        self._accumulator = accumulator = Accumulator([output for output in nest.outputs if isinstance(output, Array)])
+        self._accumulator = accumulator = cast(Reduction, nest.kind).accumulator
         self.results = [(field.binds, field.dtype) for field in accumulator.fields]
         self._state = [
             Symbol("state", place, torch.float64 if _is_float_sum(field.body) else field.dtype, field.binds)
             for place, field in enumerate(accumulator.fields)
         ]
         parts = by_values([field.body for field in accumulator.fields])
-        self._amplified = amplified([*parts, *nest.mirrors], nest.row)
+        self._amplified = amplified([*parts, *more_terms], nest.row)
         self._has_gain = [part in self._amplified for part in parts]
         self.roots = accumulator.merge(self._state, [self._amplified.get(part, part) for part in parts])
 
@@ -144,7 +142,7 @@ class Accumulate(Sink):
             with emit.loops(self.channels(axes), point) as entry:
                 value = emit.value(self._state[place], entry)
                 value = without_gain(emit, value, field.dtype) if self._has_gain[place] else value
-                store(emit, outputs[place], axes, entry, value.cast(dtype), add=bool(self.nest.mirrors))
+                store(emit, outputs[place], axes, entry, value.cast(dtype), add=self.adds)
 
 
 def without_gain(emit: Emitter, sums: Vec, dtype: torch.dtype) -> Vec:

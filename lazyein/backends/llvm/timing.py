@@ -24,7 +24,7 @@ INSTRUCTIONS_COMPILED_PER_MIRROR = 50
 
 def compile_seconds(nest: Nest) -> float:
     instructions = sum(OPS[node.op].cost for node in postorder(nest.formulas) if isinstance(node, Apply))
-    instructions += INSTRUCTIONS_COMPILED_PER_MIRROR * len(nest.mirrors)
+    instructions += INSTRUCTIONS_COMPILED_PER_MIRROR * len(nest.pairs.formulas)
     return COMPILE_SECONDS + instructions * COMPILE_SECONDS_PER_INSTRUCTION
 
 
@@ -52,9 +52,9 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
         elif isinstance(node, Read) and nest.lane in node.free:
             is_run = all(nest.lane not in index.free for index in node.args[:-1])
             instructions += runs(node) * schedule.lanes * (0.5 if is_run else INSTRUCTIONS_PER_GATHERED_LANE)
-    instructions += sum(runs(term) * (registers(term) + INSTRUCTIONS_PER_MIRRORED_ROW) for term in nest.mirrors)
+    instructions += sum(runs(term) * (registers(term) + INSTRUCTIONS_PER_MIRRORED_ROW) for term in schedule.grouped)
     for output in nest.outputs:
-        is_run = nest.scatter is None and output.binds[-1:] == (nest.lane,)
+        is_run = not nest.kind.adds_anywhere and output.binds[-1:] == (nest.lane,)
         instructions += volume(output.binds) * (2 if is_run else INSTRUCTIONS_PER_GATHERED_LANE)
     return instructions * SECONDS_PER_INSTRUCTION
 

@@ -7,17 +7,20 @@ becomes rare, goes through the scalar code that keeps its list sorted.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from llvmlite import ir
 
+from lazyein.backends.kinds.selection import Selection
 from lazyein.backends.llvm.control import Variable, index, loop_range, loop_while, smaller
 from lazyein.backends.llvm.emitter import Emitter, Point
 from lazyein.backends.llvm.memory import Strided, spill
 from lazyein.backends.llvm.schedule import Schedule
-from lazyein.backends.llvm.sinks import Sink, by_values, for_each_lane
+from lazyein.backends.llvm.sinks import Sink, for_each_lane
 from lazyein.backends.llvm.vector import Vec, where
 from lazyein.backends.nest import Nest
+from lazyein.formula.reductions import by_values
 
 
 class Select(Sink):
@@ -25,9 +28,8 @@ class Select(Sink):
 
     def __init__(self, nest: Nest) -> None:
         super().__init__(nest)
-        assert nest.topk is not None
-        self._rank, self._largest = nest.topk.rank, nest.topk.largest
-        self.roots = by_values([nest.topk.body])
+        kind = cast(Selection, nest.kind)
+        self._rank, self._largest, self.roots = kind.rank, kind.largest, by_values([kind.score])
         self._key_type = torch.int32 if self.roots[0].dtype == torch.float32 else torch.int64
         self.results = [(nest.outputs[0].binds, dtype) for dtype in (self._key_type, torch.int64)]
 

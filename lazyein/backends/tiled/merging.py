@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from torch import Tensor
 from lazyein.backends.tiled.program import TorchProgram
 from lazyein.backends.tiled.reads import Window
 from lazyein.formula.accumulator import Accumulator
-from lazyein.formula.expr import Array, Read, Source
+from lazyein.formula.expr import Array, Expr, Read, Source, Var
 
 State = Sequence[Tensor]
 
@@ -29,6 +31,9 @@ class Merger:
         return self._program([*first, *second], {var: range(len(part)) for var, part in (window or {}).items()})
 
 
+merger_of = lru_cache(maxsize=256)(Merger)
+
+
 def merge_all(states: Iterable[State], merge: Callable[[State, State], State]) -> State:
     """The states joined in order, as a balanced tree, so that rounding errors grow only with its depth."""
     stack: list[tuple[int, State]] = []
@@ -43,7 +48,7 @@ def merge_all(states: Iterable[State], merge: Callable[[State, State], State]) -
     return result
 
 
-def best_of(values: Tensor, places: Tensor, k: int, largest: bool) -> State:
-    """The k best candidates along the last axis. Among equals, the earlier comes first."""
-    order = values.argsort(dim=-1, descending=largest, stable=True)[..., :k]
-    return values.gather(-1, order), places.gather(-1, order)
+def states_bytes(outputs: Sequence[Expr], row: Var, lengths: Mapping[Var, int]) -> int:
+    """What `merge_all` holds for one strip of tiles."""
+    depth = (row.size // max(lengths[row], 1)).bit_length() + 4
+    return depth * sum(16 * math.prod(lengths.get(var, var.size) for var in output.binds) for output in outputs)

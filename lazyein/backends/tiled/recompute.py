@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from lazyein._progress import tracked
+from lazyein.backends.kinds.base import cut_to
 from lazyein.backends.nest import Nest
-from lazyein.backends.tiled.tiles import Tiled, cut_to
+from lazyein.backends.tiled.tiles import Tiled
 from lazyein.formula.expr import Array, working_type
 
 # Autograd makes a whole gradient for every tile, so this suits only inputs no larger than a tile.
@@ -22,7 +23,8 @@ MAX_INPUT_BYTES = 4 * 2**20
 
 def can_recompute(nest: Nest, wanted: Sequence[Tensor]) -> bool:
     """Whether each output is the plain sum of its tiles, or their concatenation."""
-    adds_up = all(isinstance(out, Array) and (not nest.reduces or out.body.label == "sum") for out in nest.outputs)
+    folds = nest.kind.folds_rows
+    adds_up = all(isinstance(out, Array) and (not folds or out.body.label == "sum") for out in nest.outputs)
     return adds_up and sum(tensor.nbytes for tensor in wanted) <= MAX_INPUT_BYTES
 
 

@@ -10,19 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.backends.inputs import in_memory
 from lazyein.backends.nest import Nest, Refusal, require_fused_form
 from lazyein.backends.template import Template, generalise
 from lazyein.backends.tiled.grid import live_fraction
 from lazyein.backends.triton import autotune, compilation, timing
 from lazyein.backends.triton.code import TYPE_NAMES
-from lazyein.backends.triton.kernel import Stage, Variant, make_sink, schedule_of, source
+from lazyein.backends.triton.kernel import SINKS, Stage, Variant, make_sink, schedule_of, source
 from lazyein.backends.triton.primitives import has_spelling
 from lazyein.backends.triton.scatter import limb_bits
 from lazyein.backends.triton.tiling import Tiles, alternatives, choose_tiles, interpreted_tiles
 from lazyein.formula.expr import INDEX_TYPE, Reduce, volume
 from lazyein.formula.ranges import within
 from lazyein.formula.reductions import REDUCTIONS
-from lazyein.formula.walk import postorder, sources
+from lazyein.formula.walk import postorder
 
 # A kernel holds two copies of its block, and Triton takes some seconds to compile this many nodes.
 MAX_NODES = 1000
@@ -47,13 +48,13 @@ TILE_REDUCTIONS = ("sum", "prod", "amax", "amin", "peak")
 
 
 def _check_fusable(nest: Nest) -> None:
-    require_fused_form(nest, MAX_NODES, TYPE_NAMES, has_spelling)
+    require_fused_form(nest, MAX_NODES, TYPE_NAMES, has_spelling, SINKS)
     for node in postorder(nest.outputs):
         if isinstance(node, Reduce) and (REDUCTIONS[node.kind].value or node.kind) not in TILE_REDUCTIONS:
             raise Refusal(f"{node.kind} has no fused form")
-    if nest.topk is not None and nest.topk.rank.size > MAX_TOP_K:
+    if volume(nest.kind.whole) > MAX_TOP_K:
         raise Refusal(f"kernels find at most the top {MAX_TOP_K}")
-    if nest.scatter is not None and not (nest.scatter.dtype.is_floating_point and limb_bits(nest)):
+    if nest.kind.adds_anywhere and not (nest.outputs[0].dtype.is_floating_point and limb_bits(nest)):
         raise Refusal("kernels scatter only floating-point values, and at most 2⁴⁶ of them")
 
 
@@ -83,12 +84,12 @@ class Fused:
             1,
             *(var.size for node in postorder(self._template.nest.outputs) for var in node.binds),
         }
-        bits = limb_bits(nest) if nest.scatter is not None else 0
+        bits = limb_bits(nest) if nest.kind.adds_anywhere else 0
         self._sink, self._main = make_sink(nest, limb_bits=bits), Stage(self._template, "main", bits)
         if any(product.dtype == torch.float32 for product in schedule_of(self._main).products.values()):
             compilation.check_float32_products(device)
         stages = [self._main]
-        if nest.scatter is not None:
+        if bits:
             stages.insert(0, self._main._replace(role="measure"))
         elif schedule_of(self._main).is_optimistic:
             stages.append(self._main._replace(role="repair"))
@@ -107,7 +108,7 @@ class Fused:
         self.summary = f"a Triton kernel in tiles of {tiles.lanes} × {tiles.rows}"
         if schedule_of(self._main).products:
             self.summary += ", with matrix products"
-        if nest.reduces and self._chunks > 1:
+        if nest.kind.folds_rows and self._chunks > 1:
             self.summary += f", split into {self._chunks} chunks of rows"
         if fraction < 1:
             self.summary += f"; the mask skips {1 - fraction:.0%}"
@@ -124,18 +125,18 @@ class Fused:
         if schedule_of(self._main).widths:
             programs = min(programs, MIN_WIDE_PROGRAMS)
         chunks = max(1, programs // self._programs_per_chunk(self._main, self._tiles[self._main]))
-        if nest.reduces:
+        if nest.kind.folds_rows:
             affordable = budget // ((2 + sink.temporaries) * size)
             chunks = max(1, min(chunks, affordable, nest.row.size // MIN_CHUNK_ROWS))
         step = max(tiles.rows for tiles in self._tiles.values())
         self._chunk_rows = -(-nest.row.size // (chunks * step)) * step
-        while nest.topk is not None and 0 < nest.row.size % self._chunk_rows < nest.topk.rank.size:
+        while 0 < nest.row.size % self._chunk_rows < volume(nest.kind.whole):
             self._chunk_rows += step  # every chunk must fill a list
         self._chunks = -(-nest.row.size // self._chunk_rows)
         if any(self._programs_per_chunk(*each) * self._chunks > MAX_PROGRAMS for each in self._tiles.items()):
             raise Refusal("the batch is too large for one launch")
-        self._leading = (self._chunks,) if nest.reduces else ()
-        self._is_finished_by_torch = nest.scatter is not None or nest.topk is not None or self._leading > (1,)
+        self._leading = (self._chunks,) if nest.kind.folds_rows else ()
+        self._is_finished_by_torch = nest.kind.adds_anywhere or bool(nest.kind.whole) or self._leading > (1,)
         self.workspace = size * math.prod(self._leading)
         if self._is_finished_by_torch:
             self.workspace *= 1 + sink.temporaries
@@ -144,13 +145,12 @@ class Fused:
 
     def _choose_copies(self, budget: int) -> None:
         """The inputs that are worth a transposed copy, and have room for one."""
-        inputs = {source.slot: source for source in sources(self._nest.outputs)}
         self._transposed = set()
         for place in sorted(schedule_of(self._main).transposed_slots):
-            array = inputs[self._arguments.slots[place]]
+            array = self._arguments.sources[place]
             size = math.prod(array.shape) * array.dtype.itemsize
             if array.shape[-2] <= self._nest.lane.size and self.workspace + size <= budget:
-                self._transposed.add(array.slot)
+                self._transposed.add(place)
                 self.workspace += size
 
     def _programs_per_chunk(self, stage: Stage, tiles: Tiles) -> int:
@@ -158,7 +158,9 @@ class Fused:
         return volume(self._nest.outer) * math.prod(-(-var.size // width) for var, width in widths.items())
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        inputs = [_in_memory(tensors[slot], slot in self._transposed) for slot in self._arguments.slots]
+        inputs = [in_memory(tensors[source.slot], source) for source in self._arguments.sources]
+        for place in self._transposed:
+            inputs[place] = inputs[place].mT.contiguous().mT
         try:
             return self._sink.finish(self._fill(inputs, self._main_tiles(inputs)))
         except compilation.KernelError as error:
@@ -176,7 +178,7 @@ class Fused:
 
     def _fill(self, inputs: Sequence[Tensor], main_tiles: Tiles) -> list[Tensor]:
         """The sink's buffers, as the kernels leave them."""
-        allocate = torch.zeros if self._nest.scatter is not None else torch.empty
+        allocate = torch.zeros if self._nest.kind.adds_anywhere else torch.empty
         buffers = [allocate((*self._leading, *b.shape), dtype=b.dtype, device=self._device) for b in self._sink.buffers]
         operands = [*inputs, *buffers]
         strides = tuple(tuple(s if s in self._known_strides else None for s in x.stride()) for x in operands)
@@ -206,13 +208,6 @@ class Fused:
 def _precision() -> str:
     """What torch's own float32 matrix products may use on CUDA."""
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
-
-
-def _in_memory(tensor: Tensor, transposed: bool) -> Tensor:
-    """A tensor whose memory holds its values. Torch has lazy negations and lazy zeros too."""
-    if tensor.is_neg() or tensor._is_zerotensor():
-        tensor = tensor.clone()
-    return tensor.mT.contiguous().mT if transposed else tensor
 
 
 def _has_narrow_offsets(tensor: Tensor) -> bool:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 
+from lazyein.backends.kinds import Kind, Reduction, Scattering, Selection
 from lazyein.backends.nest import Nest
 from lazyein.backends.template import BLOCK_ENDS, Template
 from lazyein.backends.triton.code import TYPE_NAMES, Axis, Code, Value, Variable
@@ -62,12 +63,13 @@ class Variant(NamedTuple):
     precision: str
 
 
+SINKS: dict[type[Kind], type[Sink]] = {Kind: Store, Reduction: Accumulate, Selection: Select, Scattering: Add}
+
+
 def make_sink(nest: Nest, role: str = "main", limb_bits: int = 0) -> Sink:
-    if nest.scatter is not None:
-        return Measure(nest, limb_bits) if role == "measure" else Add(nest, limb_bits)
-    if nest.topk is not None:
-        return Select(nest)
-    return Accumulate(nest) if nest.reduces else Store(nest)
+    if limb_bits:
+        return (Measure if role == "measure" else Add)(nest, limb_bits)
+    return SINKS[type(nest.kind)](nest)
 
 
 @lru_cache(maxsize=512)

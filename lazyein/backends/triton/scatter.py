@@ -16,8 +16,9 @@ from torch import Tensor
 from lazyein.backends.nest import Nest
 from lazyein.backends.triton.code import Value, axes_of
 from lazyein.backends.triton.emitter import Point
-from lazyein.backends.triton.sinks import Buffer, Sink, by_values, entries
+from lazyein.backends.triton.sinks import Buffer, Sink, entries
 from lazyein.formula.expr import volume, working_type
+from lazyein.formula.reductions import by_values
 
 MANTISSA_BITS, BIAS, NOT_FINITE = 52, 1023, 2047  # of float64
 # Bits kept beyond the precision of a place's largest term, so that many small terms still count.
@@ -38,12 +39,12 @@ class Add(Sink):
 
     def __init__(self, nest: Nest, bits: int) -> None:
         super().__init__(nest)
-        assert nest.scatter is not None
-        self._bits, self._dtype = bits, nest.scatter.dtype
-        self.roots = by_values([nest.scatter.body.to(torch.float64), *nest.scatter.targets])
+        (output,) = nest.outputs
+        self._bits, self._dtype = bits, output.dtype
+        self.roots = by_values([output.body.to(torch.float64), *output.args[1:]])
         precision = 1 - math.log2(torch.finfo(working_type(self._dtype)).eps)
         limbs = [torch.int64] * math.ceil((precision + GUARD_BITS) / bits)
-        self.buffers = [Buffer(nest.scatter.shape, dtype) for dtype in (torch.int32, torch.float32, *limbs)]
+        self.buffers = [Buffer(output.shape, dtype) for dtype in (torch.int32, torch.float32, *limbs)]
 
     def _terms(self, point: Point) -> tuple[Value, Value, list[Value]]:
         """The block's values, their biased exponents, and their places."""

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
+from lazyein.backends.kinds import Reduction
 from lazyein.backends.nest import Nest
 from lazyein.backends.triton.products import Product, as_product
 from lazyein.formula.expr import COMPARISONS, Apply, Expr, Read, Reduce, Var, volume
@@ -46,7 +47,7 @@ class Schedule:
 
     def __init__(self, nest: Nest, roots: Sequence[Expr], careful: bool) -> None:
         self.nest, self.nodes = nest, list(postorder(roots))
-        fixed = (nest.lane, nest.row, *nest.outer, nest.topk.rank if nest.topk is not None else None)
+        fixed = (nest.lane, nest.row, *nest.outer, *nest.kind.whole)
         channels = dict.fromkeys(var for output in nest.outputs for var in output.binds if var not in fixed)
         self.products: dict[Expr, Product] = {}
         for node in self.nodes:
@@ -85,7 +86,7 @@ class Schedule:
 
     def _approximate(self) -> set[Expr]:
         """What is compared or rounded stays exact, so that ties and steps fall as they do in torch."""
-        if not self.nest.reduces or self.nest.topk is not None:
+        if not isinstance(self.nest.kind, Reduction):
             return set()
         pairwise = (node for node in self.nodes if self.nest.row in node.free or self.nest.row in node.binds)
         exact = set(postorder(node for node in pairwise if _is_discontinuous(node)))

@@ -5,21 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from lazyein.backends.kinds import Reduction
 from lazyein.backends.nest import Nest
 from lazyein.backends.template import Symbol
 from lazyein.backends.triton.code import Value, Variable, axes_of
 from lazyein.backends.triton.emitter import Emitter, Point
 from lazyein.backends.triton.memory import Strided
 from lazyein.formula.accumulator import Accumulator
-from lazyein.formula.expr import Array, Expr, Reduce, Var, apply
+from lazyein.formula.expr import Expr, Var, apply
 from lazyein.formula.ops import OPS
-from lazyein.formula.reductions import REDUCTIONS, position_from_value
-from lazyein.formula.walk import replace, rewrite
+from lazyein.formula.reductions import REDUCTIONS, by_values
+from lazyein.formula.walk import replace
 
 
 class Buffer(NamedTuple):
@@ -32,7 +33,7 @@ class Sink:
 
     Attributes:
         roots: The formulas that it evaluates for each block.
-        buffers: The tensors that it writes. If the nest reduces, they get a first axis: the chunk of rows.
+        buffers: The tensors that it writes. If the rows are folded, they get a first axis: the chunk of rows.
         temporaries: How many times their size `finish` may allocate.
     """
 
@@ -59,12 +60,7 @@ class Sink:
 
     def finish(self, buffers: Sequence[Tensor]) -> Sequence[Tensor]:
         """The nest's outputs."""
-        return buffers
-
-
-def by_values(roots: Sequence[Expr]) -> tuple[Expr, ...]:
-    """The formulas with positions found from values, so that every reduction left has a plain merge."""
-    return rewrite(roots, lambda n: position_from_value(n) if isinstance(n, Reduce) and n.kind.startswith("arg") else n)
+        return self.nest.kind.finish(self.nest.kind.merged(buffers))
 
 
 def entries(emit: Emitter, axes: Sequence[Var], point: Point) -> Iterator[Point]:
@@ -99,7 +95,7 @@ class Accumulate(Sink):
 
     def __init__(self, nest: Nest) -> None:
         super().__init__(nest)
-        self._accumulator = Accumulator([output for output in nest.outputs if isinstance(output, Array)])
+        self._accumulator = cast(Reduction, nest.kind).accumulator
         self._fields = fields = self._accumulator.fields
         self._guides = [[fields.index(guide) for guide in Accumulator([field]).fields[1:]] for field in fields]
         self.buffers = [Buffer(field.shape, field.dtype) for field in fields]

@@ -47,7 +47,7 @@ def choose_tiles(nest: Nest, schedule: Schedule) -> Tiles:
     if lanes < tiles.lanes:
         tiles = tiles._replace(lanes=lanes, rows=tiles.rows * (1 if schedule.products else tiles.lanes // lanes))
     if nest.row.size <= FEW_ROWS and not schedule.products:
-        tiles = tiles._replace(rows=1 if nest.row.size == 1 and not nest.reduces else min(tiles.rows, FEW_ROWS))
+        tiles = tiles._replace(rows=1 if nest.row.size == 1 and not nest.kind.folds_rows else min(tiles.rows, FEW_ROWS))
     return tiles
 
 
@@ -69,13 +69,13 @@ def _for_registers(nest: Nest, schedule: Schedule) -> Tiles:
 
     kept = sum(copies(n.free) for n in nodes if isinstance(n, Read) and general.lane in n.free)
     kept += 3 * sum(copies(output.binds) for output in general.outputs)
-    kept += 2 * power_of_two(nest.topk.rank.size) if nest.topk is not None else 0
+    kept += sum(2 * power_of_two(rank.size) for rank in nest.kind.whole)
     cost = sum(OPS[n.op].cost * copies(n.free) for n in nodes if isinstance(n, Apply) and general.row in n.free)
     pairs = max(MIN_PAIRS, min(MAX_PAIRS, _floor_power(BLOCK_COST // max(cost, 1)))) // words
     if max(schedule.widths.values(), default=1) > 1:
         pairs = min(pairs, CHANNEL_PAIRS)
     per_thread = min(MAX_LANES_PER_THREAD, pairs // 2, _floor_power(LANE_REGISTERS // (kept * words)))
-    if nest.topk is not None or volume((nest.lane, nest.row, *nest.outer)) < MANY_PAIRS:
+    if nest.kind.whole or volume((nest.lane, nest.row, *nest.outer)) < MANY_PAIRS:
         per_thread, pairs = 1, min(pairs, MAX_PAIRS // 2)
     while per_thread > 1 and WARP * WARPS * per_thread >= 2 * nest.lane.size:
         per_thread, pairs = per_thread // 2, pairs // 2

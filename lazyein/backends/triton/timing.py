@@ -44,4 +44,4 @@ def kernel_seconds(nest: Nest) -> float:
             traffic += min(points, math.prod(node.source.shape)) * node.dtype.itemsize
     traffic += sum(math.prod(output.shape) * output.dtype.itemsize for output in nest.outputs)
     seconds = max(instructions * SECONDS_PER_INSTRUCTION, traffic * SECONDS_PER_BYTE)
-    return seconds if nest.scatter is None else 2 * seconds + volume(nest.scatter.binds) * SECONDS_PER_ATOMIC
+    return 2 * seconds + volume(nest.outputs[0].binds) * SECONDS_PER_ATOMIC if nest.kind.adds_anywhere else seconds

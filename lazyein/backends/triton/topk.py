@@ -8,17 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 import torch
-from torch import Tensor
 
+from lazyein.backends.kinds import Selection
 from lazyein.backends.nest import Nest
 from lazyein.backends.triton.code import TYPE_NAMES, Value, Variable, axes_of
 from lazyein.backends.triton.emitter import Emitter, Point
 from lazyein.backends.triton.memory import Strided
 from lazyein.backends.triton.schedule import power_of_two
-from lazyein.backends.triton.sinks import Buffer, Sink, by_values, entries
+from lazyein.backends.triton.sinks import Buffer, Sink, entries
 from lazyein.formula.expr import working_type
+from lazyein.formula.reductions import by_values
 
 
 class Select(Sink):
@@ -28,9 +30,9 @@ class Select(Sink):
 
     def __init__(self, nest: Nest) -> None:
         super().__init__(nest)
-        assert nest.topk is not None
-        self._rank, self._largest = nest.topk.rank, nest.topk.largest
-        self.roots = by_values([nest.topk.body.to(working_type(nest.topk.body.dtype))])
+        kind = cast(Selection, nest.kind)
+        self._rank, self._largest = kind.rank, kind.largest
+        self.roots = by_values([kind.score.to(working_type(kind.score.dtype))])
         self._key_type = torch.int64 if self.roots[0].dtype.itemsize == 8 else torch.int32
         self._limits = torch.iinfo(self._key_type)
         self.buffers = [Buffer(nest.outputs[0].shape, dtype) for dtype in (self._key_type, torch.int64)]
@@ -102,9 +104,3 @@ class Select(Sink):
         self._rows.set(code.map("tl.where({}, {}, {})", here, row, self._rows.get()))
         self._worst.set(code.reduce("amax", code.padded(keys, axis, self._limits.min), axis))
         self._filled.set(code.map("{} + 1", filled))
-
-    def finish(self, buffers: Sequence[Tensor]) -> Sequence[Tensor]:
-        axis = self.nest.outputs[0].binds.index(self._rank)
-        keys, rows = (chunks.movedim((0, axis + 1), (-2, -1)).flatten(-2) for chunks in buffers)
-        best = keys.argsort(dim=-1, stable=True)[..., : self._rank.size]
-        return [rows.gather(-1, best).movedim(-1, axis).contiguous()]

@@ -33,7 +33,7 @@ def pretend_gpu(monkeypatch):
 @pytest.fixture
 def auto_picks_triton(monkeypatch):
     """Where "auto" would choose the kernel on a GPU, though the problem is small and may be on the CPU."""
-    monkeypatch.setattr(planner, "_compiler", lambda context: "triton")
+    monkeypatch.setattr(planner, "strategies_for", lambda _, device, of=planner.strategies_for: of("triton", device))
     monkeypatch.setattr(planner, "CORE_RUNS", 10**9)
     monkeypatch.setattr("lazyein.backends.triton.timing.LAUNCH_SECONDS", -1.0)
 

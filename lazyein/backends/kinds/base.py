@@ -1,0 +1,76 @@
+"""What every kind of nest answers, with the answers of the plainest: each entry is stored in its own place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from lazyein._progress import tracked
+from lazyein.backends.tiled.merging import State
+from lazyein.backends.tiled.reads import Window, span
+from lazyein.formula.expr import Expr, Output, Program, Var
+
+
+class Kind:
+    """Owns a nest's buffers and their merge, for tiles and kernels alike.
+
+    Attributes:
+        terms: (formula, blank) pairs. A pair at which each formula equals its blank need not be visited.
+        tile_formulas: What torch computes for each tile.
+        shapes: Those of the buffers that a CPU kernel fills.
+        whole: The axes of the outputs that are never cut.
+    """
+
+    # Whether the rows are folded away, so that each chunk of them gives a part, and the parts are merged.
+    folds_rows: ClassVar[bool] = False
+    # Whether buffers start as zeros and any pair may add to any place, so that each thread needs a copy.
+    adds_anywhere: ClassVar[bool] = False
+    # Whether several outputs can share one nest.
+    is_joinable: ClassVar[bool] = True
+    # The memory that the parts and their merge take, in multiples of the parts.
+    merge_copies: ClassVar[int] = 2
+
+    def __init__(self, outputs: Program, row: Var) -> None:
+        self.outputs, self.row = outputs, row
+        self.terms: Sequence[tuple[Expr, Expr]] = ()
+        self.tile_formulas: Sequence[Expr] = outputs
+        self.shapes = [output.shape for output in outputs]
+        self.whole: tuple[Var, ...] = ()
+
+    @staticmethod
+    def matches(output: Output, row: Var) -> bool:
+        return True
+
+    def merged(self, parts: Sequence[Tensor]) -> State:
+        """One set of buffers, from several along a first axis."""
+        return parts
+
+    def finish(self, buffers: State) -> Sequence[Tensor]:
+        """The outputs."""
+        return buffers
+
+    def tile_bytes(self, lengths: dict[Var, int]) -> int:
+        """What `from_tiles` allocates besides the outputs and the tiles."""
+        return 0
+
+    def from_tiles(
+        self, strips: Iterable[Sequence[Window]], compute: Callable[[Window], State], device: torch.device
+    ) -> Sequence[Tensor]:
+        """The outputs. The windows of a strip differ only in their rows, and `compute` gives `tile_formulas` there."""
+        results = [torch.empty(output.shape, dtype=output.dtype, device=device) for output in self.outputs]
+        for windows in strips:
+            for window, values in self._blocks(windows, compute):
+                for result, output, value in zip(results, self.outputs, values, strict=True):
+                    result[cut_to(output, window)] = value
+        return results
+
+    def _blocks(self, windows: Sequence[Window], compute: Callable[[Window], State]) -> Iterable[tuple[Window, State]]:
+        """The finished blocks of the outputs that one strip gives."""
+        return ((window, compute(window)) for window in tracked(windows))
+
+
+def cut_to(output: Output, window: Window) -> tuple[slice, ...]:
+    return tuple(slice(part.start, part.stop) for part in (span(var, window) for var in output.binds))

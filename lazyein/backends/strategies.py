@@ -1,0 +1,90 @@
+"""The ways to run a nest. The planner asks each for an offer, and takes the fastest that fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+
+from lazyein.backends.nest import Executable, Nest, Refusal
+from lazyein.backends.tiled.dense import Dense
+from lazyein.backends.tiled.tiles import Tiled
+from lazyein.formula.expr import Expr
+
+# A machine that only runs GPU kernels needs no llvmlite. Elsewhere it is loaded now, or the first evaluation would seem
+# to take the library's memory on top of its budget. The compilers themselves are imported on first use.
+if HAS_LLVM := find_spec("llvmlite") is not None:
+    import_module("llvmlite.binding")
+
+
+class Resources(NamedTuple):
+    device: torch.device
+    budget: int
+    threads: int
+    is_differentiated: bool
+    is_forced: bool  # whether the user has named the backend, so that no other may stand in
+    forget_plans: Callable[[], None]  # for a kernel that turns out not to compile
+
+
+class Strategy(NamedTuple):
+    backend: str  # the value of the `backend` option that selects it
+    offer: Callable[[Nest, Resources], Executable]  # raises a Refusal if it cannot run the nest
+    suits: Callable[[torch.device], bool] = lambda device: True  # whether "auto" asks it there
+    compiles: bool = False
+    recomputes: Callable[[Expr], object] = lambda node: False  # picks out values that it would rather not have hoisted
+
+
+def _mirrored_kernel(nest: Nest, given: Resources) -> Executable:
+    _require_llvm()
+    from lazyein.backends.llvm.mirrored import mirrored_if_it_pays
+
+    return mirrored_if_it_pays(nest, *given[:3])
+
+
+def _cpu_kernel(nest: Nest, given: Resources) -> Executable:
+    _require_llvm()
+    from lazyein.backends.llvm.fused import Fused
+
+    return Fused(nest, *given[:3])
+
+
+def _gpu_kernel(nest: Nest, given: Resources) -> Executable:
+    from lazyein.backends.triton.fallback import FusedOrTiled
+
+    return FusedOrTiled(nest, given.device, given.budget, given.is_forced, given.forget_plans)
+
+
+def _is_widened_half(node: Expr) -> object:
+    """Tensor cores take a half-precision value as it is, so on a GPU no float32 copy of one is stored."""
+    from lazyein.backends.triton.products import widened_from
+
+    return widened_from(node)
+
+
+def _require_llvm() -> None:
+    if not HAS_LLVM:
+        raise Refusal("llvmlite is not installed")
+
+
+def _is_cpu(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+# Of one backend's strategies, the first that makes an offer stands for them all.
+STRATEGIES = (
+    Strategy("dense", lambda nest, given: Dense(nest, given.device, given.is_differentiated)),
+    Strategy("tiled", lambda nest, given: Tiled(nest, given.device, given.budget)),
+    Strategy("llvm", _mirrored_kernel, _is_cpu, compiles=True),
+    Strategy("llvm", _cpu_kernel, _is_cpu, compiles=True),
+    Strategy("triton", _gpu_kernel, lambda device: not _is_cpu(device), compiles=True, recomputes=_is_widened_half),
+)
+
+
+def strategies_for(backend: str, device: torch.device) -> list[Strategy]:
+    """The candidates. A named compiler takes the place of the device's own; torch's two ways serve for hoisted work."""
+    if backend == "auto":
+        return [strategy for strategy in STRATEGIES if strategy.suits(device)]
+    return [strategy for strategy in STRATEGIES if strategy.backend == backend or not strategy.compiles]
