@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from lazyein.errors import StaleTensorError
 from lazyein.formula.expr import Source
 
 
 def in_memory(tensor: Tensor, source: Source) -> Tensor:
-    """The tensor that a kernel was planned for, with all its values in memory. Torch has lazy negations and zeros."""
+    """The tensor for a kernel, with its values in memory. Torch has lazy negations and lazy zeros too."""
+    require_intact(tensor, source)
+    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+
+
+def require_intact(tensor: Tensor, source: Source) -> None:
+    """Raise unless the tensor has the size and dtype that were planned for, and memory for all its entries."""
     if tensor.shape != source.shape or tensor.dtype != source.dtype:
         raise _stale(f"was {source.dtype} of shape {source.shape}, and is {tensor.dtype} of shape {(*tensor.shape,)}")
-    if tensor._is_zerotensor():
-        return tensor.clone()
     reach = tensor.numel()
-    if reach and not tensor.is_contiguous():
+    if not reach or type(tensor) not in (Tensor, Parameter) or tensor.layout != torch.strided:
+        return
+    if not tensor.is_contiguous():
         reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    if reach and (tensor.storage_offset() + reach) * tensor.itemsize > tensor.untyped_storage().nbytes():
+    if (tensor.storage_offset() + reach) * tensor.itemsize > tensor.untyped_storage().nbytes():
         raise _stale(f"of shape {source.shape} has lost its memory")
-    return tensor.clone() if tensor.is_neg() else tensor
 
 
 def _stale(what: str) -> StaleTensorError:

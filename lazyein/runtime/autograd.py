@@ -15,11 +15,12 @@ from torch.nn import Parameter
 
 from lazyein._options import Options
 from lazyein._progress import showing
+from lazyein.backends.inputs import require_intact
 from lazyein.backends.tiled.recompute import can_recompute, recomputed_gradients
 from lazyein.backends.tiled.tiles import Tiled
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Call, Program
-from lazyein.formula.walk import postorder
+from lazyein.formula.walk import postorder, sources
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import backward_budget, budget_for
 from lazyein.runtime.transforms import backward_program, batched_program, forward_program, peaks_of, reading_peaks
@@ -45,7 +46,7 @@ class Looped(torch.autograd.Function):
         ctx.options = ctx.options._replace(max_memory=backward_budget(ctx.options.max_memory))
         ctx.program, ctx.is_discardable = step._program, running.is_discardable
         ctx.nest = step._executable.nest if isinstance(step._executable, Tiled) and running.split is None else None
-        ctx.constant = _constant_outputs(step._program, len(tensors))
+        ctx.sources, ctx.constant = _sources_of(step._program), _constant_outputs(step._program, len(tensors))
         saved = [*tensors, *(output[number] for number in peaks_of(step._program))]
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
@@ -56,6 +57,8 @@ class Looped(torch.autograd.Function):
     @entry_point
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # Under torch's `checkpoint` they can be read only once.
+        for source in () if is_transformed() or is_recorded() else ctx.sources:
+            require_intact(saved[source.slot], source)
         wanted, operands = ctx.needs_input_grad[1:], [*saved, *cotangents]
         # The batched gradients of torch.autograd.functional's `vectorize` can pass only through plain torch.
         is_batched = any(g is not None and _functorch.is_legacy_batchedtensor(g) for g in cotangents)
@@ -140,6 +143,9 @@ def _by_recomputing(
         gradients = recomputed_gradients(tiled, tensors, slots, [g for _, g in given])
     # Autograd can make a NaN of what a `where` discards, which derivative formulas do not.
     return None if _has_nan(gradients) else gradients
+
+
+_sources_of = lru_cache(maxsize=512)(sources)
 
 
 @lru_cache(maxsize=512)

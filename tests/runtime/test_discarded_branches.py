@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from lazyein.lazy.linking import link
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
@@ -11,7 +12,6 @@ import lazyein as le
 from lazyein.formula.derivatives import pullback
 from lazyein.formula.expr import Source
 from lazyein.formula.sides import join_sides
-from lazyein.lazy.linking import link
 from tests.support.checks import cases, grid, points, randn
 
 
