@@ -42,9 +42,9 @@ from lazyein.shapes.sizes import example, shape_of
 from lazyein.tracing.arrays import build, indices_of
 from lazyein.tracing.operands import Operands
 
-# A call must fit the budget in one piece. The planner counts its operands and its result three times each, and
-# they are stored up to three times more.
-COPIES = 6
+# A call must fit the budget in one piece. The planner counts its operand and its result up to three times each, and
+# they are stored once more.
+COPIES = 4
 # A route within a formula may take the budget divided by this.
 SHARE = 2
 
@@ -104,7 +104,9 @@ class Shortcuts:
         return self._fits(node, node.numel() * node.dtype.itemsize)
 
     def _fits(self, node: Any, arrays: int, workspace: int = 0) -> bool:
-        inputs = sum(tensor.numel() * tensor.itemsize for tensor in node._tensors() if tensor.layout == torch.strided)
+        """A route reads its node's tensors in place, unless it widens them or makes their gradients."""
+        copied = [tensor for tensor in node._tensors() if carries_derivatives(tensor) or tensor.dtype in HALF_TYPES]
+        inputs = sum(tensor.numel() * tensor.itemsize for tensor in copied if tensor.layout == torch.strided)
         return example(COPIES * arrays + 2 * inputs + workspace) <= self._budget
 
     def _with_products(self, array: Array, operands: Sequence[Any], wanted: int) -> tuple[Array, Sequence[Any]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lazyein.errors import ShapeError
 from lazyein.lazy import LazyTensor
-from lazyein.lazy.non_lazy import lazify
+from lazyein.lazy.sparse import CoordinateLazyTensor
 from lazyein.tracing.operands import from_numpy
 
 
@@ -22,9 +22,19 @@ def to_lazy(value: Any) -> LazyTensor | None:
         return ScipyLazyTensor(value)
     if not sparse.issparse(value):
         return None
-    entries = value.tocoo()
-    places = torch.from_numpy(np.stack(entries.coords).astype(np.int64))
-    return lazify(torch.sparse_coo_tensor(places, from_numpy(entries.data), entries.shape, check_invariants=True))
+    if value.format == "coo" or value.ndim != 2:
+        entries = value.tocoo()
+        places = [from_numpy(place) for place in entries.coords]
+        return CoordinateLazyTensor(places, from_numpy(entries.data), entries.shape, is_sorted=False)
+    matrix = value if value.format == "csc" else value.tocsr()
+    matrix.check_format(full_check=True)
+    if not matrix.has_canonical_format:  # SciPy would sort it in place at some later time
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    starts, indices, values = map(from_numpy, (matrix.indptr, matrix.indices, matrix.data))
+    if matrix.format == "csr":
+        return CoordinateLazyTensor((starts, indices), values, matrix.shape, compressed=0)
+    return CoordinateLazyTensor((indices, starts), values, matrix.shape, compressed=1, is_sorted=False)
 
 
 class ScipyLazyTensor(LazyTensor):

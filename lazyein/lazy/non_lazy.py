@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lazyein.backends.tiled.blas import copies_too_much
 from lazyein.backends.tiled.program import LONGEST_DOT, SKINNY_ENTRIES
 from lazyein.dag.products import Route
 from lazyein.formula.expr import Array
@@ -60,10 +61,10 @@ class NonLazyTensor(LazyTensor):
         return super()._getitem(*keys)
 
     def _matmul(self, rhs: Tensor) -> Tensor:
-        return super()._matmul(rhs) if _is_skinny(self.tensor, rhs) else self.tensor @ rhs
+        return super()._matmul(rhs) if _needs_a_plan(self.tensor, rhs) else self.tensor @ rhs
 
     def _t_matmul(self, rhs: Tensor) -> Tensor:
-        return super()._t_matmul(rhs) if _is_skinny(self.tensor.mT, rhs) else self.tensor.mT @ rhs
+        return super()._t_matmul(rhs) if _needs_a_plan(self.tensor.mT, rhs) else self.tensor.mT @ rhs
 
     def _transpose_nonbatch(self) -> LazyTensor:
         return self._viewed(lambda tensor: tensor.mT)
@@ -78,9 +79,11 @@ class NonLazyTensor(LazyTensor):
         return self._viewed(lambda tensor: tensor.diagonal(0, -2, -1))
 
 
-def _is_skinny(left: Tensor, right: Tensor) -> bool:
-    """Whether this is a few very long sums, for which the planner may know better than BLAS."""
-    return example(left.shape[-1]) > LONGEST_DOT and example(left.shape[-2] * right.shape[-1]) <= SKINNY_ENTRIES
+def _needs_a_plan(left: Tensor, right: Tensor) -> bool:
+    """Whether this is a few very long sums, where the planner may know better than BLAS, or torch would copy much."""
+    if example(left.shape[-1]) > LONGEST_DOT and example(left.shape[-2] * right.shape[-1]) <= SKINNY_ENTRIES:
+        return True
+    return copies_too_much(left, right)
 
 
 def value_of(node: LazyTensor) -> Tensor:

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from lazyein.dag.keys import count_of, is_whole
 from lazyein.dag.products import Route, carries_derivatives
+from lazyein.dag.sparse_product import Layout, room_on, sparse_product, uncompressed
 from lazyein.formula.expr import Array, working_type
 from lazyein.lazy.base import Key, LazyTensor
+from lazyein.shapes.sizes import greatest
 from lazyein.tracing.arrays import broadcast_shapes
 
-# What torch's sparse products take on every device.
-_NATIVE_TYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
-_NATIVE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+# What is allocated for each entry to list its place, sort the list, and then search it or filter it.
+LISTING_BYTES = 96
 
 
 class SparseLazyTensor(LazyTensor):
@@ -42,7 +43,7 @@ class SparseLazyTensor(LazyTensor):
     def _over_dense_tensors(self) -> CoordinateLazyTensor:
         """Made anew for each use, since it may hold copies of the values."""
         with torch.enable_grad():
-            return CoordinateLazyTensor(*_coordinates(self.tensor), self.shape)
+            return _as_coordinates(self.tensor)
 
     def _formula(self) -> tuple[Array, Sequence[Any]]:
         return self._over_dense_tensors()._formula()
@@ -54,20 +55,10 @@ class SparseLazyTensor(LazyTensor):
     def requires_grad(self) -> bool:
         return self.tensor.requires_grad
 
-    def _multiplies_natively(self, rhs: Tensor) -> bool:
-        """Torch's own gradient for the matrix would be dense."""
-        tensor = self.tensor
-        is_plain = tensor.ndim == tensor.sparse_dim() == 2 and tensor.layout in _NATIVE_LAYOUTS
-        return is_plain and self.dtype in _NATIVE_TYPES and not carries_derivatives(tensor) and rhs.numel() > 0
-
     def _matmul(self, rhs: Tensor) -> Tensor:
-        if self._multiplies_natively(rhs):
-            return _native_product(self.tensor, rhs)
         return self._over_dense_tensors()._matmul(rhs)
 
     def _t_matmul(self, rhs: Tensor) -> Tensor:
-        if self._multiplies_natively(rhs):
-            return _native_product(self.tensor.t(), rhs)
         return self._over_dense_tensors()._t_matmul(rhs)
 
     def _assembled(self) -> Tensor:
@@ -84,13 +75,29 @@ class SparseLazyTensor(LazyTensor):
 
 
 class CoordinateLazyTensor(LazyTensor):
-    """`values[k]` at `places[:, k]`, and zero elsewhere. The places are distinct, and in row-major order."""
+    """`values[k]` at the index `places[axis][k]` along each axis, and zero elsewhere. Nothing is copied.
+
+    Args:
+        compressed: The axis of a matrix, if any, for which `places` says where each line's entries start, as in CSR
+            and CSC. A line's entries are then distinct and in order.
+        is_sorted: Whether the places are distinct and in row-major order. Values at the same place add up.
+    """
 
     _assembles = True
+    compressed: int | None = None
+    is_sorted = True
 
-    def __init__(self, places: Tensor, values: Tensor, shape: Sequence[int]) -> None:
+    def __init__(
+        self,
+        places: Sequence[Tensor],
+        values: Tensor,
+        shape: Sequence[int],
+        compressed: int | None = None,
+        is_sorted: bool = True,
+    ) -> None:
         super().__init__(places, values)
-        self.places, self.values, self._shape = places, values, tuple(shape)
+        self.places, self.values, self._shape = tuple(places), values, tuple(shape)
+        self.compressed, self.is_sorted = compressed, is_sorted
         self._route = _route_for(len(values), shape)
 
     def _size(self) -> Sequence[int]:
@@ -99,73 +106,117 @@ class CoordinateLazyTensor(LazyTensor):
     def _dtype(self) -> torch.dtype:
         return self.values.dtype
 
+    def _listed(self) -> tuple[Sequence[Tensor], Tensor]:
+        """The distinct places in row-major order, as 64-bit indices, and their values."""
+        places = [place.long() for place in uncompressed(self.places, self.compressed)]
+        if self.is_sorted:
+            return places, self.values
+        known, owners = _flat(places, self.shape).unique(return_inverse=True)
+        with torch.enable_grad():
+            values = self.values.new_zeros(len(known)).index_add(0, owners, self.values)
+        return torch.unravel_index(known, self._shape), values
+
+    def _may_list(self) -> bool:
+        return LISTING_BYTES * len(self.values) <= room_on(self.values.device)
+
     def _get_indices(self, *indices: Any) -> Tensor:
-        if not len(self.values):
+        if not len(self.values) or not indices:
             return self.values.sum(dtype=self.dtype)
-        if not indices:
-            return self.values[0]
-        known, wanted = _flat(self.places, self.shape), _flat(indices, self.shape)
-        place = torch.searchsorted(known, wanted).clamp(0, len(known) - 1)
-        value = self.values[place]
-        return torch.where(known[place] == wanted, value, torch.zeros_like(value))
+        if self.compressed is not None and not self._may_list():
+            values, (place, is_found) = self.values, self._search_line(self.compressed, indices)
+        else:
+            places, values = self._listed()
+            known, wanted = _flat(places, self.shape), _flat(indices, self.shape)
+            place = torch.searchsorted(known, wanted).clamp(0, len(known) - 1)
+            is_found = known[place] == wanted
+        value = values[place]
+        return torch.where(is_found, value, torch.zeros_like(value))
+
+    def _search_line(self, axis: int, indices: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        """Where an entry is stored, and whether it is. This binary search is slow to plan, but copies nothing."""
+        starts, known, wanted, last = self.places[axis], self.places[1 - axis], indices[1 - axis], len(self.values) - 1
+        place, stop = starts[indices[axis]].long(), starts[indices[axis] + 1].long()
+        for bit in reversed(range(min(last, self.shape[1 - axis] - 1).bit_length())):
+            further = place + 2**bit
+            place = place + 2**bit * ((further < stop) & (known[further.clamp(0, last)] <= wanted))
+        return place.clamp(0, last), (place < stop) & (known[place.clamp(0, last)] == wanted)
 
     def _matmul(self, rhs: Tensor) -> Tensor:
-        return self._scattered(self.places[-2], self.places[-1], self.shape[-2], rhs)
+        return self._product(rhs, transposed=False)
 
     def _t_matmul(self, rhs: Tensor) -> Tensor:
-        return self._scattered(self.places[-1], self.places[-2], self.shape[-1], rhs)
+        return self._product(rhs, transposed=True)
 
-    def _scattered(self, rows: Tensor, cols: Tensor, height: int, rhs: Tensor) -> Tensor:
-        """Each entry adds its multiple of a row of `rhs` to a row of the result."""
-        batch, wide = broadcast_shapes(self.batch_shape, rhs.shape[:-2]), working_type(self.dtype)
+    def _layout(self, shape: Sequence[int]) -> Layout:
+        return Layout(tuple(shape), self.compressed, self.is_sorted, room_on(self.values.device))
+
+    def _product(self, rhs: Tensor, transposed: bool) -> Tensor:
+        wide = rhs.to(working_type(self.dtype))
+        if self.ndim == rhs.ndim == 2:
+            return sparse_product(self._layout(self._shape), self.places, self.values, wide, transposed).to(self.dtype)
+        batch = broadcast_shapes(self.batch_shape, rhs.shape[:-2])
         rank = len(batch)
-        # The batch axes that the entries have go with the rows, and those that only `rhs` has with the columns.
+        # The batch axes that the entries have make one block-diagonal matrix, and the others are further columns.
         own = {rank - len(self.batch_shape) + axis: axis for axis, size in enumerate(self.batch_shape) if size != 1}
         order = [*own, rank, *(axis for axis in range(rank) if axis not in own), rank + 1]
-        source = rhs.to(wide).expand(*batch, -1, -1).permute(order)
-        matrices = [self.places[axis] for axis in own.values()]
-        terms = source[*matrices, cols]
-        terms = terms * self.values.to(wide).reshape(-1, *[1] * (terms.ndim - 1))
-        leading = (*source.shape[: len(own)], height)
-        result = terms.new_zeros(math.prod(leading), *terms.shape[1:])
-        result.index_add_(0, _flat([*matrices, rows], leading), terms)
-        return result.unflatten(0, leading).movedim(list(range(rank + 2)), order).to(self.dtype)
+        source = wide.expand(*batch, -1, -1).permute(order)
+        blocks, columns = source.shape[: len(own)], source.shape[len(own) + 1 :]
+        matrices = [self.places[axis].long() for axis in own.values()]
+        places = [_flat([*matrices, self.places[axis]], (*blocks, self.shape[axis])) for axis in (-2, -1)]
+        layout = self._layout([math.prod(blocks) * size for size in self.matrix_shape])
+        result = sparse_product(layout, places, self.values, source.flatten(0, len(own)).flatten(1), transposed)
+        result = result.reshape(*blocks, self.shape[-1 if transposed else -2], *columns)
+        return result.movedim(list(range(rank + 2)), order).to(self.dtype)
 
     def _assembled(self) -> Tensor:
         if not self.shape:
             return self.values.sum(dtype=self.dtype)
-        return self.values.new_zeros(self.shape).index_put_(tuple(self.places), self.values)
-
-    def _kept(self, kept: Tensor, places: Sequence[Tensor], shape: Sequence[int]) -> LazyTensor:
-        with torch.enable_grad():
-            return CoordinateLazyTensor(torch.stack(list(places)), self.values[kept], shape)
+        result = self.values.new_zeros(self.shape)
+        for part, places in self._layout(self._shape).pieces(self.places, 8 * self.ndim):
+            result.index_put_(tuple(places), self.values[part], accumulate=True)
+        return result
 
     def _getitem(self, *keys: Key) -> LazyTensor:
         slices = [key for key in keys if isinstance(key, slice)]
-        if not slices or len(slices) < len(keys) or self.places.is_meta:
+        if not slices or len(slices) < len(keys) or self.values.is_meta or not self._may_list():
             return super()._getitem(*keys)
+        listed, values = self._listed()
         # The first axis is sorted, so only its own run of entries is searched.
-        start, stop = torch.searchsorted(self.places[0], self.places.new_tensor([slices[0].start, slices[0].stop]))
-        run = self.places[:, start:stop]
+        start, stop = torch.searchsorted(listed[0], listed[0].new_tensor([slices[0].start, slices[0].stop]))
+        run = [place[start:stop] for place in listed]
         tests = [
             (p >= k.start) & (p < k.stop) & ((p - k.start) % k.step == 0) for p, k in zip(run, slices, strict=True)
         ]
         kept = torch.stack(tests).all(0).nonzero()[:, 0]
         places = [(p[kept] - key.start) // key.step for p, key in zip(run, slices, strict=True)]
-        return self._kept(kept + start, places, [count_of(key) for key in keys])
+        with torch.enable_grad():
+            return CoordinateLazyTensor(places, values[kept + start], [count_of(key) for key in keys])
 
     def _diagonal(self) -> LazyTensor:
-        kept = (self.places[-2] == self.places[-1]).nonzero()[:, 0]
-        return self._kept(kept, list(self.places[:-1, kept]), (*self.batch_shape, min(self.matrix_shape)))
+        found = []
+        for part, (*batch, rows, cols) in self._layout(self._shape).pieces(self.places, 0):
+            kept = (rows == cols).nonzero()[:, 0]
+            found.append([kept + (part.start or 0), *(place[kept].long() for place in (*batch, rows))])
+        kept, *places = map(torch.cat, zip(*found, strict=True))
+        shape, is_sorted = (*self.batch_shape, min(self.matrix_shape)), self.is_sorted or self.compressed is not None
+        with torch.enable_grad():
+            return CoordinateLazyTensor(places, self.values[kept], shape, is_sorted=is_sorted)
 
     def _cast(self, dtype: torch.dtype) -> LazyTensor:
+        # Values at the same place add up before they are converted.
+        is_distinct = self.is_sorted or self.compressed is not None
+        places, values = (self.places, self.values) if is_distinct else self._listed()
         with torch.enable_grad():
-            return CoordinateLazyTensor(self.places, self.values.to(dtype), self.shape)
+            return CoordinateLazyTensor(places, values.to(dtype), self.shape, self.compressed, self.compressed != 1)
 
 
 def _route_for(stored: int, shape: Sequence[int]) -> Route | None:
-    each = stored // max(math.prod(shape[:-2]), 1) + 1
-    return Route(each, 2 * each, is_hidden=True) if len(shape) > 1 else None
+    """A product may copy its operand and its result, and for a batch it makes two 64-bit indices for each entry."""
+    if len(shape) < 2:
+        return None
+    matrices = math.prod(shape[:-2])
+    each = stored // max(matrices, 1) + 1
+    return Route(each, greatest(*shape[-2:]) + 6 * each * (matrices > 1), is_hidden=True)
 
 
 def _flat(indices: Any, shape: Sequence[int]) -> Any:
@@ -176,12 +227,17 @@ def _flat(indices: Any, shape: Sequence[int]) -> Any:
     return flat
 
 
-def _native_product(matrix: Tensor, rhs: Tensor) -> Tensor:
-    if rhs.ndim == 2:
-        is_vector = rhs.shape[1] == 1 and matrix.layout == torch.sparse_csr
-        return torch.mv(matrix, rhs[:, 0])[:, None] if is_vector else matrix @ rhs
-    columns = rhs.movedim(-2, 0)
-    return (matrix @ columns.flatten(1)).unflatten(1, columns.shape[1:]).movedim(0, -2)
+def _as_coordinates(tensor: Tensor) -> CoordinateLazyTensor:
+    """On the tensor's own memory, unless it has blocks, dense axes or a compressed batch."""
+    shape, is_plain = tensor.shape, tensor.dense_dim() == 0
+    if is_plain and tensor.ndim == 2 and tensor.layout == torch.sparse_csr:
+        return CoordinateLazyTensor((tensor.crow_indices(), tensor.col_indices()), tensor.values(), shape, 0)
+    if is_plain and tensor.ndim == 2 and tensor.layout == torch.sparse_csc:
+        return CoordinateLazyTensor((tensor.row_indices(), tensor.ccol_indices()), tensor.values(), shape, 1, False)
+    if is_plain and tensor.is_sparse and tensor.ndim and not carries_derivatives(tensor):
+        return CoordinateLazyTensor(tensor._indices().unbind(), tensor._values(), shape, None, tensor.is_coalesced())
+    places, values = _coordinates(tensor)
+    return CoordinateLazyTensor(places.unbind(), values, shape)
 
 
 def _coordinates(tensor: Tensor) -> tuple[Tensor, Tensor]:

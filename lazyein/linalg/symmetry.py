@@ -20,7 +20,7 @@ from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.matmul import MatmulLazyTensor
 from lazyein.lazy.non_lazy import NonLazyTensor
 from lazyein.lazy.scaled import ScaledLazyTensor
-from lazyein.lazy.sparse import SparseLazyTensor
+from lazyein.lazy.sparse import CoordinateLazyTensor, SparseLazyTensor
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.toeplitz import ToeplitzLazyTensor
 from lazyein.linalg.derivatives import undifferentiated
@@ -45,7 +45,7 @@ def is_provably_symmetric(A: LazyTensor) -> bool:
     match None if is_too_deep(A) else A:
         case DiagLazyTensor():
             return True
-        case NonLazyTensor() | SparseLazyTensor():
+        case NonLazyTensor() | SparseLazyTensor() | CoordinateLazyTensor():
             return False
         case ToeplitzLazyTensor():
             return A.row is None

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lazyein.backends.tiled.blas import matrix_product
 from lazyein.backends.tiled.reads import Dims, Reader, Window, aligner, extent, flat_places, span, spread
 from lazyein.formula.checks import in_range
 from lazyein.formula.expr import (
+    HALF_TYPES,
     TRUE,
     Apply,
     Array,
@@ -29,6 +31,7 @@ from lazyein.formula.expr import (
     is_inexact,
     points,
 )
+from lazyein.formula.opaque import Derivative, Opaque
 from lazyein.formula.ops import OPS
 from lazyein.formula.reductions import REDUCTIONS
 from lazyein.formula.walk import postorder
@@ -213,7 +216,7 @@ class TorchProgram:
             window, found = frame.window, (*batch, *rows, *columns)
             a = matrices(a, left_dims, (batch, rows, node.binds), window)
             b = matrices(b, right_dims, (batch, node.binds, columns), window)
-            product = torch.bmm(a, b) if batch else torch.mm(a, b)
+            product = matrix_product(a, b)
             return spread(product.view([extent(var, window) for var in found]), found, dims, window)
 
         copies = [_size_of(factor) for factor in (left, right) if len(factor.free) > 2]
@@ -278,11 +281,20 @@ class TorchProgram:
 
         results = sum(math.prod(result.shape) * result.dtype.itemsize for result in function.results)
         operands = [
-            (batch if arg.free else (), math.prod(v.size for v in arg.binds) * arg.dtype.itemsize) for arg in node.args
+            (batch if arg.free else (), math.prod(v.size for v in arg.binds) * arg.dtype.itemsize)
+            for place, arg in enumerate(node.args)
+            if arg.free or arg.dtype in HALF_TYPES or _may_copy(function, place)
         ]
         unseen = CALL_TEMPORARIES if function.is_formula else 1  # a node's own route states what it takes
         temporaries = [(variables, size * unseen) for variables, size in [(batch, results), *operands]]
         return Instruction(node, run, node.args, [(batch, results), (batch, function.temporaries), *temporaries])
+
+
+def _may_copy(function: Opaque, place: int) -> bool:
+    """Whether an operand may be copied unseen. A node's own route reads all but the first in place."""
+    if isinstance(function, Derivative):
+        return place in function.places or _may_copy(function.function, place)
+    return function.is_formula or place == 0
 
 
 def _size_of(node: Expr) -> tuple[Sequence[Var], int]:
