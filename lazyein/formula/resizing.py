@@ -54,7 +54,7 @@ def resized(value: Any, size_of: Callable[[Any], Any]) -> Any:
                 return {key: resize(item) for key, item in part.items()}
             case slice():
                 return slice(resize(part.start), resize(part.stop), resize(part.step))
-            case _ if dataclasses.is_dataclass(part) and not isinstance(part, type) and hasattr(part, "__dict__"):
+            case _ if dataclasses.is_dataclass(part) and not isinstance(part, type):
                 twin = copy.copy(part)
                 vars(twin).update(resize(vars(part)))
                 return twin

@@ -35,6 +35,8 @@ _ALIASES = {
 # The functions with a rule that autocast runs in lower precision.
 _AUTOCAST = frozenset({"matmul", "linalg_matmul", "mm", "bmm", "linear", "einsum"})
 _KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+# They leave the result as it is. With `options`, linear_cross_entropy works in chunks, and loses gradients under vmap.
+_IGNORED_KEYWORDS = ("out", "_stacklevel", "options")
 
 
 class Meaning(NamedTuple):
@@ -109,7 +111,7 @@ def _lower(function: Callable[..., Any], arguments: Any, whole_ok: bool, autocas
         return value
 
     args, pairs = thaw(arguments, narrowed)
-    kwargs = {key: value for key, value in pairs if key not in ("out", "_stacklevel")}
+    kwargs = {key: value for key, value in pairs if key not in _IGNORED_KEYWORDS}
     if function is torch.Tensor.where and len(args) > 1:
         function, args = torch.where, (args[1], args[0], *args[2:])
     call = Invocation(function, args, kwargs)

@@ -50,6 +50,16 @@ def test_an_id_is_accepted_only_if_torch_accepts_it(lookup, id, is_shared):
         assert_matches_with_gradients(le.ein(entry), expected, [tables])
 
 
+@pytest.mark.parametrize("name", ["embedding by frequency", "one_hot", "index_select", "index_fill"])
+def test_lookups_fuse(name, streaming_backend):
+    tables, ids = randn(4, 3, 3, requires_grad=True), torch.tensor([0, 2, 1, 2, 2])
+
+    def entry(i, j):
+        return LOOKUPS[name](tables[i], ids[j]).sin().sum()
+
+    assert_matches_with_gradients(le.ein(entry).sum(1), loop(entry, [4, 5]).sum(1), [tables])
+
+
 def test_a_negative_id_is_refused_on_every_backend(backend):
     table, ids = nn.Embedding(5, 2), torch.tensor([0, 4, -1])
     with pytest.raises(IndexError):
