@@ -4,6 +4,8 @@ The property tests replay the same examples on every run. To search further, fro
 
     LAZYEIN_EXAMPLES=2000 pytest tests/properties
 
+That variable also runs every sample of torch's operator database, in tests/frontend/test_op_db.py.
+
 Triton kernels run on the GPU if there is one, and otherwise in Triton's interpreter. LAZYEIN_SHARD=2/8 runs the third
 eighth of the tests, for machines without pytest-xdist.
 """
