@@ -13,7 +13,7 @@ import torch
 from lazyein.formula.expr import HALF_TYPES, Apply, Array, Const, Expr, Read, Reduce, Symbol, Var, where
 from lazyein.formula.simplify import as_delta, unrounded
 from lazyein.formula.walk import body_at, compact, operands_of, postorder, substitute
-from lazyein.frontend import differences, digits
+from lazyein.frontend import differences, kronecker_factors
 from lazyein.lazy import (
     DiagLazyTensor,
     FormulaLazyTensor,
@@ -128,12 +128,12 @@ def _covers(array: Array) -> bool:
     return all(axis in array.body.free or axis.size == 1 for axis in array.binds)
 
 
-def _factors(body: Expr, dtype: torch.dtype) -> list[Expr] | None:
-    """The factors of a product, each of this dtype. A half type rounds each product, so only two can be regrouped."""
+def _factors(body: Expr, dtype: torch.dtype) -> list[Expr]:
+    """The factors of a product, if all have this dtype. A half type rounds each product, so only two can regroup."""
     factors = operands_of(body, "mul")
     if dtype in HALF_TYPES:
         factors = [factor.args[0] if factor.label == "cast" else factor for factor in factors]
-    return factors if all(f.dtype == dtype for f in factors) and (dtype not in HALF_TYPES or len(factors) < 3) else None
+    return factors if all(f.dtype == dtype for f in factors) and (dtype not in HALF_TYPES or len(factors) < 3) else []
 
 
 def _before_rounding(array: Array) -> Expr:
@@ -162,7 +162,7 @@ def _product(array: Array, routed: Slots) -> Structure | None:
     left: list[Expr] = []
     right: list[Expr] = []
     term = unrounded(body_at(body, inner)) if array.dtype in HALF_TYPES else body_at(body, inner)
-    for place, factor in enumerate(_factors(term, array.dtype) or ()):
+    for place, factor in enumerate(_factors(term, array.dtype)):
         is_left = col not in factor.free and (row in factor.free or col.size > 1 or not place)
         (left if is_left else right).append(factor)
     if not all(any(inner in f.free or inner.size == 1 for f in side) for side in (left, right)) or any(
@@ -210,8 +210,7 @@ def _kronecker(array: Array, routed: Slots) -> Structure | None:
     """a(i // m, j // n) b(i % m, j % n)"""
     *batch, row, col = array.binds
     factors = _factors(_before_rounding(array), array.dtype)
-    sides = digits.split(factors, row, col) if factors and len(factors) > 1 and 0 not in array.shape else None
-    if sides is None:
+    if len(factors) < 2 or 0 in array.shape or not (sides := kronecker_factors.split(factors, row, col)):
         return None
     return Structure(KroneckerLazyTensor, tuple(_matrix(batch, own, body, routed) for own, body in sides))
 

@@ -1,4 +1,4 @@
-"""Indices that a formula takes apart with `//` and `%`, as a Kronecker product does."""
+"""Finding the two factors of a Kronecker product, in a formula that takes its indices apart with `//` and `%`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Side = tuple[tuple[Var, Var], Expr]
 
 
 class Digit(NamedTuple):
-    """var // stride % size"""
+    """One part of an index that is written in a mixed radix: var // stride % size."""
 
     var: Var
     stride: int
