@@ -110,13 +110,9 @@ def edge(body: Expr, fixed: Var) -> Expr:
     """The body where one index is 0. If it is `c[|i - j|]`, that is plain `c[i]`."""
 
     def without_abs(node: Expr) -> Expr:
-        if (
-            node.label == "abs"
-            and node.dtype == INDEX_TYPE
-            and (ends := bounds(node.args[0]))
-            and is_known(ends[0] >= 0)
-        ):
-            return node.args[0]
+        match node:
+            case Apply("abs", [a]) if a.dtype == INDEX_TYPE and (ends := bounds(a)) and is_known(ends[0] >= 0):
+                return a
         return node
 
     return rewrite([substitute(body, {fixed: ZERO})], without_abs)[0]

@@ -16,7 +16,7 @@ from lazyein._options import Options
 from lazyein.errors import LazyEinError, ShapeError
 from lazyein.formula.checks import Fault, make_safe
 from lazyein.formula.expr import TRUE, Array, Const, Var
-from lazyein.formula.walk import substitute
+from lazyein.formula.walk import body_at
 from lazyein.frontend import messages
 from lazyein.frontend.recognition import to_node
 from lazyein.frontend.sizes import Conflict, Sizes, bare_sizes, infer_sizes
@@ -99,14 +99,13 @@ def _run(trace: Trace, f: IndexFunction, shape: Shape) -> _Run:
         known = bare_sizes(trace.reads, trace.sizes)
     except Conflict as found:
         error = messages.conflict(found.args, indices, trace.indices, trace.items, f)
-        messages.add_location(error, f)
-        raise error from None
+        raise messages.located(error, f) from None
     except (LazyEinError, IndexError) as error:
         if trace.is_provisional and isinstance(error, ShapeError | IndexError):  # the made-up size has got out
             error.args = (
                 "the size of a nested index is not known where it is needed. Pass shape= to the nested call.",
             )
-        messages.add_location(error, f)
+        messages.located(error, f)
         raise
     return _Run(indices, result, known if trace.is_provisional else infer_sizes(indices, result.body, known))
 
@@ -121,9 +120,7 @@ def _traced(f: IndexFunction, shape: Shape) -> tuple[Array, Trace]:
     _require_sizes(run, trace, f)
     array, fault = _checked(_with_sizes(run.indices, run.result, tuple(run.sizes[i] for i in run.indices)))
     if fault is not None:
-        error = messages.out_of_range(fault.size, run.result.body, run.indices, run.sizes)
-        messages.add_location(error, f)
-        raise error
+        raise messages.located(messages.out_of_range(fault.size, run.result.body, run.indices, run.sizes), f)
     return array, trace
 
 
@@ -138,15 +135,13 @@ def _nested(trace: Trace, f: IndexFunction, shape: Shape) -> Array:
 
 def _require_sizes(run: _Run, trace: Trace, f: IndexFunction) -> None:
     if run.missing:
-        error = messages.unsized(run.missing, run.indices, trace.indices)
-        messages.add_location(error, f)
-        raise error
+        raise messages.located(messages.unsized(run.missing, run.indices, trace.indices), f)
 
 
 @lru_cache(maxsize=1024)
 def _with_sizes(indices: tuple[Var, ...], result: Array, sizes: tuple[int, ...]) -> Array:
     sized = [Var(index.role, index.number, size) for index, size in zip(indices, sizes, strict=True)]
-    return over([*sized, *result.binds], substitute(result.body, dict(zip(indices, sized, strict=True))))
+    return over([*sized, *result.binds], body_at(Array(indices, result.body), *sized))
 
 
 @lru_cache(maxsize=1024)
@@ -156,10 +151,7 @@ def _checked(array: Array) -> tuple[Array, Fault | None]:
     for fault in faults.values():
         condition = fault.occurs & fault.is_used
         corners = product(*([Const(0), Const(var.size - 1)] for var in condition.free))
-        if any(
-            substitute(condition, dict(zip(condition.free, c, strict=True))) is TRUE
-            for c in islice(corners, MAX_CORNERS)
-        ):
+        if any(body_at(Array(condition.free, condition), *corner) is TRUE for corner in islice(corners, MAX_CORNERS)):
             return array, fault
     with unrecorded():
         return array, first_fault(faults.values(), [], torch.device("cpu"), Options())
@@ -182,10 +174,9 @@ def _index_names(f: IndexFunction, shape: Shape) -> Sequence[str]:
 def _given_sizes(shape: Shape, names: Sequence[str]) -> list[int | None]:
     if shape is None:
         return [None] * len(names)
+    given = shape if isinstance(shape, Sequence) else [shape]
     try:
-        sizes = [
-            None if size is None else as_integer(size) for size in (shape if isinstance(shape, Sequence) else [shape])
-        ]
+        sizes = [None if size is None else as_integer(size) for size in given]
     except TypeError:
         sizes = [-1]
     if len(sizes) != len(names) or any(size is not None and size < 0 for size in sizes):

@@ -85,10 +85,7 @@ def _as_digit(node: Expr, variables: Sequence[Var]) -> Digit | None:
             digit := _as_digit(inner, variables)
         ):
             if base > 0 and digit.size % base == 0:
-                is_quotient = op.endswith("divide")
-                return (
-                    Digit(digit.var, digit.stride * base, digit.size // base)
-                    if is_quotient
-                    else digit._replace(size=base)
-                )
+                if op.endswith("divide"):
+                    return Digit(digit.var, digit.stride * base, digit.size // base)
+                return digit._replace(size=base)
     return None

@@ -18,10 +18,10 @@ from lazyein.frontend.sizes import BareUse, fits, largest, limits_of
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), torch.__file__))
 
 
-def add_location(error: Exception, function: Callable[..., Any]) -> None:
+def located(error: Exception, function: Callable[..., Any]) -> Exception:
     """Put the user's line after the error's first sentence: where it was raised, or else where `function` starts."""
     if getattr(error, "_is_located", False) or len(error.args) != 1:
-        return
+        return error
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     places = [place for place in places if not place[0].startswith(_LIBRARIES)]
     if not places and (code := getattr(function, "__code__", None)) is not None:
@@ -31,6 +31,7 @@ def add_location(error: Exception, function: Callable[..., Any]) -> None:
         source = linecache.getline(path, line).strip()
         error.args = (f"{what}{stop.strip()}\n  {os.path.basename(path)}:{line}: {source}\n{advice}".rstrip(),)
         error._is_located = True  # type: ignore[attr-defined]
+    return error
 
 
 def _name_of(operand: Any, function: Callable[..., Any]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, reduce
-from operator import mul
+from operator import methodcaller, mul
 from typing import Any, NamedTuple
 
 import torch
@@ -97,15 +97,11 @@ def _recognise(array: Array, routed: Slots) -> Structure | None:
         return _gather(array, routed)
     if (trimmed := _part(array.binds[:-2], array.binds[-2:], array.body)) is not array:
         structure = _recognise(trimmed, routed)
-        return structure and Structure(partial(_expanded, array.shape), (structure,))
+        return structure and Structure(methodcaller("expand", array.shape), (structure,))
     for rule in (_diagonal, _toeplitz, _gather, _product, _kronecker, _combination):
         if (structure := rule(array, routed)) is not None:
             return structure
     return None
-
-
-def _expanded(shape: tuple[int, ...], node: LazyTensor) -> LazyTensor:
-    return node.expand(shape)
 
 
 def _used(axes: Sequence[Var], body: Expr) -> list[Var]:
@@ -165,9 +161,8 @@ def _product(array: Array, routed: Slots) -> Structure | None:
     for place, factor in enumerate(_factors(term, array.dtype)):
         is_left = col not in factor.free and (row in factor.free or col.size > 1 or not place)
         (left if is_left else right).append(factor)
-    if not all(any(inner in f.free or inner.size == 1 for f in side) for side in (left, right)) or any(
-        row in f.free for f in right
-    ):
+    both_are_summed = all(any(inner in f.free or inner.size == 1 for f in side) for side in (left, right))
+    if not both_are_summed or any(row in f.free for f in right):
         return None
     sides = ((row, inner), left), ((inner, col), right)
     return Structure(MatmulLazyTensor, tuple(_matrix(batch, own, reduce(mul, side), routed) for own, side in sides))
@@ -239,7 +234,7 @@ def _combination(array: Array, routed: Slots) -> Structure | None:
 
     args = [narrowed(arg) for arg in body.args] if isinstance(body, Apply) else []
     if body.label == "cast" and isinstance(body, Apply) and is_widening(args[0].dtype, array.dtype):
-        return Structure(_converted, (term(args[0]), array.dtype)) if has_structure(term(args[0])) else None
+        return Structure(methodcaller("to", array.dtype), (term(args[0]),)) if has_structure(term(args[0])) else None
     if body.label in ("add", "sub", "neg") and all(arg.dtype == array.dtype for arg in args):
         terms = tuple(map(term, args))
         return Structure(getattr(operator, body.label), terms) if any(map(has_structure, terms)) else None
@@ -263,7 +258,3 @@ def _is_hidden(part: Any) -> bool:
         return False
     is_own = part.node is KroneckerLazyTensor or getattr(part.node, "func", None) is _toeplitz_node
     return is_own or (part.node is mul and _is_hidden(part.parts[0]))
-
-
-def _converted(node: LazyTensor, dtype: torch.dtype) -> LazyTensor:
-    return node.to(dtype)

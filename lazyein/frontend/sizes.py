@@ -86,13 +86,12 @@ def _is_open(var: Var, sizes: Sizes) -> bool:
     return var.size == Var.UNSIZED and var not in sizes
 
 
-def _last_of(size: int) -> int:
-    return size - 1 if size else 0
+def _ranges(sizes: Mapping[Var, int]) -> dict[Var, Interval]:
+    return {var: (0, size - 1 if size else 0) for var, size in sizes.items()}
 
 
 def fits(limits: Sequence[Limit], sizes: Mapping[Var, int], may_wrap: bool = False) -> bool:
-    ranges = {var: (0, _last_of(size)) for var, size in sizes.items()}
-    found = [(bounds_given(limit.position, ranges), limit.size) for limit in limits]
+    found = [(bounds_given(limit.position, _ranges(sizes)), limit.size) for limit in limits]
     return all(ends is not None and ends[0] >= (-size if may_wrap else 0) and ends[1] < size for ends, size in found)
 
 
@@ -143,9 +142,8 @@ def _largest_size(index: Var, limits: Sequence[Limit], sizes: Sizes) -> int:
     found = at_values(example)
     if found >= UNLIMITED and fits(limits, sizes | {index: UNLIMITED}):
         return found
-    ranges = {var: (0, _last_of(size)) for var, size in sizes.items()}
     for limit in limits:
-        last = _last_value(index, limit.position, 0, limit.size - 1, ranges)
+        last = _last_value(index, limit.position, 0, limit.size - 1, _ranges(sizes))
         if found and last is not None and example(last + 1) == found and fits(limits, sizes | {index: last + 1}):
             return last + 1
     return at_values(operator.index)  # which guards that the sizes stay as they are
@@ -170,9 +168,8 @@ def _last_value(index: Var, position: Expr, low: int, high: int, ranges: Mapping
 
 def _is_just_empty(index: Var, limits: Sequence[Limit], sizes: Sizes) -> bool:
     """Whether the reads run out exactly before the first entry, as x[i + k] does if x is one shorter than w."""
-    ranges = {var: (0, _last_of(size)) for var, size in sizes.items()}
     for limit in limits:
-        first, before = (bounds_given(limit.position, {**ranges, index: (place, place)}) for place in (0, -1))
+        first, before = (bounds_given(limit.position, _ranges(sizes) | {index: (at, at)}) for at in (0, -1))
         if first is None or before is None or first[0] < 0 or before[1] >= limit.size:
             return False
     return True

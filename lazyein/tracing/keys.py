@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from lazyein.errors import TraceError
-from lazyein.formula.expr import Array
+from lazyein.formula.expr import Array, is_inexact
 from lazyein.shapes.sizes import hashable, shape_of
 from lazyein.tracing.operands import from_numpy
+
+MASK_TYPES = (torch.bool, torch.uint8)
 
 
 def plain_key(shape: Sequence[int], key: Any) -> list[Any]:
@@ -86,7 +88,7 @@ def _as_tensor(items: Any) -> Tensor:
 
 
 def _index_array(item: Any) -> Any:
-    if item.dtype.is_floating_point or item.dtype.is_complex:
+    if is_inexact(item.dtype):
         raise IndexError(f"cannot index with {item.dtype} values. Convert them with .long().")
     if not _is_mask(item):
         return item
@@ -96,7 +98,7 @@ def _index_array(item: Any) -> Any:
 
 
 def _is_mask(item: Any) -> bool:
-    return getattr(item, "dtype", None) in (torch.bool, torch.uint8)
+    return getattr(item, "dtype", None) in MASK_TYPES
 
 
 def _axes_used(item: Any) -> int:

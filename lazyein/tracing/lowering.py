@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-import lazyein.tracing.rules  # noqa: F401  (fills RULES)
 from lazyein.formula.expr import Array, Call, Pick
 from lazyein.formula.opaque import Autocast, thaw
 from lazyein.formula.resizing import symbols_in

@@ -19,8 +19,8 @@ from lazyein.tracing.rules.registry import Invocation, Unsupported, call_if_it_b
 
 # The ops whose derivative rules hold for complex numbers too. Other complex work is left to torch.
 COMPLEX_OPS = frozenset({"add", "sub", "rsub", "mul", "div", "neg", "square", "reciprocal", "exp", "where"})
-_SELECTIONS = ("where", "masked_fill")
-_KEYWORDS = {"where": ("condition", "input", "other"), "masked_fill": ("input", "mask", "value")}
+# The functions that choose between two values, and their parameters.
+_SELECTIONS = {"where": ("condition", "input", "other"), "masked_fill": ("input", "mask", "value")}
 
 
 @cache
@@ -54,7 +54,7 @@ def _entry(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: tor
     if has_complex and name not in COMPLEX_OPS:
         raise Unsupported
     if name in _SELECTIONS:
-        return _select(name, dict(zip(_KEYWORDS[name], args, strict=False)) | kwargs, result)
+        return _select(name, dict(zip(_SELECTIONS[name], args, strict=False)) | kwargs, result)
     common = _common_type(operands) if result == torch.bool and operands else result
 
     def operand(value: Any) -> Any:
@@ -87,7 +87,7 @@ def _common_type(operands: list[Any]) -> torch.dtype:
 def _select(name: str, given: dict[str, Any], dtype: torch.dtype) -> Expr:
     if len(given) != 3:
         raise Unsupported
-    order = _KEYWORDS["where"] if name == "where" else ("mask", "value", "input")
+    order = _SELECTIONS["where"] if name == "where" else ("mask", "value", "input")
     condition, *choices = operator.itemgetter(*order)(given)
     chosen, other = (x.body.to(dtype) if isinstance(x, Array) else Const(x, dtype) for x in choices)
     return where(condition.body.to(torch.bool), chosen, other)

@@ -16,7 +16,7 @@ from lazyein.errors import TraceError
 from lazyein.formula.expr import Array
 from lazyein.formula.opaque import freeze
 from lazyein.formula.printing import describe
-from lazyein.tracing.keys import plain_key
+from lazyein.tracing.keys import MASK_TYPES, plain_key
 from lazyein.tracing.lowering import (
     BINARY_OPERATORS,
     COMPARISON_OPERATORS,
@@ -45,7 +45,6 @@ _ON_THE_GRAPH = frozenset({
 })  # fmt: skip
 _FACTORIES = frozenset({"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"})
 _CONVERSIONS = frozenset({"to", "type", "type_as", "as_tensor", "contiguous", "dropout", *CASTS})
-_MASKS = (torch.bool, torch.uint8)
 _TO_COPY = torch.ops.aten._to_copy.default
 _NEEDS_NUMBERS = (
     "a value that depends on an index was used as a Python number, as by .item(), float(), range(), math.exp(), or "
@@ -178,9 +177,7 @@ def trace_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     if name in ("setitem", "copy") or kwargs.get("out") is not None:
         raise TraceError("an index function cannot assign into a tensor. Use torch.stack or torch.where.")
     if meaning.in_place or kwargs.get("inplace"):
-        return _in_place(
-            trace, meaning, function, args, {**kwargs, "inplace": False} if "inplace" in kwargs else kwargs
-        )
+        return _in_place(trace, meaning, function, args, kwargs)
     if function is torch.embedding:
         function, args, kwargs = F.embedding, _as_functional_embedding(*args, **kwargs), {}
     elif name in ("to", "cpu", "cuda"):
@@ -210,7 +207,7 @@ def _apply_quickly(function: Callable[..., Any], args: tuple[Any, ...]) -> Value
             parts.append(arg.array)
         elif kind is int or (kind is float and arg):  # as a key, 0.0 would equal -0.0
             parts.append(arg)
-        elif (kind is Tensor or kind is Parameter) and arg.dtype not in _MASKS:
+        elif (kind is Tensor or kind is Parameter) and arg.dtype not in MASK_TYPES:
             parts.append(trace.read(arg))
         else:
             return None
@@ -298,7 +295,7 @@ def _needs_conversion(key: Any) -> bool:
     """Whether a key has lists or masks, whose contents decide the result's shape and so cannot be lifted."""
     return any(
         isinstance(item, list | tuple | range | np.ndarray)
-        or (not isinstance(item, Value) and getattr(item, "dtype", None) in _MASKS)
+        or (not isinstance(item, Value) and getattr(item, "dtype", None) in MASK_TYPES)
         for item in (key if isinstance(key, tuple) else (key,))
     )
 
@@ -315,15 +312,9 @@ def _dtype_after_move(trace: Trace, function: Any, args: tuple[Any, ...], kwargs
 
 def _in_place(trace: Trace, meaning: Meaning, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
     target = args[0]
-    plain = (
-        function if not meaning.in_place else getattr(Tensor, meaning.name, None) or getattr(torch, meaning.name, None)
-    )
-    if (
-        plain is None
-        or not isinstance(target, Value)
-        or target.is_aliased
-        or (meaning.name in RULES and RULES[meaning.name].is_view)
-    ):
+    plain = getattr(Tensor, meaning.name, getattr(torch, meaning.name, None)) if meaning.in_place else function
+    reshapes = meaning.name in RULES and RULES[meaning.name].is_view
+    if plain is None or reshapes or not isinstance(target, Value) or target.is_aliased:
         raise TraceError(
             f"{meaning.name} in place would change an input, or a value that another one is a view of. "
             "Write a = a + b in place of a += b."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
@@ -142,13 +143,8 @@ def _join(parts: Sequence[Array], dim: int, dtype: torch.dtype) -> Array:
     return build([*parts[0].shape[:dim], ends[-1], *parts[0].shape[dim + 1 :]], entry)
 
 
-@rule("tril")
-def _tril(call: Invocation, input: Array, diagonal: int = 0) -> Array:
+@rule("tril", "triu")
+def _triangle(call: Invocation, input: Array, diagonal: int = 0) -> Array:
     call.on_tiny()
-    return build(input.shape, lambda indices: where(indices[-1] - indices[-2] <= diagonal, at(input, indices), 0))
-
-
-@rule("triu")
-def _triu(call: Invocation, input: Array, diagonal: int = 0) -> Array:
-    call.on_tiny()
-    return build(input.shape, lambda indices: where(indices[-1] - indices[-2] >= diagonal, at(input, indices), 0))
+    keeps = operator.le if call.function.__name__ == "tril" else operator.ge
+    return build(input.shape, lambda indices: where(keeps(indices[-1] - indices[-2], diagonal), at(input, indices), 0))

@@ -11,14 +11,8 @@ from lazyein.errors import TraceError
 from lazyein.formula.checks import checked, checked_id
 from lazyein.formula.expr import INDEX_TYPE, Array, Const, Expr, Var, apply, is_inexact, where, working_type
 from lazyein.formula.reductions import reduce_over, total
-from lazyein.shapes.sizes import example
 from lazyein.tracing.arrays import at, build, indices_of
 from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
-
-
-def _on_zeros(call: Invocation) -> Any:
-    """As `on_tiny`, but with 0, which is the only valid id there."""
-    return call.run(lambda x: torch.zeros([min(example(size), 1) for size in x.shape], dtype=x.dtype, device="cpu"))
 
 
 @rule("embedding")
@@ -36,7 +30,7 @@ def _embedding(
         raise TraceError(
             "an embedding with max_norm changes its weight in place. Call it outside, and index the result."
         )
-    _on_zeros(Invocation(torch.embedding, (weight, input), {}))
+    Invocation(torch.embedding, (weight, input), {}).on_tiny(torch.zeros)  # 0 is the only valid id there
     count, width = weight.shape
     if padding_idx and not -count <= padding_idx < count:
         raise IndexError(f"padding_idx {padding_idx} is out of range for {count} embeddings.")
@@ -65,7 +59,7 @@ def _with_gradient_over(value: Expr, divisor: Expr) -> Expr:
 def _one_hot(call: Invocation, input: Array, num_classes: int = -1) -> Array:
     if num_classes < 1:
         raise Unsupported
-    _on_zeros(call)
+    call.on_tiny(torch.zeros)
     return build(
         [*input.shape, num_classes],
         lambda indices: checked_id(at(input, indices[:-1]), num_classes).eq(indices[-1]).to(INDEX_TYPE),
@@ -74,7 +68,7 @@ def _one_hot(call: Invocation, input: Array, num_classes: int = -1) -> Array:
 
 @rule("index_select")
 def _index_select(call: Invocation, input: Array, dim: int, index: Array) -> Array:
-    _on_zeros(call)
+    call.on_tiny(torch.zeros)
     if not input.ndim:
         raise Unsupported
     dim %= input.ndim
@@ -88,7 +82,7 @@ def _index_select(call: Invocation, input: Array, dim: int, index: Array) -> Arr
 
 @rule("index_fill")
 def _index_fill(call: Invocation, input: Array, dim: int, index: Array, value: Any) -> Array:
-    _on_zeros(call)
+    call.on_tiny(torch.zeros)
     filler = value.body.to(input.dtype) if isinstance(value, Array) else Const(value, input.dtype)
     listed = [Var("listed", 0, size) for size in index.shape]
     target = checked(at(index, indices_of(listed)), input.shape[dim] if input.ndim else 1)

@@ -35,15 +35,10 @@ def _widened(array: Array, dtype: torch.dtype) -> Expr:
     return array.body.to(dtype).to(working_type(dtype))
 
 
-def _plain(kind: str) -> None:
-    @rule(kind)
-    def lower(call: Invocation, input: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
-        result, axes = call.on_tiny().dtype, chosen_axes(input, dim)
-        return without_axes(input, axes, keepdim, reduce_over(kind, axes, _widened(input, result)).to(result))
-
-
-for _kind in PLAIN_REDUCTIONS:
-    _plain(_kind)
+@rule(*PLAIN_REDUCTIONS)
+def _plain(call: Invocation, input: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
+    kind, result, axes = call.function.__name__, call.on_tiny().dtype, chosen_axes(input, dim)
+    return without_axes(input, axes, keepdim, reduce_over(kind, axes, _widened(input, result)).to(result))
 
 
 @rule("mean")
@@ -71,10 +66,8 @@ def _position(extreme: str, axes: Sequence[Var], body: Expr) -> Expr:
 @rule("argmax", "argmin")
 def _argument(call: Invocation, input: Array, dim: int | None = None, keepdim: bool = False) -> Array:
     call.on_tiny()
-    axes = chosen_axes(input, dim)
-    return without_axes(
-        input, axes, keepdim, _position(call.function.__name__[-3:], axes, _widened(input, input.dtype))
-    )
+    extreme, axes = call.function.__name__.removeprefix("arg"), chosen_axes(input, dim)
+    return without_axes(input, axes, keepdim, _position(extreme, axes, _widened(input, input.dtype)))
 
 
 @rule("max", "min")

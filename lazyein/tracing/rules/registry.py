@@ -38,9 +38,9 @@ class Invocation(NamedTuple):
         function, args, kwargs = self.over(stand_in, example)
         return function(*args, **kwargs)
 
-    def on_tiny(self) -> Any:
+    def on_tiny(self, fill: Callable[..., Tensor] = torch.ones) -> Any:
         """The result for tensors of the same ranks and dtypes, with at most one entry."""
-        return self.run(lambda array: ones([min(example(size), 1) for size in array.shape], array.dtype))
+        return self.run(lambda x: fill([min(example(size), 1) for size in x.shape], dtype=x.dtype, device="cpu"))
 
     def on_views(self) -> Any:
         """The result for tensors of the true shapes that take no memory. Only for functions that return views."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lazyein.formula.expr import ZERO, Array, Const, Expr, apply
+from lazyein.formula.expr import ZERO, Array, Const, Expr, apply, is_inexact
 from lazyein.formula.simplify import unravel
 from lazyein.shapes.sizes import example, is_symbolic, shape_of
 from lazyein.tracing.arrays import at, build, stretched
@@ -43,10 +43,7 @@ def reshape(array: Array, shape: Sequence[int]) -> Array:
 
 
 def permute(array: Array, dims: Sequence[int]) -> Array:
-    order = list(dims)
-    return build(
-        [array.shape[dim] for dim in order], lambda new: at(array, [new[order.index(a)] for a in sorted(order)])
-    )
+    return build([array.shape[dim] for dim in dims], lambda new: at(array, [new[dims.index(a)] for a in sorted(dims)]))
 
 
 @rule("reshape", "reshape_as", "view", "view_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze", is_view=True)
@@ -108,8 +105,7 @@ def _dropout(call: Invocation, input: Array, p: float = 0.5, training: bool = Tr
 
 @rule("detach", "data", is_view=True)
 def detach(call: Invocation | None, input: Array) -> Array:
-    inexact = input.dtype.is_floating_point or input.dtype.is_complex
-    return Array(input.binds, apply("detach", input.body)) if inexact else input
+    return Array(input.binds, apply("detach", input.body)) if is_inexact(input.dtype) else input
 
 
 CASTS = ("float", "double", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool", "cfloat", "cdouble")
