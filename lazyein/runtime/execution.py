@@ -12,6 +12,7 @@ from torch._C import _functorch
 from lazyein._options import Options
 from lazyein._options import options as set_options
 from lazyein._progress import showing, tracked
+from lazyein.backends.openmp import avoiding_dead_threads
 from lazyein.backends.tiled.dense import Dense
 from lazyein.formula.checks import Fault
 from lazyein.formula.derivatives import varying
@@ -19,6 +20,7 @@ from lazyein.formula.discarding import in_branches, may_spoil
 from lazyein.formula.expr import FALSE, TRUE, Array, Call, Expr, Program, Read, is_inexact, where
 from lazyein.formula.reductions import finds_ties, reduce_over
 from lazyein.runtime.autograd import Looped, is_transformed
+from lazyein.runtime.batching import batch_size, run_as_one_batch
 from lazyein.runtime.graphs import run_in_graph
 from lazyein.runtime.jobs import size_in_bytes
 from lazyein.runtime.limits import check_limits, too_deep
@@ -54,6 +56,10 @@ def run(
     """The program's outputs, as new tensors. `is_discardable` says that a later `where` may discard some entries."""
     if is_recorded() and all(isinstance(output, Array) for output in program):
         return run_in_graph(program, tensors, device)
+    if is_transformed():
+        again = partial(run, device=device, options=options, is_discardable=is_discardable)
+        if (results := run_as_one_batch(program, tensors, again)) is not None:
+            return results
     return run_plan(plan_for(program, tensors, device, options), tensors, device, options, is_discardable)
 
 
@@ -87,7 +93,7 @@ def run_steps(
     if options.group is not None:
         Ranks(options.group).require_agreement(tuple(step._program for step in plan.steps), tensors)
     # The formula has already fixed every dtype, so autocast has no say.
-    with showing("evaluating", options.progress), torch._C._DisableAutocast():
+    with showing("evaluating", options.progress), torch._C._DisableAutocast(), avoiding_dead_threads():
         if plan._faults and (fault := first_fault(plan._faults, list(values.values()), device, options)):
             raise fault.error()
         for step in tracked(steps, weights=[step._executable.seconds for step in steps]):
@@ -132,7 +138,10 @@ class _Running:
             return self.compute(inputs)
         self.is_discardable, needs_formulas = _hazards(self.plan, are_results_discardable)[self.step]
         if isinstance(self.step._executable, Dense) and self.split is None and not needs_formulas:
-            return self.compute(inputs)
+            # A batch for which it is too large gets a plan of its own, from `Looped`.
+            members = batch_size()
+            if members == 1 or members * self.plan.peak_bytes <= budget_for(self.options, self.device):
+                return self.compute(inputs)
         return Looped.apply(self, *inputs)
 
     def run(self, program: Program, tensors: Sequence[Tensor], options: Options) -> list[Tensor]:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+from lazyein.backends import openmp
 
-_PROCESS = os.getpid()
+Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 @cache
@@ -21,11 +20,8 @@ def _openmp() -> Callable[..., Any] | None:
     Torch's threads spin for a while after each of its operations. Threads of our own would compete with them for
     the cores, and take some 50 µs to start.
     """
-    try:
-        parallel = ctypes.CDLL(None).GOMP_parallel
-    except (AttributeError, OSError, TypeError):
-        return None
-    parallel.argtypes, parallel.restype = [Worker, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    if (parallel := openmp.symbol("GOMP_parallel")) is not None:
+        parallel.argtypes, parallel.restype = [Worker, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
     return parallel
 
 
@@ -33,7 +29,7 @@ def run_on_threads(worker: Any, arguments: int, count: int) -> None:
     """Call the worker on up to `count` threads, this one among them, and wait. The GIL is released meanwhile."""
     if count == 1:
         worker(arguments)
-    elif os.getpid() == _PROCESS and (parallel := _openmp()) is not None:  # its threads do not survive a fork
+    elif openmp.is_usable() and (parallel := _openmp()) is not None:
         parallel(worker, arguments, count, 0)
     else:
         helpers = [threading.Thread(target=worker, args=(arguments,)) for _ in range(count - 1)]
