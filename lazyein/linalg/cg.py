@@ -24,6 +24,7 @@ class Iterate(NamedTuple):
     is_definite: bool  # whether every direction had positive, finite curvature
     steps: list[Tensor]
     turns: list[Tensor]
+    directions: Tensor | None = None  # the last ones, if some had no such curvature
 
 
 def conjugate_gradients(
@@ -42,7 +43,7 @@ def conjugate_gradients(
             image = _applied(multiply, p, last)
             curvature = dot(p, image)
             if not ((curvature > 0) & (curvature < torch.inf) & (energy > 0) | ~active).all():
-                return Iterate(x.mul_(scale), False, False, steps, turns)
+                return Iterate(x.mul_(scale), False, False, steps, turns, p)
             step = torch.where(active, energy / curvature, 0)
             x.addcmul_(p, step)
             r.addcmul_(image, step, value=-1)

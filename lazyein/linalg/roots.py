@@ -44,6 +44,9 @@ EIGENVALUE_ROUNDINGS = 16
 ROOT_ITERATIONS = 200
 # It would take about a million draws to see an error of this size in their covariance.
 SAMPLE_TOLERANCE = 1e-3
+# A column has about 1 / √n of its length along each eigenvector. The iteration's error stays below this share of that,
+# or it could stop before it has seen an eigenvalue that stands apart, and a draw would have the wrong variance there.
+COMPONENT_SHARE = 5e-3
 # Ten power iterations come within 2 of ‖A‖ unless the start is all but orthogonal to the top; 8 leaves a margin.
 POWER_STEPS, NORM_MARGIN = 10, 8
 
@@ -170,11 +173,11 @@ class _ShiftedRoot:
         """A^½ b and, if they are to be kept, the shifted solutions side by side as columns."""
         count, kept = len(self.shifts), keep * 3 * len(self.shifts) * b.numel() * b.itemsize
         width = columns_that_fit(b, (3 * count + 5) * 8, max(3 * self.room // 4 - kept, 0), "a square root's vectors")
+        tol, limit = min(self.tol / 2, COMPONENT_SHARE / math.sqrt(b.shape[-2])), iteration_limit(b.shape[-2])
         results, solutions = [], []
         with undifferentiated(), options(**self.options._asdict()):
             for part in b.split(width, -1):
-                limit = iteration_limit(b.shape[-2])
-                y, x = shifted_solves(self.multiply, part.double(), self.shifts, self.weights, self.tol / 2, limit)
+                y, x = shifted_solves(self.multiply, part.double(), self.shifts, self.weights, tol, limit)
                 results.append(y.to(b.dtype))
                 solutions += [x.to(b.dtype)] if keep else []
         return joined(results), joined(solutions) if keep else None

@@ -21,7 +21,7 @@ from lazyein.linalg.derivatives import first_order, may_vary, undifferentiated
 from lazyein.linalg.iterative import iteration_limit, product_with
 from lazyein.linalg.structure import diagonal_entries, value_of
 from lazyein.linalg.symmetry import is_provably_symmetric, require_finite, require_symmetric
-from lazyein.linalg.vectors import Operator, default_tolerance, dot
+from lazyein.linalg.vectors import Operator, default_tolerance, dot, nonzero
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import budget_for, over_budget
 
@@ -178,20 +178,11 @@ class _Eigenvectors(torch.autograd.Function):
         values, overlap = values.unsqueeze(-2), V.mT @ g
         gaps = values - values.mT
         inside = V @ torch.where(gaps == 0, 0, overlap / gaps)
-
-        def outside(v: Tensor) -> Tensor:
-            return v - V @ (V.mT @ v)
-
-        # The vectors found get a curvature of their own, so that rounding cannot grow along them.
-        weight = values.abs().amax(-1, keepdim=True)
-
-        def multiply(v: Tensor) -> Tensor:
-            part = outside(v)
-            return outside(values * part - ctx.multiply(part)) + weight * (v - part)
-
+        scale = nonzero(values.abs().amax(-1, keepdim=True))
+        multiply = lanczos.deflated(ctx.multiply, values, V, scale)
         with undifferentiated(), options(**ctx.options._asdict()):
             tol, limit = default_tolerance(g.dtype) / 10, iteration_limit(g.shape[-2])
-            run = conjugate_gradients(multiply, lambda r: r, outside(g), tol, limit)
+            run = conjugate_gradients(multiply, lambda r: r, lanczos.outside(V, g), tol, limit)
         if not run.is_converged:
             raise ConvergenceError("the vectors have no derivative: value k is repeated in the next. Change k.")
-        return inside + outside(run.solution)
+        return inside + lanczos.outside(V, run.solution) / scale
