@@ -22,6 +22,8 @@ from lazyein.runtime.eager import entry_point
 # two substitutions. It leaves a larger residual, so it is used only where each Aᵢᵢ (A⁻¹)ᵢᵢ shows good conditioning.
 INVERSE_COLUMNS, MAX_INVERSE_SPREAD = 2, 10
 
+ZERO_PIVOT = "A is singular"
+
 
 def bytes_to_factorise(A: LazyTensor, with_inverse: bool) -> int:
     """The factor, the matrix unless it is stored, and for a determinant's gradient the inverse and its multiple."""
@@ -51,7 +53,7 @@ class Factors:
             halfway = torch.linalg.solve_triangular(self.factor, b, upper=False)
             return torch.linalg.solve_triangular(self.factor.mT, halfway, upper=True)
         if (self.factor.diagonal(0, -2, -1) == 0).any():
-            raise Unsuitable("A is singular")
+            raise Unsuitable(ZERO_PIVOT)
         if transposed:
             return torch.linalg.lu_solve(self.factor, self.pivots, b.conj(), adjoint=True).conj_physical()
         return torch.linalg.lu_solve(self.factor, self.pivots, b)

@@ -68,6 +68,8 @@ def routes(A: LazyTensor, request: Request) -> Iterator[Solver]:
             structured = None
         if structured is not None:
             yield structured
+            if isinstance(structured, DiagonalSolver):  # which no other route can improve on
+                return
             del structured
     yield from _general(A, request)
 

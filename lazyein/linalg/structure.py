@@ -124,5 +124,11 @@ def has_cheap_entries(A: LazyTensor) -> bool:
     )
 
 
+def has_cheap_transpose(A: LazyTensor) -> bool:
+    """Whether a product with the transpose costs about as much as one with `A`, and not n of them."""
+    kinds = {type(node) for node in walk([A])}
+    return not any(k._get_indices is LazyTensor._get_indices and k._t_matmul is LazyTensor._t_matmul for k in kinds)
+
+
 def _is_stored(product: MatmulLazyTensor) -> bool:
     return isinstance(product.left, NonLazyTensor) and isinstance(product.right, NonLazyTensor)

@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from lazyein._options import options
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.lazy.base import LazyTensor
+from lazyein.linalg.dense import DenseSolver
 from lazyein.linalg.derivatives import undifferentiated
+from lazyein.linalg.elementary import DiagonalSolver
+from lazyein.linalg.equilibration import equilibrating_scales
 from lazyein.linalg.iterative import product_with
+from lazyein.linalg.least_squares import LeastSquaresSolver
 from lazyein.linalg.selection import Request, routes
 from lazyein.linalg.solver import Goal, Solver, Unsuitable
-from lazyein.linalg.structure import has_cheap_entries
+from lazyein.linalg.structure import has_cheap_entries, has_cheap_transpose
 from lazyein.linalg.symmetry import is_symmetric
 from lazyein.linalg.vectors import (
     Operator,
     default_tolerance,
     eps_of,
     estimate_norm,
+    fixed_generator,
+    gaussian,
     is_finite,
     nonzero,
     norm,
@@ -35,15 +43,32 @@ DENSE_ROUNDINGS = 8
 SUSPICIOUS_RESIDUAL = 1e-3
 # Power iterations for ‖A‖. From a random start, four come within a factor of about 2.
 POWER_STEPS = 4
+# A matrix that solves for this many random columns is regular. One column is too often nearly in the range.
+REGULARITY_PROBES = 4
+
+BADLY_SCALED = "the scales of A's rows differ so much that rounding allows no less"
+
+
+def _routes_and_last_resorts(A: LazyTensor, request: Request) -> Iterator[Solver]:
+    yield from routes(A, request)
+    if request.method is None:
+        yield _EquilibratedSolver(A, request)
+        yield LeastSquaresSolver(A, request.room)
 
 
 class System:
     """A matrix, and the route that has worked for it so far. It keeps that route's factors for later solves."""
 
-    def __init__(self, A: LazyTensor, request: Request, solver: Solver | None = None) -> None:
+    def __init__(
+        self,
+        A: LazyTensor,
+        request: Request,
+        solver: Solver | None = None,
+        routes: Callable[[LazyTensor, Request], Iterator[Solver]] = _routes_and_last_resorts,
+    ) -> None:
         """`solver` has factors from earlier work, and is tried first."""
         self.A, self.request, self.solver = A, request, solver
-        self._remaining = routes(A, request)
+        self._routes, self._remaining = routes, routes(A, request)
         self._lock = threading.Lock()
 
     def route(self) -> Solver:
@@ -53,7 +78,7 @@ class System:
     def solvers(self) -> Iterator[Solver]:
         """The current route, and each later one once it is asked for. After the last, the next call starts afresh."""
         if self.solver is None:
-            self._remaining = routes(self.A, self.request)
+            self._remaining = self._routes(self.A, self.request)
             self.solver = next(self._remaining)
         while self.solver is not None:
             yield self.solver
@@ -87,6 +112,42 @@ class System:
         raise attempt.failure(self.request.is_declared_positive)
 
 
+class _EquilibratedSolver(Solver):
+    """For a matrix whose rows or columns differ widely in scale:  A⁻¹ = C (R A C)⁻¹ R, with diagonal R and C.
+
+    Rounding in the largest rows can exceed all of b, so only the scaled system's residual says anything about x.
+    """
+
+    def __init__(self, A: LazyTensor, request: Request) -> None:
+        self.A, self.request = A, request
+
+    @cached_property
+    def _scaled(self) -> tuple[System, Tensor, Tensor]:
+        A, room = self.A, self.request.room // 2
+        with options(max_memory=max(room, 1)):
+            is_same = is_symmetric(A)
+            if not (is_same or has_cheap_transpose(A)) or (scales := equilibrating_scales(A, room, is_same)) is None:
+                raise Unsuitable
+        return System(A * scales[0] * scales[1].mT, self.request, routes=routes), *scales
+
+    def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
+        system, rows, cols = self._scaled
+        first, last = (cols, rows) if transposed else (rows, cols)
+        try:
+            if system.solver is None:  # Scaling could shrink the part of b that a singular matrix cannot reach.
+                probes = gaussian((b.shape[-2], REGULARITY_PROBES), b.dtype, b.device, fixed_generator(stream=1))
+                system.solve(probes.expand(*self.A.batch_shape, -1, -1), None, goal.max_iter)
+            x = last * system.solve(first * b, None, goal.max_iter, transposed)
+        except ConvergenceError:
+            raise Unsuitable from None
+        self.is_indefinite = system.route().is_indefinite
+        goal.findings.append(BADLY_SCALED)
+        return x
+
+    def vouches_for(self, x: Tensor, b: Tensor, tol: float, transposed: bool) -> bool:
+        return True  # the scaled system has checked it
+
+
 class _Attempt:
     """One solve: the best solution so far for each column, and its true residual."""
 
@@ -102,7 +163,7 @@ class _Attempt:
         self._check = self.multiply if self._wide == b.dtype else product_with(A.to(self._wide), room // 2)
         self.x: Tensor | None = None
         self.findings: list[str] = []
-        self.is_cut_short = False
+        self.is_cut_short = self.is_factorised = False
 
     def solution(self) -> Tensor:
         return torch.zeros_like(self.b) if self.x is None else self.x
@@ -130,7 +191,8 @@ class _Attempt:
             return True
         # An iteration aims at half the tolerance, which leaves the other half for its drift from the true residual.
         goal = Goal(max(self.tol / 2, eps_of(self.b.dtype) / 4), self.max_iter, findings=self.findings)
-        if self.worst() >= SUSPICIOUS_RESIDUAL:
+        self.is_factorised |= isinstance(solver, DenseSolver | DiagonalSolver)
+        if self.worst() >= SUSPICIOUS_RESIDUAL or isinstance(solver, _EquilibratedSolver):
             x = solver.solve(self.b, goal, self.transposed)
             if not self.is_strict and solver.vouches_for(x, self.b, self.tol, self.transposed) and is_finite(x):
                 self.x = x
@@ -153,7 +215,7 @@ class _Attempt:
         return noise, DENSE_ROUNDINGS * noise * norm(self.solution()) / self.length
 
     def _is_as_good_as_dense(self, solver: Solver) -> bool:
-        if not self.worst() < 1:
+        if not self.worst() < 1 or isinstance(solver, LeastSquaresSolver):  # which would pass the test for singularity
             return False
         noise, level = self._rounding_level()
         if not (self.residual <= level.clamp(min=self.tol)).all():
@@ -184,7 +246,9 @@ class _Attempt:
         causes = [finding for finding in dict.fromkeys(self.findings) if finding]
         if is_declared_positive and not self.A.dtype.is_complex and not is_symmetric(self.A):
             causes.insert(0, 'A is not symmetric, though assume="pos" says so')
-        if self.is_cut_short:
+        if BADLY_SCALED in causes:
+            causes, advice = [BADLY_SCALED], "Leave tol out, so that the residual is measured on an even scale."
+        elif self.is_cut_short and not self.is_factorised:
             causes.append("the iterations ran out, as they do if A is singular or ill-conditioned")
             advice = "Raise max_iter, or max_memory for a better preconditioner or a factorisation."
         elif (
@@ -194,6 +258,10 @@ class _Attempt:
         ):
             causes.append(f"rounding in {self.b.dtype} allows no less, or A is singular to that precision")
             advice = "Loosen tol or leave it out, or work in a wider dtype."
+        elif self.is_factorised:
+            causes = [cause for cause in causes if "singular" not in cause]
+            causes.append("A is singular to working precision, and b is not in its range")
+            advice = "Add a multiple of le.eye(n) to A, or work in float64."
         else:
             if not any("singular" in cause for cause in causes):
                 causes.append("A is singular, or too ill-conditioned for the routes that fit in max_memory")
