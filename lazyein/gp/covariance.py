@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from numbers import Number
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from lazyein import linalg
 from lazyein._options import current_options, format_bytes
-from lazyein.dag.blueprint import Blueprint
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.gp.errors import CovarianceError, require_finite
 from lazyein.interop.linear_operator import LazyLinearOperator, from_lazy
@@ -40,8 +40,13 @@ class Covariance(LazyLinearOperator):
     # What this is a batch of copies of. The likelihood of many samples then takes one factorisation.
     _original: Covariance | None = None
 
-    def __init__(self, matrix: LazyTensor, noise: Tensor | None = None) -> None:
-        self.matrix, self.noise = matrix, noise
+    def __new__(cls, first: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """linear_operator copies an operator by calling its class on `_args`. A subclass's copy is a plain one."""
+        is_copy = cls is not Covariance and not args and isinstance(first, LazyLinearOperator)
+        return Covariance(first) if is_copy else super().__new__(cls)
+
+    def __init__(self, matrix: LazyTensor | LazyLinearOperator, noise: Tensor | None = None) -> None:
+        self.matrix, self.noise = matrix if isinstance(matrix, LazyTensor) else matrix.lazy, noise
 
     @cached_property
     def lazy(self) -> LazyTensor:
@@ -52,38 +57,14 @@ class Covariance(LazyLinearOperator):
 
     # What linear_operator copies and differentiates an operator by
 
+    _differentiable_kwargs = _nondifferentiable_kwargs = MappingProxyType[str, Any]({})
+
     @cached_property
-    def _parts(self) -> LazyLinearOperator:
-        return from_lazy(self.lazy)
-
-    @property
-    def _args(self) -> tuple[Tensor, ...]:
-        return self._parts._args
-
-    @property
-    def _kwargs(self) -> dict[str, Any]:
-        return self._parts._kwargs
-
-    def representation(self) -> tuple[Tensor, ...]:
-        return self._args
-
-    def representation_tree(self) -> Any:
-        return partial(_assembled, self._kwargs["blueprint"])
+    def _args(self) -> tuple[LazyLinearOperator]:
+        return (from_lazy(self.lazy),)
 
     def evaluate_kernel(self) -> Covariance:
         return self
-
-    def detach(self) -> Covariance:
-        return Covariance(self._parts.detach().lazy)
-
-    def clone(self) -> Covariance:
-        return Covariance(self._parts.clone().lazy)
-
-    def cpu(self) -> LinearOperator:
-        return self.to("cpu")
-
-    def cuda(self, device_id: Any = None) -> LinearOperator:
-        return self.to(torch.device("cuda", device_id))
 
     # Entries
 
@@ -142,16 +123,6 @@ class Covariance(LazyLinearOperator):
         expanded = super()._expand_batch(batch_shape)
         expanded._original = self._original or self
         return expanded
-
-    def repeat(self, *sizes: Any) -> LinearOperator:
-        counts = tuple(sizes[0] if len(sizes) == 1 and not isinstance(sizes[0], int) else sizes)
-        shape = (1,) * (len(counts) - self.ndim) + tuple(self.shape)
-        if counts[-2:] == (1, 1) and all(1 in pair for pair in zip(counts, shape, strict=True)):
-            return self.expand(*(count * size for count, size in zip(counts, shape, strict=True)))
-        lazy = self.lazy.expand(shape)
-        for axis, (count, size) in enumerate(zip(counts, shape, strict=True)):
-            lazy = lazy[(slice(None),) * axis + (torch.arange(count * size, device=self.device) % size,)]
-        return Covariance(lazy)
 
     # Solvers
 
@@ -227,10 +198,6 @@ class Covariance(LazyLinearOperator):
                 "imported. For the likelihood, use `with gpytorch.settings.fast_computations(log_prob=True)`."
             )
         return super()._cholesky(upper=upper)
-
-
-def _assembled(blueprint: Blueprint, *tensors: Tensor) -> Covariance:
-    return Covariance(blueprint.build(tensors))
 
 
 def _as_columns(b: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ class KernelMatrix(Covariance, LazyEvaluatedKernelTensor):
 
     last_dim_is_batch = False
     _bilinear_derivative = LinearOperator._bilinear_derivative
+    representation, representation_tree = LinearOperator.representation, LinearOperator.representation_tree
 
     def __init__(self, kernel: Kernel, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> None:
         self.kernel, self.x1, self.x2, self.params = kernel, x1, x2, params

@@ -60,7 +60,8 @@ def from_lazy(lazy: LazyTensor) -> LazyLinearOperator:
         (array,), read = link([lazy])
         lazy = DerivedLazyTensor("linked", array, read)
     blueprint, tensors = take_apart(lazy)  # linear_operator copies an operator by passing its tensors in again
-    return LazyLinearOperator(*tensors or [torch.empty(0, dtype=lazy.dtype, device=lazy.device)], blueprint=blueprint)
+    tensors = tensors or [torch.empty(0, dtype=lazy.dtype, device=lazy.device)]
+    return RebuildableOperator(LazyLinearOperator(*tensors, blueprint=blueprint))
 
 
 class LazyLinearOperator(LinearOperator):
@@ -125,6 +126,22 @@ class LazyLinearOperator(LinearOperator):
         """Exact, where the default goes through low-rank roots."""
         return self._like(self.lazy * (other if isinstance(other, Tensor) else _convert(other)))
 
+    def repeat(self, *sizes: Any) -> LinearOperator:
+        counts = tuple(sizes[0] if len(sizes) == 1 and not isinstance(sizes[0], int) else sizes)
+        shape = (1,) * (len(counts) - self.ndim) + tuple(self.shape)
+        if counts[-2:] == (1, 1) and all(1 in pair for pair in zip(counts, shape, strict=True)):
+            return self.expand(*(count * size for count, size in zip(counts, shape, strict=True)))
+        lazy = self.lazy.expand(shape)
+        for axis, (count, size) in enumerate(zip(counts, shape, strict=True)):
+            lazy = lazy[(slice(None),) * axis + (torch.arange(count * size, device=self.device) % size,)]
+        return self._like(lazy)
+
+    def cpu(self) -> LinearOperator:
+        return self.to("cpu")
+
+    def cuda(self, device_id: Any = None) -> LinearOperator:
+        return self.to(torch.device("cuda", device_id))
+
     def to(self, *args: Any, **kwargs: Any) -> LinearOperator:
         return self._like(self.lazy.to(*args, **kwargs))
 
@@ -133,6 +150,21 @@ class LazyLinearOperator(LinearOperator):
 
     def to_dense(self) -> Tensor:
         return self.lazy.evaluate()
+
+
+class RebuildableOperator(LazyLinearOperator):
+    """The same, with that operator as its only argument.
+
+    linear_operator repeats a batch by repeating each argument and calling the class again. The tensors of a formula do
+    not have its batch axes, so they must not be the arguments.
+    """
+
+    def __init__(self, operator: LazyLinearOperator) -> None:
+        LinearOperator.__init__(self, operator)
+
+    @property
+    def lazy(self) -> LazyTensor:
+        return self._args[0].lazy
 
 
 def _sum(operator: Any) -> LazyTensor:
