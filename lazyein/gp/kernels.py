@@ -29,7 +29,7 @@ def fuse(kernel: Kernel) -> Kernel:
     """The same kernel, run as one formula, with an `ExactGP`'s solves and samples done by `le.linalg`.
 
     The result is an instance of the kernel's class, and shares its parameters, priors and state dict. A part of the
-    kernel that has no formula runs its own `forward` in tiles.
+    kernel that has no formula runs its own `forward`, in tiles if the whole block does not fit.
     """
     if not isinstance(kernel, Kernel):
         raise TypeError(f"fuse takes an instance of gpytorch.kernels.Kernel, not {kernel!r}.")

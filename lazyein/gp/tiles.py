@@ -1,8 +1,12 @@
-"""A kernel without a formula. Its own code computes a few rows at a time, as many as the planner finds room for."""
+"""A kernel without a formula. Its own code computes the whole block if that fits, and else a few rows at a time.
+
+Only the first is right for a kernel whose entries depend on more than their two points.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,12 +16,14 @@ from gpytorch.kernels import Kernel
 from linear_operator import to_dense
 from torch import Tensor
 
+from lazyein._options import current_options
 from lazyein.errors import TraceError
 from lazyein.formula.expr import Call, Pick, Source
 from lazyein.formula.opaque import Opaque
 from lazyein.formula.walk import seal
 from lazyein.gp.views import plain
 from lazyein.lazy import LazyTensor
+from lazyein.runtime.memory import budget_for
 from lazyein.tracing.arrays import scalar
 from lazyein.tracing.fallback import _Tally
 from lazyein.tracing.trace import current_trace
@@ -27,6 +33,10 @@ from lazyein.tracing.value import Value
 PROBE_ROWS, PROBE_COLUMNS = 32, 128
 # A kernel that ignores `diag` computes a square of this side, 256 kB in float32, for each part of its diagonal.
 DIAGONAL_BLOCK = 256
+# The whole diagonal may take this many bytes under any budget: it is the only check that tiles can be given.
+DIAGONAL_ALLOWANCE = 2**24
+# What rounding may do to a kernel's diagonal, as √eps in its distances: many times that, and at the very worst.
+DIAGONAL_ROUNDINGS, WORST_DIAGONAL_ERROR = 30, 0.25
 # Each byte of a temporary is written once and read once, at the solvers' 20 operations for an entry of four.
 OPERATIONS_PER_BYTE = 10
 
@@ -50,11 +60,59 @@ def _dense(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str
         return to_dense(getattr(plain(kernel), method)(x1, x2, **{"diag": False, **params}))
 
 
-def diagonal_in_tiles(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> Tensor:
+def own_block(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> Tensor | LazyTensor:
+    """What `method` of the kernel gives for two sets of points, with its parameters as they are now."""
+    named, budget = dict(kernel.named_parameters()), budget_for(current_options(), x1.device)
+    code = _Code(kernel, method, tuple((k, _hashable(v)) for k, v in params.items()), tuple(named))
+    a, b = x1[..., :PROBE_ROWS, :].detach(), x2[..., :PROBE_COLUMNS, :].detach()
+    try:
+        with torch.enable_grad(), _Tally() as tally:
+            probe = code(a, b, [value.detach() for value in named.values()])
+    except Exception:  # it may take only the whole set, as one with a parameter for each point does
+        if x1.shape[:-1].numel() * x2.shape[-2] * x1.itemsize > budget:
+            raise
+        return _dense(kernel, method, x1, x2, params)
+    if probe.requires_grad and torch.is_grad_enabled():
+        raise TraceError(
+            f"{type(kernel).__name__} reads a tensor that needs a gradient and is not one of its parameters. "
+            "In tiles that gradient would be lost: register the tensor, or its module, on the kernel."
+        )
+    row_bytes = -(-tally.allocated // max(a.shape[-2] * b.shape[-2], 1)) * x2.shape[-2]
+    is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in (x1, x2, *named.values()))
+    if row_bytes * x1.shape[-2] * (1 + is_recorded) <= budget:  # a backward pass allocates as much again
+        return _dense(kernel, method, x1, x2, params)
+    return TiledKernel(code, x1, x2, probe, row_bytes)
+
+
+def own_diagonal(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> Tensor:
+    is_whole = x1.shape[-2] <= DIAGONAL_BLOCK or _diagonal_fits(kernel, method, x1, x2, params)
+    return (_diagonal if is_whole else _diagonal_in_parts)(kernel, method, x1, x2, params)
+
+
+def _diagonal(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> Tensor:
     batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2], kernel.batch_shape)
+    found = _dense(kernel, method, x1, x2, {**params, "diag": True})
+    return found.diagonal(0, -2, -1).clone() if found.ndim > len(batch) + 1 else found
+
+
+def _diagonal_in_parts(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> Tensor:
     blocks = zip(x1.split(DIAGONAL_BLOCK, -2), x2.split(DIAGONAL_BLOCK, -2), strict=True)
-    parts = (_dense(kernel, method, a, b, {**params, "diag": True}) for a, b in blocks)
-    return torch.cat([part.diagonal(0, -2, -1).clone() if part.ndim > len(batch) + 1 else part for part in parts], -1)
+    return torch.cat([_diagonal(kernel, method, a, b, params) for a, b in blocks], -1)
+
+
+@torch.no_grad()
+def _diagonal_fits(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> bool:
+    """Many kernels compute a square to get its diagonal. Two sizes tell the linear part of the cost from that."""
+
+    def allocated(points: int) -> int:
+        with suppress(Exception), _Tally() as tally:  # a kernel that takes only the whole set gets it
+            _diagonal(kernel, method, x1[..., :points, :], x2[..., :points, :], params)
+        return tally.allocated
+
+    half, full, blocks = allocated(DIAGONAL_BLOCK // 2), allocated(DIAGONAL_BLOCK), x1.shape[-2] / DIAGONAL_BLOCK
+    square = max(2 * full - 4 * half, 0)
+    needed = (full - square) * blocks + square * blocks**2
+    return needed <= max(budget_for(current_options(), x1.device), DIAGONAL_ALLOWANCE)
 
 
 @dataclass(frozen=True)
@@ -99,28 +157,44 @@ class _Rows(Opaque):
 
 
 class TiledKernel(LazyTensor):
-    """What `method` of the kernel gives for two sets of points, with its parameters as they are now."""
+    """The block as a formula that calls the code on some rows. `probe` is what the code gave for the first points."""
 
-    def __init__(self, kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> None:
-        named = {name: value.clone() for name, value in kernel.named_parameters()}
-        self.x1, self.x2, self.values = x1, x2, list(named.values())
+    def __init__(self, code: _Code, x1: Tensor, x2: Tensor, probe: Tensor, row_bytes: int) -> None:
+        self.x1, self.x2, self.values = x1, x2, [value.clone() for value in code.kernel.parameters()]
         super().__init__(x1, x2, *self.values)
-        code = _Code(kernel, method, tuple((k, _hashable(v)) for k, v in params.items()), tuple(named))
-        a, b = x1[..., :PROBE_ROWS, :].detach(), x2[..., :PROBE_COLUMNS, :].detach()
-        with torch.enable_grad(), _Tally() as tally:
-            probe = code(a, b, [value.detach() for value in self.values])
-        if probe.requires_grad and torch.is_grad_enabled():
-            raise TraceError(
-                f"{type(kernel).__name__} reads a tensor that needs a gradient and is not one of its parameters. "
-                "In tiles that gradient would be lost: register the tensor, or its module, on the kernel."
-            )
         batch = torch.broadcast_shapes(probe.shape[:-2], x1.shape[:-2], x2.shape[:-2])
-        outputs = probe.shape[-2] // max(a.shape[-2], 1)
-        columns = probe.shape[-1] // max(b.shape[-2], 1) * x2.shape[-2]
-        allocated = -(-tally.allocated // max(a.shape[-2] * b.shape[-2], 1)) * x2.shape[-2]
+        outputs = probe.shape[-2] // min(x1.shape[-2], PROBE_ROWS)
+        columns = probe.shape[-1] // min(x2.shape[-2], PROBE_COLUMNS) * x2.shape[-2]
         result = Source(0, (*batch, outputs, columns), probe.dtype)
-        costs = {"temporaries": allocated, "operations": OPERATIONS_PER_BYTE * allocated}
-        self.rows = _Rows(type(kernel).__name__, (result,), code, x1 is x2 and self._knows_equals(code, a), **costs)
+        is_square = x1 is x2 or torch.equal(x1, x2)
+        has_own_diagonal = is_square and self._knows_equals(code, x1[..., :PROBE_ROWS, :])
+        costs = {"temporaries": row_bytes, "operations": OPERATIONS_PER_BYTE * row_bytes}
+        self.rows = _Rows(type(code.kernel).__name__, (result,), code, has_own_diagonal, **costs)
+        if is_square:
+            self._check_diagonal(code, outputs)
+
+    @torch.no_grad()
+    def _check_diagonal(self, code: _Code, outputs: int) -> None:
+        """Compare a tile with the kernel's own diagonal, at the point where that depends most on the other points."""
+        call = code.kernel, code.method, self.x1, self.x2, dict(code.params)
+        if not _diagonal_fits(*call):
+            return
+        try:
+            whole, parts = _diagonal(*call), _diagonal_in_parts(*call)
+        except Exception:  # it has no working `diag`, which products do not need
+            return
+        point = (whole - parts).abs().argmax().view(1) % whole.shape[-1] // outputs
+        own = slice(int(point) * outputs, (int(point) + 1) * outputs)
+        tiled = self.rows._rows(point, self.x1, self.x2, *self.values)[0, ..., own].diagonal(0, -2, -1)
+        rounding = DIAGONAL_ROUNDINGS * torch.finfo(tiled.dtype).eps ** 0.5
+        # A kernel that expands its distances can round its own diagonal and a tile's very differently.
+        tol = WORST_DIAGONAL_ERROR if torch.allclose(parts, whole, rounding, 0) else rounding
+        if ((tiled - whole[..., own]).abs() > tol * whole[..., own].abs()).any():
+            raise TraceError(
+                f"{self.rows.name} does not fit in max_memory whole, and in tiles its diagonal differs from that of "
+                "forward(x, x, diag=True). Make each entry depend only on its two points, put noise in the "
+                "likelihood, or set a larger budget with le.options(max_memory=...)."
+            )
 
     @torch.no_grad()
     def _knows_equals(self, code: _Code, x: Tensor) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 from lazyein.errors import ShapeError
 from lazyein.gp import entries
 from lazyein.gp.formulas import Formula, Read, formula, to_lazy
-from lazyein.gp.tiles import TiledKernel, diagonal_in_tiles
+from lazyein.gp.tiles import own_block, own_diagonal
 from lazyein.gp.views import plain_class
 from lazyein.lazy import KroneckerLazyTensor, LazyTensor
 
@@ -74,7 +74,7 @@ def translate(kernel: Kernel, points: Points) -> Tree:
 def _called(kernel: Kernel, points: Points) -> Tree:
     """`kernel(x1, x2)`"""
     if not plain_class(kernel).__call__.__module__.startswith(("gpytorch.kernels.kernel", "lazyein.")):
-        return _in_tiles(kernel, points, "__call__")
+        return _by_own_code(kernel, points, "__call__")
     if kernel.active_dims is not None:
         points = points.mapped(lambda x: x.index_select(-1, kernel.active_dims))
     if kernel.ard_num_dims not in (None, points.x1.shape[-1]):
@@ -87,16 +87,16 @@ def _rule_for(kind: type) -> Rule:
     """A subclass has its parent's rule unless it redefines something that the parent's `forward` may use."""
     known = next((parent for parent in kind.__mro__ if parent in RULES), None)
     if known is None:
-        return _in_tiles
+        return _by_own_code
     used = {"forward", "covar_dist", "_create_input_grid", "_eval_covar_matrix", "covar_matrix"}
     is_alike = all(getattr(kind, name, None) is getattr(known, name, None) for name in used)
-    return RULES[known] if is_alike else _in_tiles
+    return RULES[known] if is_alike else _by_own_code
 
 
-def _in_tiles(kernel: Kernel, points: Points, method: str = "forward") -> Tree:
+def _by_own_code(kernel: Kernel, points: Points, method: str = "forward") -> Tree:
     if points.diag:
-        return Read(diagonal_in_tiles(kernel, method, points.x1, points.x2, points.params), "i")
-    return Read(TiledKernel(kernel, method, points.x1, points.x2, points.params), "ij")
+        return Read(own_diagonal(kernel, method, points.x1, points.x2, points.params), "i")
+    return Read(own_block(kernel, method, points.x1, points.x2, points.params), "ij")
 
 
 def _wrong_width(kernel: Kernel, points: Points) -> RuntimeError:
@@ -207,7 +207,7 @@ def _constant(kernel: Any, points: Points) -> Tree:
 @rule(kernels.IndexKernel)
 def _index(kernel: Any, points: Points) -> Tree:
     if points.x1.shape[-1] != 1:
-        return _in_tiles(kernel, points)
+        return _by_own_code(kernel, points)
     tasks = points.mapped(lambda x: x[..., 0].long()).reads(0)
     return formula(entries.task_covariance, *tasks, Read(kernel.covar_factor, rank=2), Read(kernel.var.sqrt(), rank=1))
 
