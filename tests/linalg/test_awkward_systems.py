@@ -32,7 +32,7 @@ SCALED = {
     "rows": lambda d: (d * d, well_conditioned(), torch.ones(N)),
     "each side its own": lambda d: (d, torch.randn(N, N) / 60 + torch.eye(N), d[torch.randperm(N)]),
     "banded": lambda d: (shuffled := d[torch.randperm(N)], tridiagonal(), shuffled),
-    "zero diagonal": lambda d: (d, tridiagonal().roll(2, 0), d),
+    "zero diagonal": lambda d: (d, torch.block_diag(*[well_conditioned()[:200, :200]] * 2).roll(200, 0), d),
     "triangle": lambda d: (d, well_conditioned().tril(), d),
     "float64": lambda d: (d.double() ** 3, well_conditioned(torch.float64), d.double() ** 3),
 }
