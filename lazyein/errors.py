@@ -19,6 +19,8 @@ class TraceError(LazyEinError, TypeError):
 class MemoryBudgetError(LazyEinError, MemoryError):
     """No plan fits the memory budget."""
 
+    _shortage: tuple[str, int, int] | None = None  # what was refused, the bytes that it needed, and those that it had
+
 
 class ConvergenceError(LazyEinError, torch.linalg.LinAlgError):
     """A solver missed its tolerance.

@@ -15,7 +15,7 @@ from torch import Tensor
 from lazyein import linalg
 from lazyein._options import current_options, format_bytes
 from lazyein.errors import ConvergenceError, MemoryBudgetError
-from lazyein.gp.errors import CovarianceError, require_finite
+from lazyein.gp.errors import CovarianceError, advising_on_points, require_finite
 from lazyein.interop.linear_operator import LazyLinearOperator, from_lazy
 from lazyein.lazy import DiagLazyTensor, LazyTensor, NonLazyTensor
 from lazyein.lazy.non_lazy import lazify
@@ -79,15 +79,21 @@ class Covariance(LazyLinearOperator):
     def _size(self) -> torch.Size:
         return self.matrix.shape
 
+    @advising_on_points
     def to_dense(self) -> Tensor:
         if self.noise is not None and self._is_small():
             return self.matrix.evaluate() + torch.diag_embed(self.noise)
         return self.lazy.evaluate()
 
+    @advising_on_points
     def _diagonal(self) -> Tensor:
         return self.matrix.diag() if self.noise is None else self.matrix.diag() + self.noise
 
     # Algebra
+
+    _matmul = advising_on_points(LazyLinearOperator._matmul)
+    _t_matmul = advising_on_points(LazyLinearOperator._t_matmul)
+    _get_indices = advising_on_points(LazyLinearOperator._get_indices)
 
     def matmul(self, other: Any) -> Any:
         return self._matmul(other) if isinstance(other, Tensor) else super().matmul(other)
@@ -143,6 +149,7 @@ class Covariance(LazyLinearOperator):
         advice = "A is the GP's covariance: check the kernel, raise the least noise, or call model.double()."
         raise CovarianceError(f"{error} {advice}", error.solution, error.residual) from None
 
+    @advising_on_points
     def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
         columns = _as_columns(right_tensor)
         try:  # With fewer axes than A, a matrix could be taken for a batch of vectors.
@@ -157,6 +164,7 @@ class Covariance(LazyLinearOperator):
         terms = (columns * self.solve(columns)).sum(-2)
         return terms.sum(-1) if reduce_inv_quad else terms
 
+    @advising_on_points
     def inv_quad_logdet(
         self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
     ) -> tuple[Tensor | None, Tensor | None]:
@@ -181,6 +189,7 @@ class Covariance(LazyLinearOperator):
             terms, determinant = self._widened(error)._gaussian_terms(b.double())
             return terms.to(self.dtype), determinant.to(self.dtype)
 
+    @advising_on_points
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         return linalg.sample(self._system(), num_samples).movedim(-2, 0).contiguous()
 

@@ -7,6 +7,10 @@ from torch import Tensor
 
 from lazyein.errors import ConvergenceError, LazyEinError
 from lazyein.linalg.vectors import is_finite
+from lazyein.runtime.memory import advising
+
+advising_on_points = advising("Give the GP fewer points or a smaller batch at a time")
+advising_on_predictions = advising("Predict at fewer points at a time, read .variance and not the whole covariance")
 
 
 class DataError(LazyEinError, NanError, ValueError):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lazyein.errors import ShapeError
 from lazyein.gp.covariance import Covariance
-from lazyein.gp.errors import require_finite
+from lazyein.gp.errors import advising_on_points, require_finite
 from lazyein.gp.translation import Points, entries_of
 from lazyein.lazy import LazyTensor
 
@@ -34,6 +34,7 @@ class KernelMatrix(Covariance, LazyEvaluatedKernelTensor):
         self.kernel, self.x1, self.x2, self.params = kernel, x1, x2, params
         self._is_grad_enabled = torch.is_grad_enabled()
 
+    @advising_on_points
     def _entries(self, diag: bool) -> LazyTensor:
         with torch.set_grad_enabled(self._is_grad_enabled):
             lazy = entries_of(self.kernel, checked(Points(self.x1, self.x2, self.params, diag)))
@@ -54,6 +55,7 @@ class KernelMatrix(Covariance, LazyEvaluatedKernelTensor):
         _ = self.matrix  # from here on, changes to the kernel do not show
         return self
 
+    @advising_on_points
     def _diagonal(self) -> Tensor:
         return self._entries(diag=True).evaluate()
 

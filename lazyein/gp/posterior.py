@@ -18,6 +18,7 @@ from lazyein._options import Options, current_options, options
 from lazyein.errors import ConvergenceError
 from lazyein.gp.conditioning import Conditioning
 from lazyein.gp.covariance import DENSE_COPIES, Covariance
+from lazyein.gp.errors import advising_on_predictions
 from lazyein.lazy import LazyTensor, MatmulLazyTensor
 from lazyein.lazy.non_lazy import lazify
 from lazyein.linalg import costs
@@ -99,6 +100,7 @@ class Posterior(Covariance):
             return torch.cat([checkpoint(explained, block, use_reentrant=False) for block in blocks], -1)
         return torch.cat([explained(block) for block in blocks], -1)
 
+    @advising_on_predictions
     def _diagonal(self) -> Tensor:
         with self._as_when_made():
             return self.variances - self._explained_variance
@@ -118,6 +120,7 @@ class Posterior(Covariance):
         return self.shape[:-1].numel() * self.cross.shape[-1] * self.dtype.itemsize
 
     @cached_property
+    @advising_on_predictions
     def matrix(self) -> LazyTensor:  # type: ignore[override]
         with self._as_when_made():
             left, right = self._factors
@@ -130,6 +133,7 @@ class Posterior(Covariance):
         explained = left.mT @ right
         return self.prior.to_dense() - (explained if left is right else (explained + explained.mT) / 2)
 
+    @advising_on_predictions
     def to_dense(self) -> Tensor:
         with self._as_when_made():
             needed, budget = 3 * costs.bytes_of(self), budget_for(current_options(), self.device)
@@ -146,6 +150,7 @@ class Posterior(Covariance):
                 return Posterior(prior, self.variances[..., row_index], cross, self.train)
         return super()._getitem(*keys)
 
+    @advising_on_predictions
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         """A difference has the rounding errors of the prior, so it may have no root. The joint prior has one."""
         with self._as_when_made():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lazyein.gp.conditioning import Conditioning
 from lazyein.gp.covariance import Covariance
-from lazyein.gp.errors import require_finite
+from lazyein.gp.errors import advising_on_points, require_finite
 from lazyein.gp.kernel_matrix import KernelMatrix
 from lazyein.gp.posterior import Posterior
 from lazyein.lazy.non_lazy import lazify
@@ -40,6 +40,7 @@ class PredictionStrategy(DefaultPredictionStrategy):
     ) -> PredictionStrategy:
         return type(self)(full_inputs, full_output, full_targets, self.likelihood.get_fantasy_likelihood(**kwargs))
 
+    @advising_on_points
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:

@@ -24,12 +24,14 @@ from lazyein.linalg.symmetry import require_finite
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import is_finite
 from lazyein.runtime.autograd import is_transformed
-from lazyein.runtime.memory import budget_for
+from lazyein.runtime.memory import advising, budget_for
 
 METHODS = ("auto", "exact", "estimate")
+_REMEDY = 'Take fewer columns or matrices at a time, use method="estimate" if A is positive definite'
 
 
 @deferrable(results.determinant)
+@advising(_REMEDY)
 def logdet(
     A: Any,
     *,
@@ -55,6 +57,7 @@ def logdet(
 
 
 @deferrable(results.quadratic_and_determinant)
+@advising(_REMEDY)
 def inv_quad_logdet(
     A: Any,
     b: Any,

@@ -25,10 +25,11 @@ from lazyein.linalg.structure import diagonal_entries, is_square, is_too_deep, t
 from lazyein.linalg.symmetry import require_symmetric
 from lazyein.linalg.vectors import holds
 from lazyein.runtime.eager import entry_point
-from lazyein.runtime.memory import budget_for, over_budget
+from lazyein.runtime.memory import advising, budget_for, over_budget
 
 
 @entry_point
+@advising("Use solve, logdet or sample, which need no factor, or pivoted_cholesky")
 def cholesky(A: Any) -> LazyTensor:
     """The lower triangular `L` with `L @ L.mT = A`. Diagonal, block and Kronecker structure is kept.
 
@@ -78,6 +79,7 @@ def root_by_parts(A: LazyTensor, root: Callable[[LazyTensor], LazyTensor], power
 
 
 @entry_point
+@advising("Lower the rank")
 def pivoted_cholesky(A: Any, rank: int) -> LazyTensor:
     """`L` of shape (n, rank) with `L @ L.mT ≈ A`, from the diagonal and `rank` rows of a positive semidefinite `A`.
 

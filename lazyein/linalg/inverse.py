@@ -19,12 +19,13 @@ from lazyein.linalg.dense import DenseSolver
 from lazyein.linalg.derivatives import may_vary, undifferentiated
 from lazyein.linalg.iterative import IterativeSolver
 from lazyein.linalg.selection import Request
-from lazyein.linalg.solving import request_for, solve_system
+from lazyein.linalg.solving import FEWER_COLUMNS, request_for, solve_system
 from lazyein.linalg.structure import Inverse, is_square, is_too_deep, value_of
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import is_finite, with_batch_as_columns
 from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.eager import entry_point
+from lazyein.runtime.memory import advising
 from lazyein.tracing.arrays import broadcast_shapes
 
 
@@ -49,6 +50,7 @@ class InverseLazyTensor(Inverse):
     def _t_matmul(self, rhs: Tensor) -> Tensor:
         return self._solve(rhs, transposed=True)
 
+    @advising(FEWER_COLUMNS)
     def _solve(self, rhs: Tensor, transposed: bool) -> Tensor:
         """Kept factors may predate a change that no version counter shows. The residual then sends it to new ones."""
         rhs = self._broadcast(rhs)

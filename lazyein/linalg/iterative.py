@@ -53,13 +53,8 @@ def product_with(A: LazyTensor, room: int) -> Operator:
     """A product that allocates at most `room` bytes, for columns in any precision."""
 
     def multiply(b: Tensor) -> Tensor:
-        try:
-            with options(max_memory=max(room, 1)):
-                return (A @ b.to(A.dtype)).to(b.dtype)
-        except MemoryBudgetError as error:
-            raise MemoryBudgetError(
-                f"within the share of max_memory that a solver gives its products, {error}"
-            ) from None
+        with options(max_memory=max(room, 1)):
+            return (A @ b.to(A.dtype)).to(b.dtype)
 
     return multiply
 

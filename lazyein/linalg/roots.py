@@ -35,7 +35,7 @@ from lazyein.linalg.vectors import (
     with_batch_as_columns,
 )
 from lazyein.runtime.eager import entry_point
-from lazyein.runtime.memory import budget_for, over_budget
+from lazyein.runtime.memory import advising, budget_for, over_budget
 from lazyein.shapes.sizes import example
 
 # Rounding moves the zero eigenvalues of a kernel matrix by up to about 2 eps ‖A‖. Anything lower is truly negative.
@@ -52,6 +52,7 @@ POWER_STEPS, NORM_MARGIN = 10, 8
 
 
 @deferrable(results.solution)
+@advising("Pass fewer columns or matrices at a time")
 def sqrt_matmul(A: Any, b: Any, *, inverse: bool = False) -> Tensor:
     """A^½ b for a positive semidefinite `A`, or with `inverse` A^−½ b for a definite one. The root is symmetric.
 
@@ -65,6 +66,7 @@ def sqrt_matmul(A: Any, b: Any, *, inverse: bool = False) -> Tensor:
 
 
 @entry_point
+@advising("Draw fewer samples at a time")
 def sample(A: Any, n: int, *, generator: torch.Generator | None = None) -> Tensor:
     """`n` Gaussian draws with mean 0 and covariance `A`, of shape (*batch, n, size). `A` may be singular."""
     A = as_matrix(A, "sample", real=True)
@@ -203,6 +205,7 @@ class _RootDerivative(torch.autograd.Function):
 
     @staticmethod
     @entry_point
+    @advising("Pass fewer columns or matrices at a time")
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         root, g = ctx.root, gradients[0]
         by_b, solved = root.run(g.detach(), ctx.needs_input_grad[3])

@@ -29,13 +29,16 @@ from lazyein.linalg.system import System
 from lazyein.linalg.vectors import default_tolerance, dot, nonzero, norm
 from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.eager import entry_point
-from lazyein.runtime.memory import budget_for, over_budget
+from lazyein.runtime.memory import advising, budget_for, over_budget
 
 # Arrays of b's size that checking a solve holds: the best solution, its residual, a rival and its residual.
 COPIES_OF_B = 4
 
+FEWER_COLUMNS = "Solve for fewer columns or matrices at a time"
+
 
 @deferrable(results.solution)
+@advising(FEWER_COLUMNS)
 def solve(
     A: Any, b: Any, *, assume: str | None = None, tol: float | None = None, max_iter: int | None = None
 ) -> Tensor:
@@ -157,6 +160,7 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     @entry_point
+    @advising(FEWER_COLUMNS)
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         task, (x, *tensors), g = ctx.task, ctx.saved_tensors, gradients[0].conj()
         guess = None if ctx.b is None or is_transformed() else _rescaled(ctx.b, x.detach(), g.detach())

@@ -23,17 +23,20 @@ from lazyein.linalg.structure import diagonal_entries, value_of
 from lazyein.linalg.symmetry import is_provably_symmetric, require_finite, require_symmetric
 from lazyein.linalg.vectors import Operator, default_tolerance, dot, nonzero
 from lazyein.runtime.eager import entry_point
-from lazyein.runtime.memory import budget_for, over_budget
+from lazyein.runtime.memory import advising, budget_for, over_budget
 
 # Two more vectors than are wanted keep the next eigenvalue from slowing the last one down.
 SPARE_VECTORS = 2
 # A longer basis saves few iterations, and its small eigenproblem begins to cost more than a cheap product.
 BASIS_BLOCKS, MIN_BASIS = 8, 64
 
+_REMEDY = "Lower k, take fewer matrices at a time"
+
 Pairs = tuple[Tensor, Tensor]
 
 
 @deferrable(results.eigenpairs)
+@advising(_REMEDY)
 def eigsh(A: Any, k: int, *, largest: bool = True) -> Pairs:
     """The `k` algebraically largest or smallest eigenvalues of a symmetric matrix, and their eigenvectors.
 
@@ -70,6 +73,7 @@ def eigsh(A: Any, k: int, *, largest: bool = True) -> Pairs:
 
 
 @deferrable(results.singular_triples)
+@advising(_REMEDY)
 def svds(A: Any, k: int) -> tuple[Tensor, Tensor, Tensor]:
     """The `k` largest singular triples, as `torch.linalg.svd` gives them: `U`, descending `S`, and `Vh`."""
     A = as_matrix(A, "svds", square=False, real=True)
@@ -169,6 +173,7 @@ class _Eigenvectors(torch.autograd.Function):
 
     @staticmethod
     @entry_point
+    @advising(_REMEDY)
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, None, None, _Eigenvectors.jvp(ctx, *gradients)  # the map is symmetric
 

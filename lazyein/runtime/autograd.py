@@ -22,7 +22,7 @@ from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Call, Program
 from lazyein.formula.walk import postorder, sources
 from lazyein.runtime.eager import entry_point
-from lazyein.runtime.memory import backward_budget, budget_for
+from lazyein.runtime.memory import advising, backward_budget, budget_for
 from lazyein.runtime.transforms import backward_program, batched_program, forward_program, peaks_of, reading_peaks
 from lazyein.shapes.fakes import is_recorded
 
@@ -55,6 +55,7 @@ class Looped(torch.autograd.Function):
 
     @staticmethod
     @entry_point
+    @advising("Differentiate a smaller result, or by fewer inputs at a time")
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # Under torch's `checkpoint` they can be read only once.
         for source in () if is_transformed() or is_recorded() else ctx.sources:

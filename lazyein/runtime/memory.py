@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import torch
 
 from lazyein._options import Options, current_options, format_bytes, options
 from lazyein.errors import MemoryBudgetError
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+_STREAM = "Write a large result with .save(path), .blocks() or .evaluate(out=...), evaluate a slice or a reduction"
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -60,9 +64,30 @@ def _total_memory(device: torch.device) -> int:
     return min(limits)
 
 
-def over_budget(what: str, needed: int, budget: int) -> MemoryBudgetError:
-    return MemoryBudgetError(
-        f"{what} needs {format_bytes(needed)}, and max_memory is {format_bytes(budget)}. "
-        "Write a large result with .save(path), .blocks() or .evaluate(out=...), evaluate a slice or a reduction, "
-        "or set a larger budget with le.options(max_memory=...)."
+def over_budget(what: str, needed: int, budget: int, remedy: str = _STREAM) -> MemoryBudgetError:
+    limit = current_options().max_memory
+    had = "max_memory is" if limit is None or limit <= budget else f"its share of max_memory ({format_bytes(limit)}) is"
+    error = MemoryBudgetError(
+        f"{what} needs {format_bytes(needed)}, and {had} {format_bytes(budget)}. "
+        f"{remedy}, or set a larger budget with le.options(max_memory=...)."
     )
+    error._shortage = what, needed, budget
+    return error
+
+
+def advising(remedy: str) -> Callable[[F], F]:
+    """For a function whose evaluations the user does not see: its budget errors say what its caller can do."""
+
+    def decorate(function: F) -> F:
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except MemoryBudgetError as error:
+                if error._shortage is not None:
+                    error.args = over_budget(*error._shortage, remedy).args
+                raise
+
+        return cast(F, call)
+
+    return decorate
