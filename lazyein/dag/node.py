@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lazyein.errors import StaleTensorError
+from lazyein.shapes.fakes import refuse_jit_trace
 from lazyein.tracing.operands import Readable, version_of
 
 N = TypeVar("N", bound="Node")
@@ -38,6 +39,7 @@ class Node(Readable):
     _needs_preparing = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        refuse_jit_trace()
         self._operands: tuple[Any, ...] = ()
         self._versions: list[tuple[ref[Tensor], int | None]] = []
         self._adopt(*_operands_among([*args, *kwargs.values()]))
@@ -88,6 +90,7 @@ class Node(Readable):
         return self._children() + ([] if self._origin is None else [self._origin])
 
     def _check_fresh(self) -> None:
+        refuse_jit_trace()
         is_alone = self._visits == 1 and self._origin is None
         for node in [self] if is_alone else walk([self], Node._relatives):
             for reference, version in node._versions:

@@ -22,7 +22,7 @@ from lazyein.frontend.recognition import to_node
 from lazyein.frontend.sizes import Conflict, Sizes, bare_sizes, infer_sizes
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.execution import first_fault
-from lazyein.shapes.fakes import unrecorded
+from lazyein.shapes.fakes import refuse_jit_trace, unrecorded
 from lazyein.tracing.arrays import over
 from lazyein.tracing.entries import call_on_indices
 from lazyein.tracing.inference import accepts_inference_tensors
@@ -112,6 +112,7 @@ def _run(trace: Trace, f: IndexFunction, shape: Shape) -> _Run:
 
 @accepts_inference_tensors
 def _traced(f: IndexFunction, shape: Shape) -> tuple[Array, Trace]:
+    refuse_jit_trace()
     with Trace() as trace:
         run = _run(trace, f, shape)
     if trace.is_provisional:

@@ -16,6 +16,7 @@ from lazyein.gp.covariance import Covariance
 from lazyein.gp.errors import advising_on_points, require_finite
 from lazyein.gp.translation import Points, entries_of
 from lazyein.lazy import LazyTensor
+from lazyein.shapes.fakes import refuse_jit_trace
 
 _ALL = slice(None)
 
@@ -31,6 +32,7 @@ class KernelMatrix(Covariance, LazyEvaluatedKernelTensor):
     representation, representation_tree = LinearOperator.representation, LinearOperator.representation_tree
 
     def __init__(self, kernel: Kernel, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> None:
+        refuse_jit_trace()
         self.kernel, self.x1, self.x2, self.params = kernel, x1, x2, params
         self._is_grad_enabled = torch.is_grad_enabled()
 

@@ -153,7 +153,7 @@ def _leading(vector: LazyTensor, reach: int) -> Tensor:
 
 def _is_constant(values: Tensor) -> bool:
     """Whether a route may depend on these values: not while a graph is recorded, nor at the cost of a GPU's wait."""
-    is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing()
+    is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
     return type(values) is Tensor and values.is_cpu and not is_traced and not carries_derivatives(values)
 
 

@@ -9,11 +9,22 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from lazyein.errors import TraceError
+
 
 def is_recorded() -> bool:
     """Whether torch calls are being recorded into a graph, and not run."""
     modes, active = torch._C._TorchDispatchModeKey, torch._C._get_dispatch_mode
-    return active(modes.FAKE) is not None or active(modes.PROXY) is not None or torch._C._is_tracing()
+    return active(modes.FAKE) is not None or active(modes.PROXY) is not None
+
+
+def refuse_jit_trace() -> None:
+    """That tracer turns sizes into tensors, and would record what kernels and solvers return as constants."""
+    if torch.jit.is_tracing():
+        raise TraceError(
+            "torch.jit.trace cannot record lazy tensors, solvers or fused kernels. For speed, use le.jit or "
+            "torch.compile. To deploy a formula, use lazyein.export.export; for a GP, trace the model without fuse."
+        )
 
 
 def unrecorded() -> AbstractContextManager[Any]:
