@@ -11,9 +11,10 @@ from weakref import ref
 import torch
 from torch import Tensor
 
+from lazyein.dag.freshness import Fingerprint, change_since, fingerprint
 from lazyein.errors import StaleTensorError
 from lazyein.shapes.fakes import refuse_jit_trace
-from lazyein.tracing.operands import Readable, version_of
+from lazyein.tracing.operands import Readable
 
 N = TypeVar("N", bound="Node")
 
@@ -37,11 +38,15 @@ class Node(Readable):
     _has_shortcut_below = False
     # Whether it, or a node below it, has something to do before it is evaluated.
     _needs_preparing = False
+    # Whether it was built while gradients were off.
+    _is_constant = False
+    # Whether it only stands for what it is given, and so keeps that one's gradient in any mode.
+    _is_alias: ClassVar[bool] = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         refuse_jit_trace()
         self._operands: tuple[Any, ...] = ()
-        self._versions: list[tuple[ref[Tensor], int | None]] = []
+        self._versions: tuple[tuple[ref[Tensor], Fingerprint], ...] = ()
         self._adopt(*_operands_among([*args, *kwargs.values()]))
 
     def _adopt(self, *operands: Any) -> None:
@@ -68,7 +73,11 @@ class Node(Readable):
         return self._visits > FREE_VISITS and self._visits > MAX_VISITS_PER_NODE * sum(1 for _ in walk([self]))
 
     def _watch(self, values: Iterable[Any]) -> None:
-        self._versions += [(ref(value), version_of(value)) for value in values if isinstance(value, Tensor)]
+        self._versions += tuple([(ref(value), fingerprint(value)) for value in values if isinstance(value, Tensor)])
+
+    def _is_users(self) -> bool:
+        """A user's node may read tensors that it does not hold, such as a module's parameters."""
+        return not type(self).__module__.startswith("lazyein.")
 
     def _children(self) -> list[Any]:
         return [operand for operand in self._operands if isinstance(operand, Node)]
@@ -90,16 +99,26 @@ class Node(Readable):
         return self._children() + ([] if self._origin is None else [self._origin])
 
     def _check_fresh(self) -> None:
+        """Raise if a tensor has changed since it, or a node that it came from, was built."""
         refuse_jit_trace()
-        is_alone = self._visits == 1 and self._origin is None
-        for node in [self] if is_alone else walk([self], Node._relatives):
-            for reference, version in node._versions:
-                tensor = reference()
-                if tensor is not None and version is not None and tensor._version != version:
-                    raise StaleTensorError(
-                        f"a tensor of shape {tuple(tensor.shape)} was changed in place after a {type(node).__name__} "
-                        "was built on it. Build the lazy tensor again; in a model, build it in forward()."
-                    )
+        nodes = [self] if self._visits == 1 and self._origin is None else list(walk([self], Node._relatives))
+        for node in nodes:
+            node._check_own_tensors()
+        if torch.is_grad_enabled() and (constants := [node for node in nodes if node._is_constant]):
+            for operand in (operand for node in walk(constants) for operand in node._operands):
+                if isinstance(operand, Tensor) and operand.requires_grad:
+                    raise _stale(operand.shape, "came to require a gradient", "lazy tensor without gradients")
+
+    def _check_before_rule(self) -> None:
+        """A rule may read the tensors below a node. It leaves a large tree whole, which then need not be walked."""
+        is_whole = self._visits == 1 or self._visits > FREE_VISITS or self._depth > MAX_DEPTH
+        for node in [self] if is_whole else walk([self]):
+            node._check_own_tensors()
+
+    def _check_own_tensors(self) -> None:
+        for reference, before in self._versions:
+            if (tensor := reference()) is not None and (change := change_since(before, tensor)):
+                raise _stale(before[1], change, type(self).__name__)
 
     def _shallow_copy(self) -> Self:
         copy = object.__new__(type(self))
@@ -145,7 +164,7 @@ class Node(Readable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._versions = []
+        self._versions = ()
         self._watch(self._operands)
 
     def _label(self) -> str:
@@ -162,8 +181,15 @@ class Node(Readable):
         return "\n".join(lines + ["…"] * bool(pending))
 
 
+def _stale(shape: torch.Size, change: str, kind: str) -> StaleTensorError:
+    return StaleTensorError(
+        f"a tensor of shape {tuple(shape)} {change} after a {kind} was built on it. "
+        "Build the lazy tensor again; in a model, build it in forward()."
+    )
+
+
 # What is recomputed, and so is neither stored nor carried over to a tree of other tensors.
-_TRANSIENT = ("_versions", "_origin", "shape", "dtype", "device", "_is_tangled")
+_TRANSIENT = ("_versions", "_origin", "shape", "dtype", "device", "_is_tangled", "_is_constant")
 
 
 @dataclass(frozen=True)

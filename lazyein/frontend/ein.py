@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import Options
+from lazyein.dag.constants import as_built_now
 from lazyein.errors import LazyEinError, ShapeError
 from lazyein.formula.checks import Fault, make_safe
 from lazyein.formula.expr import TRUE, Array, Const, Var
@@ -52,7 +53,7 @@ def ein(f: IndexFunction | None = None, shape: Shape = None) -> Any:
         nested = Value(_nested(trace, f, shape), trace)
         return nested if torch.is_grad_enabled() else nested.clone()  # f may return what was computed with gradients
     array, trace = _traced(f, shape)
-    node = to_node(array, trace.items, trace.device)
+    node = as_built_now(to_node(array, trace.items, trace.device))
     if trace.watched:
         node._watch([tensor() for tensor in trace.watched])
     return node

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import numpy as np
+import torch
 
 from lazyein.interop import torch_linalg  # noqa: F401  (registers torch's functions)
 from lazyein.interop.mapped import from_mapped_file
@@ -25,7 +26,8 @@ def _from_library(value: Any) -> LazyTensor | None:
     if isinstance(value, np.ndarray):
         return None
     converted = (_adapter(library).to_lazy(value) for library in _ADAPTERS if library in sys.modules)
-    return next((lazy for lazy in converted if lazy is not None), None)
+    with torch.enable_grad():  # the result stands for the operator itself, in any mode
+        return next((lazy for lazy in converted if lazy is not None), None)
 
 
 def to_scipy(self: LazyTensor) -> Any:

@@ -19,6 +19,7 @@ from torch import Tensor
 from lazyein._html import card
 from lazyein._options import current_options, format_bytes, options
 from lazyein.dag.columns import entry_by_products
+from lazyein.dag.constants import constant, following_gradient_mode
 from lazyein.dag.deferral import deferrable, refuse_to_record
 from lazyein.dag.keys import Key
 from lazyein.dag.linking import link
@@ -54,7 +55,7 @@ class LazyTensor(Node):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if isinstance(constructor := vars(cls).get("__init__"), FunctionType):
-            entry_point(constructor)
+            cls.__init__ = entry_point(following_gradient_mode(entry_point(constructor)))  # type: ignore[method-assign]
         if "_get_indices" in vars(cls):
             _, *parameters = inspect.signature(cls._get_indices).parameters.values()
             if len(parameters) == 3 and parameters[2].kind is inspect.Parameter.VAR_POSITIONAL:
@@ -153,7 +154,8 @@ class LazyTensor(Node):
 
     def _formula(self) -> tuple[Array, Sequence[Any]]:
         """All the entries as a formula, and the tensor or lazy tensor in each of its slots."""
-        return trace_entry(self._get_indices, self.shape, f"{type(self).__name__}._get_indices")
+        array, operands = trace_entry(self._get_indices, self.shape, f"{type(self).__name__}._get_indices")
+        return array, [constant(x) for x in operands] if self._is_constant and self._is_users() else operands
 
     def _dtype(self) -> torch.dtype:
         if not self._only_multiplies():
@@ -214,7 +216,10 @@ class LazyTensor(Node):
 
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError("len() of a 0-d lazy tensor")
+            raise TypeError(
+                "len() of a 0-d lazy tensor. If this comes from torch.tensor(K) or torch.as_tensor(K), which take a "
+                "lazy tensor for a nested list, write K.evaluate()."
+            )
         return self.shape[0]
 
     def __iter__(self) -> Iterator[LazyTensor]:
@@ -264,6 +269,7 @@ class LazyTensor(Node):
     def explain(self, **options: Any) -> Plan:
         """What `evaluate` would do. Nothing is computed or compiled."""
         refuse_to_record("explain()")
+        self._check_fresh()
         with _setting(options):
             plan = plan_for(*link([self], shortcuts=True), self.device, current_options())
         return replace(plan, _tree=self._tree())

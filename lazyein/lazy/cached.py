@@ -22,18 +22,23 @@ from lazyein.runtime.execution import run
 from lazyein.shapes.fakes import is_recorded
 from lazyein.tracing.operands import Operands
 
+# An input is compared at each use if it has at most so many entries, or this share of the value's, and so costs little.
+SMALL_INPUT, INPUT_SHARE = 4096, 1 / 8
+
 
 class _Memory:
     """The value, without its history, and whether it had one. Copies of a node share this."""
 
     value: Tensor | None = None
     has_history = False
+    # Copies of the small inputs, by their place among the node's tensors.
+    inputs: Sequence[tuple[int, Tensor]] = ()
 
 
 class CachedLazyTensor(LazyTensor):
     """`base`, computed whole when it is first needed, and read from memory after that."""
 
-    _needs_preparing = True
+    _needs_preparing = _is_alias = True
 
     def __init__(self, base: LazyTensor) -> None:
         super().__init__(base)
@@ -55,10 +60,21 @@ class CachedLazyTensor(LazyTensor):
         return self.base.dtype
 
     def _prepare(self) -> None:
-        if self._memory.value is None and not (is_transformed() or is_recorded()):
+        if is_transformed() or is_recorded():
+            return
+        memory, tensors = self._memory, self._tensors()
+        # A fused optimiser, or a write through `.data`, NumPy or an inference tensor, shows only in the values.
+        if memory.value is None or not all(_is_equal(tensors[place], old) for place, old in memory.inputs):
             with torch.inference_mode(False), torch.no_grad():  # so that it can take part in autograd later
-                self._memory.has_history = self.base.requires_grad
-                self._memory.value = self.base.evaluate()
+                memory.value = None
+                memory.has_history = self._is_constant or self.base.requires_grad  # which a copy of it may
+                memory.inputs = [(place, t.clone()) for place, t in enumerate(tensors) if self._can_compare(t)]
+                memory.value = self.base.evaluate()
+
+    def _can_compare(self, tensor: Tensor) -> bool:
+        """Not on a GPU, which would have to be waited for."""
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and tensor.is_cpu
+        return is_plain and tensor.numel() <= max(SMALL_INPUT, INPUT_SHARE * self.numel())
 
     def _recalled(self) -> Tensor | None:
         """The value, attached to the inputs anew, so that each use can have a backward pass of its own."""
@@ -89,6 +105,10 @@ class CachedLazyTensor(LazyTensor):
     def _t_matmul(self, rhs: Tensor) -> Tensor:
         self._prepare()
         return self.base._t_matmul(rhs) if (value := self._recalled()) is None else value.mT @ rhs
+
+
+def _is_equal(a: Tensor, b: Tensor) -> bool:
+    return a.equal(b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 class _Recall(torch.autograd.Function):

@@ -15,12 +15,17 @@ from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.permutation import PermutationLazyTensor, is_permutation
 from lazyein.lazy.zero import ZeroLazyTensor
 from lazyein.runtime.eager import entry_point
+from lazyein.tracing.keys import as_integer
 
 
 class IdentityLazyTensor(DiagLazyTensor):
     """The n × n identity, in constant memory."""
 
     def __init__(self, n: int, dtype: torch.dtype | None = None, device: Any = None) -> None:
+        try:
+            n = as_integer(n)
+        except TypeError:
+            raise TypeError(f"the size of an identity must be an int, not {n!r}. Convert it with int().") from None
         if n < 0:
             raise ShapeError(f"the size of an identity cannot be negative, but is {n}.")
         super().__init__(torch.ones((), dtype=dtype, device=device).expand(n))

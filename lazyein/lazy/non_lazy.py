@@ -27,12 +27,14 @@ CONVERTERS: list[Callable[[Any], LazyTensor | None]] = []
 class NonLazyTensor(LazyTensor):
     """A dense tensor, not copied."""
 
-    _is_stored = True
+    _is_stored = _is_alias = True
 
     def __init__(self, tensor: Tensor) -> None:
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             kind = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
-            raise TypeError(f"expected a dense tensor, a NumPy array or a lazy tensor, not {kind}.")
+            raise TypeError(
+                f"expected a dense tensor, a NumPy array or a lazy tensor, not {kind}. Convert it to a tensor first."
+            )
         super().__init__(tensor)
         self.tensor = tensor
         self._route = Route(math.prod(tensor.shape[-2:]), 0, is_hidden=False) if tensor.ndim > 1 else None
@@ -49,15 +51,9 @@ class NonLazyTensor(LazyTensor):
     def _formula(self) -> tuple[Array, Sequence[Any]]:
         return Operands().read(self.tensor), [self.tensor]
 
-    def _viewed(self, view: Callable[[Tensor], Tensor]) -> LazyTensor:
-        if self.tensor.requires_grad and not torch.is_grad_enabled():  # it may yet be evaluated with gradients
-            with torch.enable_grad():
-                return NonLazyTensor(view(self.tensor))
-        return NonLazyTensor(view(self.tensor))
-
     def _getitem(self, *keys: Key) -> LazyTensor:
         if all(isinstance(key, slice) for key in keys):
-            return self._viewed(lambda tensor: tensor[keys])
+            return NonLazyTensor(self.tensor[keys])
         return super()._getitem(*keys)
 
     def _matmul(self, rhs: Tensor) -> Tensor:
@@ -67,16 +63,16 @@ class NonLazyTensor(LazyTensor):
         return super()._t_matmul(rhs) if _needs_a_plan(self.tensor.mT, rhs) else self.tensor.mT @ rhs
 
     def _transpose_nonbatch(self) -> LazyTensor:
-        return self._viewed(lambda tensor: tensor.mT)
+        return NonLazyTensor(self.tensor.mT)
 
     def _squeeze_batch(self, dim: int) -> LazyTensor:
-        return self._viewed(lambda tensor: tensor.squeeze(dim))
+        return NonLazyTensor(self.tensor.squeeze(dim))
 
     def _permute_batch(self, *dims: int) -> LazyTensor:
-        return self._viewed(lambda tensor: tensor.permute(*dims, -2, -1))
+        return NonLazyTensor(self.tensor.permute(*dims, -2, -1))
 
     def _diagonal(self) -> LazyTensor:
-        return self._viewed(lambda tensor: tensor.diagonal(0, -2, -1))
+        return NonLazyTensor(self.tensor.diagonal(0, -2, -1))
 
 
 def _needs_a_plan(left: Tensor, right: Tensor) -> bool:
@@ -96,6 +92,11 @@ def lazify(a: Any) -> LazyTensor:
     """A dense or sparse tensor or a NumPy array as a lazy tensor on the same memory. A lazy one is returned as is."""
     if isinstance(a, LazyTensor):
         return a
+    if isinstance(a, Tensor) and (a.is_nested or a.is_quantized or a.is_mkldnn):
+        raise TypeError(
+            "a nested, quantized or MKL-DNN tensor cannot be made lazy. "
+            "Convert it with to_padded_tensor(), dequantize() or to_dense()."
+        )
     if isinstance(a, Tensor) and a.layout != torch.strided:
         return SparseLazyTensor(a)
     if not isinstance(a, Tensor):

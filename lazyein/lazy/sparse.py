@@ -24,7 +24,7 @@ LISTING_BYTES = 96
 class SparseLazyTensor(LazyTensor):
     """A sparse tensor of any layout, not copied. Its gradient is sparse too, with the entries that it has."""
 
-    _assembles = True
+    _assembles = _is_alias = True
 
     def __init__(self, tensor: Tensor) -> None:
         if not isinstance(tensor, Tensor) or tensor.layout == torch.strided:
@@ -112,8 +112,7 @@ class CoordinateLazyTensor(LazyTensor):
         if self.is_sorted:
             return places, self.values
         known, owners = _flat(places, self.shape).unique(return_inverse=True)
-        with torch.enable_grad():
-            values = self.values.new_zeros(len(known)).index_add(0, owners, self.values)
+        values = self.values.new_zeros(len(known)).index_add(0, owners, self.values)
         return torch.unravel_index(known, self._shape), values
 
     def _may_list(self) -> bool:
@@ -189,8 +188,7 @@ class CoordinateLazyTensor(LazyTensor):
         ]
         kept = torch.stack(tests).all(0).nonzero()[:, 0]
         places = [(p[kept] - key.start) // key.step for p, key in zip(run, slices, strict=True)]
-        with torch.enable_grad():
-            return CoordinateLazyTensor(places, values[kept + start], [count_of(key) for key in keys])
+        return CoordinateLazyTensor(places, values[kept + start], [count_of(key) for key in keys])
 
     def _diagonal(self) -> LazyTensor:
         found = []
@@ -199,15 +197,13 @@ class CoordinateLazyTensor(LazyTensor):
             found.append([kept + (part.start or 0), *(place[kept].long() for place in (*batch, rows))])
         kept, *places = map(torch.cat, zip(*found, strict=True))
         shape, is_sorted = (*self.batch_shape, min(self.matrix_shape)), self.is_sorted or self.compressed is not None
-        with torch.enable_grad():
-            return CoordinateLazyTensor(places, self.values[kept], shape, is_sorted=is_sorted)
+        return CoordinateLazyTensor(places, self.values[kept], shape, is_sorted=is_sorted)
 
     def _cast(self, dtype: torch.dtype) -> LazyTensor:
         # Values at the same place add up before they are converted.
         is_distinct = self.is_sorted or self.compressed is not None
         places, values = (self.places, self.values) if is_distinct else self._listed()
-        with torch.enable_grad():
-            return CoordinateLazyTensor(places, values.to(dtype), self.shape, self.compressed, self.compressed != 1)
+        return CoordinateLazyTensor(places, values.to(dtype), self.shape, self.compressed, self.compressed != 1)
 
 
 def _route_for(stored: int, shape: Sequence[int]) -> Route | None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.constants import as_built_now
 from lazyein.dag.keys import count_of, whole
 from lazyein.dag.products import Route, carries_derivatives
 from lazyein.errors import ShapeError
@@ -72,8 +73,8 @@ class ToeplitzLazyTensor(Composite):
         """This new node, told its band and a formula of its entries in which the planner can see the masks."""
         self._set_reach(*reach)
         if entries is not None:
-            self._entries = entries
-            self._adopt(entries)
+            self._entries = as_built_now(entries)
+            self._adopt(self._entries)
         return self
 
     def _first_row(self) -> LazyTensor:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.constants import as_built_now
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.diag import DiagLazyTensor
@@ -101,7 +102,7 @@ class InverseLazyTensor(Inverse):
 @entry_point
 def inv(A: Any) -> LazyTensor:
     """The inverse, as a lazy tensor. Its products and entries come from solves, which raise if `A` is singular."""
-    return _inverse(as_matrix(A, "inv"))
+    return as_built_now(_inverse(as_matrix(A, "inv")))
 
 
 def _inverse(A: LazyTensor) -> LazyTensor:

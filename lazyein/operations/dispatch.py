@@ -8,9 +8,11 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lazyein.dag.constants import as_built_now
 from lazyein.formula.expr import NUMBERS
 from lazyein.formula.reductions import PLAIN_REDUCTIONS
 from lazyein.lazy.base import DEFAULTS, LazyTensor
@@ -50,6 +52,12 @@ JOINS: dict[str, Callable[..., Any]] = {
     "block_diag": algebra.block_diag,
     "einsum": algebra.einsum,
 }
+# These run a node's hooks, which may read its tensors.
+_THROUGH_HOOKS = frozenset({"getitem", "diagonal", "trace", "mH", "to", *CASTS, *REARRANGEMENTS})
+# Where these have nothing to do, torch returns their input itself, which keeps its gradient in any mode.
+_MAY_RETURN_INPUT = frozenset({"to", "conj", "positive", "flatten", *CASTS})
+# Any other array is another library's, and is lazified.
+_NATIVE = (LazyTensor, Tensor, np.ndarray, np.generic)
 
 
 def _diag(input: LazyTensor, diagonal: int = 0) -> Tensor:
@@ -82,10 +90,25 @@ DEFAULTS.update(
 def dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if has_values(args) or has_values(list(kwargs.values())):
         return trace_call(function, args, kwargs)
-    name, swapped, in_place, is_torch = meaning_of(function)
+    name, _, in_place, _ = meaning_of(function)
     if in_place or kwargs.get("inplace") or kwargs.get("out") is not None:
         raise TypeError(f"{name} cannot write in place with a lazy tensor. Use its result, or .evaluate() first.")
     kwargs = {key: value for key, value in kwargs.items() if key not in ("inplace", "out")}
+    args = tuple([x if isinstance(x, _NATIVE) or not hasattr(x, "shape") else lazify(x) for x in args])
+    try:
+        if name in _THROUGH_HOOKS and args and isinstance(args[0], LazyTensor):
+            args[0]._check_before_rule()
+        result = _apply(function, args, kwargs)
+    except Exception:
+        for operand in args:  # an input with a new shape or dtype is the cause, whatever failed first
+            if isinstance(operand, LazyTensor):
+                operand._check_fresh()
+        raise
+    return result if name in _MAY_RETURN_INPUT and args and result is args[0] else as_built_now(result)
+
+
+def _apply(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name, swapped, _, is_torch = meaning_of(function)
     try:
         if is_torch and name in SPECIAL:
             return SPECIAL[name](*(args[::-1] if swapped else args), **kwargs)

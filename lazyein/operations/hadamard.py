@@ -21,6 +21,7 @@ def hadamard(plain: LazyTensor, a: LazyTensor, b: LazyTensor) -> LazyTensor | No
         if first.shape[-2:] != plain.matrix_shape or not second.ndim:
             continue
         if isinstance(first, DiagLazyTensor):  # diag(d) ∘ B = diag(d ∘ diag B)
+            second._check_before_rule()
             return DiagLazyTensor(first.entries * second.expand(*second.shape[:-2], *plain.matrix_shape)._diagonal())
         is_vector = second.ndim == 1 or 1 in second.matrix_shape
         if is_vector and first._route and first._route.is_hidden and plain.dtype not in HALF_TYPES:

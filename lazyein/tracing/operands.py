@@ -58,7 +58,11 @@ class Operands:
 
 def from_numpy(array: np.ndarray) -> Tensor:
     """A tensor on the array's own memory, or on a copy where torch cannot describe its layout."""
-    strides_fit = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if type(array) is not np.ndarray and np.ma.is_masked(array):
+        raise TypeError(
+            "a masked array has masked entries, and a tensor has no mask. Say what they stand for with .filled(value)."
+        )
+    strides_fit = all(stride >= 0 and stride % (array.itemsize or 1) == 0 for stride in array.strides)
     if not (strides_fit and array.dtype.isnative and array.flags.aligned):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     with warnings.catch_warnings():

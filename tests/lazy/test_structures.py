@@ -248,9 +248,9 @@ def test_batches_broadcast_forward_and_backward():
         assert_matches_with_gradients(join(a, b) @ v, dense @ v, inputs)
 
 
-def test_structure_built_without_gradients_still_has_them():
+def test_structure_built_without_gradients_is_a_constant():
     c = randn(6, requires_grad=True)
     with torch.no_grad():
         lazy = (le.toeplitz(c) * c[0].item())[1:4, 1:4].mT
-    assert lazy.evaluate().requires_grad
-    assert (lazy @ randn(3)).requires_grad
+    assert not lazy.evaluate().requires_grad
+    assert not (lazy @ randn(3)).requires_grad

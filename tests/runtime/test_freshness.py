@@ -82,7 +82,8 @@ def test_module_takes_an_inference_tensor_under_no_grad(backend):
     with torch.no_grad():
         lazy = le.ein(lambda i, j: (layer(x)[i] - layer(x)[j]).sin() @ layer(x[0]))
         assert_matches(lazy, (layer(x)[:, None] - layer(x)).sin() @ layer(x[0]))
-    x = x.clone()
+    assert not lazy.evaluate().requires_grad
+    lazy, x = le.ein(lambda i, j, x=x: (layer(x)[i] - layer(x)[j]).sin() @ layer(x[0])), x.clone()
     assert_matches_with_gradients(lazy, (layer(x)[:, None] - layer(x)).sin() @ layer(x[0]), [layer.bias])
 
 
