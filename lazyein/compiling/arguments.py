@@ -51,7 +51,7 @@ def split(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments | None:
     tensors: list[Tensor] = []
     try:
         pattern = patterns_of(args, kwargs, tensors)
-        kinds = tuple([kind_of(tensor) for tensor in tensors])
+        kinds = tuple([(kind_of(x), *x.__dict__) if x.__dict__ else kind_of(x) for x in tensors])
         hash(pattern)
     except (TypeError, RuntimeError):
         return None

@@ -6,22 +6,27 @@ one custom operator, so the compiler can fuse the torch calls around it, and laz
 
 from __future__ import annotations
 
+import inspect
 import secrets
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache, reduce
 from operator import or_
+from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._dynamo.comptime import comptime
-from torch._dynamo.variables import BaseListVariable, SymNodeVariable, TensorVariable
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.variables import BaseListVariable, NewGlobalVariable, SymNodeVariable, TensorVariable
 from torch.utils import _pytree as pytree
 
 from lazyein._options import current_options
 from lazyein.compiling.arguments import Arguments, kind_of, patterns_of
-from lazyein.compiling.captured_state import is_same
+from lazyein.compiling.bindings import MISSING, is_same
 from lazyein.compiling.deferred import DeferredCall, Step
 from lazyein.compiling.recording import Recording
 from lazyein.formula.expr import is_inexact
@@ -57,8 +62,7 @@ def call_in_graph(jitted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     number = _latest_recording()
     if number is not None:
         recording, handles = _RECORDINGS[number]
-        is_current = all(is_same(read(holder, key), value) for read, holder, key, value in recording.bindings)
-        if is_current and recording.accepts(*tensors) and current_options() == recording.options:
+        if recording.accepts(*tensors) and current_options() == recording.options:
             sizes = recording.sizes_for(*tensors)
             steps = [_step(handle, sizes) for handle in handles]
             grad_mode = torch.is_grad_enabled()
@@ -76,14 +80,50 @@ def _record(context: Any) -> None:
     )
     _latest[0] = None
     try:
-        recording = jitted._recording_for(Arguments(pattern, examples, ()))
+        recording = jitted._recording_for(Arguments(pattern, examples, ()), may_change_state=False)
     except Exception:  # it then runs between two graphs, where it explains itself
         return
-    if recording is not None and not torch._C._is_any_autocast_enabled():
-        known = [place for place, (other, _) in enumerate(_RECORDINGS) if other is recording]
-        if not known:
-            _RECORDINGS.append((recording, [_register(recording, *pair) for pair in recording.calls]))
-        _latest[0] = known[0] if known else len(_RECORDINGS) - 1
+    compiler = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    if recording is None or torch._C._is_any_autocast_enabled() or _has_pending_change(compiler, recording):
+        return
+    _guard_on(recording.is_current)
+    known = [place for place, (other, _) in enumerate(_RECORDINGS) if other is recording]
+    if not known:
+        _RECORDINGS.append((recording, [_register(recording, *pair) for pair in recording.calls]))
+    _latest[0] = known[0] if known else len(_RECORDINGS) - 1
+
+
+def _guard_on(condition: Callable[[], bool]) -> None:
+    """The compiled code is reused only while the condition holds. The compiler's own guards skip some state."""
+
+    def add(builder: Any, guard: Any) -> None:
+        reason = "the state that a jitted function reads is unchanged"
+        builder.guard_manager.root.add_lambda_guard(lambda _: condition(), [reason], None)
+
+    install_guard(GlobalStateSource().make_guard(add))
+
+
+def _has_pending_change(compiler: Any, recording: Recording) -> bool:
+    """Whether the compiled function has changed what the trace reads. The compiler makes such changes at its end."""
+    effects, owners = compiler.side_effects, {id(binding.owner) for binding in recording.bindings}
+    for item in effects.keepalive:
+        variable = effects.id_to_variable.get(id(item))
+        if variable is None or not effects.is_modified(variable):
+            continue
+        if isinstance(item, dict | list | deque | set) and id(item) in owners:
+            return True
+        for name, new in effects.store_attr_mutations.get(variable, {}).items():
+            owner = compiler.global_scope if isinstance(variable, NewGlobalVariable) else item
+            scope = vars(owner) if isinstance(owner, ModuleType) else owner
+            if isinstance(scope, dict | CellType):
+                old = next((b.value for b in recording.bindings if b.holder is scope and b.key == name), MISSING)
+                is_read = old is not MISSING or (id(owner) in owners and owner is not scope and recording.counts(name))
+            else:
+                old = inspect.getattr_static(owner, name, MISSING)
+                is_read = id(owner) in owners and recording.counts(name)
+            if is_read and not (new.is_python_constant() and is_same(new.as_python_constant(), old)):
+                return True
+    return False
 
 
 def _value_of(variable: Any) -> Any:

@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree as pytree
 
 from lazyein._options import current_options
 from lazyein.compiling.arguments import Arguments, split
+from lazyein.errors import TraceError
 from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.eager import entry_point
 from lazyein.shapes.fakes import is_recorded
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 
 # How many traces a function keeps, and for how many combinations of sizes it keeps their plans at hand.
 MAX_TRACES, MAX_SIZES = 32, 128
+# How many traces in a row may change the state that they read. A function that fills a cache has settled by then.
+MAX_UNSETTLED = 2
 
 
 class CacheInfo(NamedTuple):
@@ -51,7 +55,7 @@ class Jitted:
         self._traces: list[tuple[Hashable, Recording]] = []
         self._replays: OrderedDict[Hashable, tuple[Recording, Replay]] = OrderedDict()
         self._untraceable: set[Hashable] = set()
-        self._hits = self._misses = 0
+        self._hits = self._misses = self._unsettled = 0
         self._lock = threading.RLock()
         # What the latest trace assumes of its arguments, besides that no other size is 0 or 1.
         self.guards = Guards()
@@ -80,17 +84,18 @@ class Jitted:
         if known is not None and known[0].is_current():
             self._hits += 1
             return known[1](arguments.tensors)
-        if any(tensor.is_conj() for tensor in arguments.tensors):  # torch's own calls differ for such a view
+        if any(map(_is_special, arguments.tensors)):
             return self._function(*args, **kwargs)
         try:
-            recording, reason = self._recording_for(arguments), None
+            recording, reason = self._recording_for(arguments, self._unsettled < MAX_UNSETTLED), None
         except Exception as error:
             recording, reason = None, error
         if recording is None:
             return self._directly(args, kwargs, arguments, reason)
         replay = recording.replay_for(arguments.tensors)
         with self._lock:
-            self._replays[key] = recording, replay
+            if recording.is_reusable:
+                self._replays[key] = recording, replay
             if len(self._replays) > MAX_SIZES:
                 self._replays.popitem(last=False)
         return replay(arguments.tensors)
@@ -110,7 +115,7 @@ class Jitted:
         name = getattr(self, "__qualname__", "")
         return name if getattr(home, name, None) is self else (Jitted, (self._function,))
 
-    def _recording_for(self, arguments: Arguments) -> Recording | None:
+    def _recording_for(self, arguments: Arguments, may_change_state: bool) -> Recording | None:
         """A trace whose guards accept the arguments, new if need be. None if tracing has failed for them before."""
         from lazyein.compiling.recording import Recording  # here, since it imports sympy
 
@@ -127,11 +132,17 @@ class Jitted:
 
             def call(tensors: Sequence[Tensor]) -> Any:
                 args, kwargs = arguments.over(tensors)
-                return self._function(*args, **kwargs)
+                given = _contents(args, kwargs)
+                result = self._function(*args, **kwargs)
+                if _contents(args, kwargs) != given:
+                    raise TraceError("it changes a list or dict that it is given. Return the new one.")
+                return result
 
             roots = self._function, *arguments.objects()
-            recording = Recording(call, arguments.tensors, arguments.names(self._function), roots)
-            self._traces = [*self._traces[1 - MAX_TRACES :], (category, recording)]
+            recording = Recording(call, arguments.tensors, arguments.names(self._function), roots, may_change_state)
+            self._unsettled = 0 if recording.is_reusable else self._unsettled + 1
+            if recording.is_reusable:
+                self._traces = [*self._traces[1 - MAX_TRACES :], (category, recording)]
             self.guards[:] = recording.guards
             return recording
 
@@ -151,8 +162,30 @@ def _is_being_traced() -> bool:
     return is_recorded() or is_transformed() or torch._C._is_any_autocast_enabled() or current_trace() is not None
 
 
+def _is_special(tensor: Tensor) -> bool:
+    """Torch's own calls differ for a conjugate view, and a trace would not see a tensor's own attributes."""
+    return tensor.is_conj() or any(name[0] != "_" for name in vars(tensor))
+
+
+def _contents(*containers: Any) -> Any:
+    leaves, structure = pytree.tree_flatten(containers)
+    return structure, [id(leaf) for leaf in leaves]
+
+
 def _settings() -> Hashable:
-    return current_options(), torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
+    modes = _function_modes() if torch._C._len_torch_function_stack() else ()
+    return (
+        current_options(),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        modes,
+    )
+
+
+def _function_modes() -> Hashable:
+    """What changes torch's calls before a trace sees them. Most often that is a default device."""
+    return tuple(getattr(mode, "device", mode) for mode in torch.overrides._get_current_function_mode_stack())
 
 
 def _category_of(arguments: Arguments) -> Hashable:

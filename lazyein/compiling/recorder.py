@@ -107,6 +107,8 @@ class Recorder(Observer):
     def defer(self, function: Callable[..., Any], blanks: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._follow_autograd()
         call, tensors = defer(function, args, kwargs, current_options())
+        for lazy in pytree.tree_leaves((args, kwargs)):
+            getattr(lazy, "dtype", None)  # which may trace a user's node, and that cannot be done while paused
         with self._paused():
             result = blanks(*args, **kwargs)
             if self._grad_mode and any(tensor.requires_grad for tensor in tensors):
