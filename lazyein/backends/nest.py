@@ -32,6 +32,10 @@ class Pairs:
 
     formulas: tuple[Expr, ...] = ()
 
+    def position(self, row: Var) -> Expr:
+        """The index that a row has for the user."""
+        return row
+
 
 @dataclass(frozen=True)
 class Nest:

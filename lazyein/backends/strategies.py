@@ -10,6 +10,9 @@ from typing import NamedTuple
 import torch
 
 from lazyein.backends.nest import Executable, Nest, Refusal
+from lazyein.backends.skipping.criteria import Criterion
+from lazyein.backends.skipping.points import SortedNest
+from lazyein.backends.skipping.search import Search
 from lazyein.backends.tiled.dense import Dense
 from lazyein.backends.tiled.tiles import Tiled
 from lazyein.formula.expr import Expr
@@ -25,8 +28,8 @@ class Resources(NamedTuple):
     budget: int
     threads: int
     is_differentiated: bool
-    is_forced: bool  # whether the user has named the backend, so that no other may stand in
     forget_plans: Callable[[], None]  # for a kernel that turns out not to compile
+    is_forced: bool = False  # whether the user has named the backend, so that no other may stand in
 
 
 class Strategy(NamedTuple):
@@ -34,6 +37,7 @@ class Strategy(NamedTuple):
     offer: Callable[[Nest, Resources], Executable]  # raises a Refusal if it cannot run the nest
     suits: Callable[[torch.device], bool] = lambda device: True  # whether "auto" asks it there
     compiles: bool = False
+    search: Callable[[Resources, SortedNest, Criterion, int], Search] | None = None  # how it skips by data
     recomputes: Callable[[Expr], object] = lambda node: False  # picks out values that it would rather not have hoisted
 
 
@@ -57,6 +61,12 @@ def _gpu_kernel(nest: Nest, given: Resources) -> Executable:
     return FusedOrTiled(nest, given.device, given.budget, given.is_forced, given.forget_plans)
 
 
+def _descent(given: Resources, points: SortedNest, criterion: Criterion, budget: int) -> Search:
+    from lazyein.backends.llvm.descent import Descent
+
+    return Descent(points, criterion, budget, given.threads)
+
+
 def _is_widened_half(node: Expr) -> object:
     """Tensor cores take a half-precision value as it is, so on a GPU no float32 copy of one is stored."""
     from lazyein.backends.triton.products import widened_from
@@ -73,12 +83,13 @@ def _is_cpu(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
+DENSE = Strategy("dense", lambda nest, given: Dense(nest, given.device, given.is_differentiated))
 # Of one backend's strategies, the first that makes an offer stands for them all.
 STRATEGIES = (
-    Strategy("dense", lambda nest, given: Dense(nest, given.device, given.is_differentiated)),
+    DENSE,
     Strategy("tiled", lambda nest, given: Tiled(nest, given.device, given.budget)),
-    Strategy("llvm", _mirrored_kernel, _is_cpu, compiles=True),
-    Strategy("llvm", _cpu_kernel, _is_cpu, compiles=True),
+    Strategy("llvm", _mirrored_kernel, _is_cpu, compiles=True, search=_descent),
+    Strategy("llvm", _cpu_kernel, _is_cpu, compiles=True, search=_descent),
     Strategy("triton", _gpu_kernel, lambda device: not _is_cpu(device), compiles=True, recomputes=_is_widened_half),
 )
 

@@ -28,7 +28,7 @@ class Accumulator:
         return [start_of(_reduction(field)) for field in self.fields]
 
     def merge(self, old: Sequence[Expr], new: Sequence[Expr]) -> list[Expr]:
-        """The state of two adjacent ranges, `old` first. Sums in `old` may have a wider dtype, which is kept."""
+        """The state of two sets of rows together. Sums in `old` may have a wider dtype, which is kept."""
         return [self._merge(place, old, new) for place in range(len(self.fields))]
 
     def _merge(self, place: int, old: Sequence[Expr], new: Sequence[Expr]) -> Expr:
@@ -41,7 +41,8 @@ class Accumulator:
             return merge(first, second)
         if merge is None:
             a, b = old[guide], new[guide]
-            better = (b > a if kind == "argmax" else b < a) | (b.ne(b) & a.eq(a))
+            is_tied = b.eq(a) | (b.ne(b) & a.ne(a))
+            better = (b > a if kind == "argmax" else b < a) | (b.ne(b) & a.eq(a)) | (is_tied & (second < first))
             return where(better | first.eq(self.starts[place]), second, first)
         shift = apply("shift", self._merge(guide, old, new))
         first_scale, second_scale = (apply("exp", state[guide] - shift).to(first.dtype) for state in (old, new))

@@ -1,4 +1,4 @@
-"""Finding where a reduction has nothing to add, from conditions on its indices."""
+"""Finding where a reduction has nothing to add, from the conditions in its terms."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from lazyein.formula.expr import FALSE, TRUE, Apply, Const, Expr, Reduce, Var
 from lazyein.formula.walk import postorder, rewrite
 
 
-def support(bodies: Sequence[Expr], blanks: Sequence[Expr], var: Var) -> Expr:
-    """A condition on the indices, outside which each body equals its blank."""
+def support(bodies: Sequence[Expr], blanks: Sequence[Expr], var: Var, on_data: bool = False) -> Expr:
+    """A condition on the indices, or `on_data` too, outside which each body equals its blank."""
     masks = dict.fromkeys(
         node.args[0]
         for node in postorder(bodies, lambda node: var in node.free)
         if isinstance(node, Apply) and node.op in ("where", "cast") and _is_mask(node.args[0], var)
+        if on_data or node.args[0].index_only
     )
     condition: Expr = TRUE
     for mask in masks:
@@ -29,7 +30,7 @@ def support(bodies: Sequence[Expr], blanks: Sequence[Expr], var: Var) -> Expr:
 
 def _is_mask(condition: Expr, var: Var) -> bool:
     free_of_inner_loops = all(other.role != "bound" for other in condition.free)
-    return condition.dtype == torch.bool and condition.index_only and var in condition.free and free_of_inner_loops
+    return condition.dtype == torch.bool and var in condition.free and free_of_inner_loops
 
 
 def _assume(node: Expr, mask: Expr, truth: Expr, var: Var) -> Expr | None:

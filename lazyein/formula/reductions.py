@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -101,14 +101,17 @@ def total(variables: Sequence[Var], body: Expr) -> Expr:
     return reduce_over("sum", variables, body)
 
 
-def by_values(roots: Sequence[Expr]) -> tuple[Expr, ...]:
-    """The formulas with each argmax or argmin as the first place where its body is extreme, or is NaN."""
+def by_values(roots: Sequence[Expr], positions: Mapping[Var, Expr] | None = None) -> tuple[Expr, ...]:
+    """The formulas with each argmax or argmin as the first place where its body is extreme, or is NaN.
+
+    `positions` gives the place that each value of a variable stands for, if it runs in another order.
+    """
 
     def visit(node: Expr) -> Expr:
         if not isinstance(node, Reduce) or (kind := REDUCTIONS[node.kind].value) is None:
             return node
         found = node.body.eq(Reduce(kind, node.binds, node.body)) | node.body.ne(node.body)
-        return Reduce("amin", node.binds, where(found, node.var, start_of(node)))
+        return Reduce("amin", node.binds, where(found, (positions or {}).get(node.var, node.var), start_of(node)))
 
     return rewrite(roots, visit)
 

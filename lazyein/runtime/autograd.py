@@ -16,6 +16,7 @@ from torch.nn import Parameter
 from lazyein._options import Options
 from lazyein._progress import showing
 from lazyein.backends.inputs import require_intact
+from lazyein.backends.skipping.order import keeping_orders, kept_orders
 from lazyein.backends.tiled.recompute import can_recompute, recomputed_gradients
 from lazyein.backends.tiled.tiles import Tiled
 from lazyein.formula.derivatives import varying
@@ -46,6 +47,7 @@ class Looped(torch.autograd.Function):
         ctx.options = ctx.options._replace(max_memory=backward_budget(ctx.options.max_memory))
         ctx.program, ctx.is_discardable = step._program, running.is_discardable
         ctx.nest = step._executable.nest if isinstance(step._executable, Tiled) and running.split is None else None
+        ctx.orders = kept_orders()
         ctx.sources, ctx.constant = _sources_of(step._program), _constant_outputs(step._program, len(tensors))
         saved = [*tensors, *(output[number] for number in peaks_of(step._program))]
         ctx.save_for_backward(*saved)
@@ -107,7 +109,9 @@ def _by_formulas(
 ) -> dict[int, Tensor]:
     program, slots, owners = backward_program(ctx.program, wanted, given, is_discardable)
     gradients: dict[int, Tensor] = {}
-    for owner, term in zip(owners, ctx.run(program, [operands[slot] for slot in slots], options=options), strict=True):
+    with keeping_orders(ctx.orders):
+        terms = ctx.run(program, [operands[slot] for slot in slots], options=options)
+    for owner, term in zip(owners, terms, strict=True):
         gradients[owner] = gradients[owner] + term if owner in gradients else term
     return gradients
 

@@ -13,6 +13,7 @@ from lazyein._options import Options
 from lazyein._options import options as set_options
 from lazyein._progress import showing, tracked
 from lazyein.backends.openmp import avoiding_dead_threads
+from lazyein.backends.skipping.order import keeping_orders
 from lazyein.backends.tiled.dense import Dense
 from lazyein.formula.checks import Fault
 from lazyein.formula.derivatives import varying
@@ -93,7 +94,12 @@ def run_steps(
     if options.group is not None:
         Ranks(options.group).require_agreement(tuple(step._program for step in plan.steps), tensors)
     # The formula has already fixed every dtype, so autocast has no say.
-    with showing("evaluating", options.progress), torch._C._DisableAutocast(), avoiding_dead_threads():
+    with (
+        showing("evaluating", options.progress),
+        torch._C._DisableAutocast(),
+        avoiding_dead_threads(),
+        keeping_orders(),
+    ):
         if plan._faults and (fault := first_fault(plan._faults, list(values.values()), device, options)):
             raise fault.error()
         for step in tracked(steps, weights=[step._executable.seconds for step in steps]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
@@ -28,6 +29,7 @@ class Step:
 
     reason: str
     _backend: str = field(repr=False)
+    _skips: Callable[[], str] = field(repr=False)  # what its data may let it skip, or why nothing
     _executable: Executable = field(repr=False)
     _program: Program = field(repr=False)  # reads slot n for `_inputs[n]`
     _inputs: tuple[int, ...] = field(repr=False)
@@ -55,8 +57,11 @@ class Step:
         outputs = ((slot, self._program[number]) for slot, number in self._targets)
         return "\n".join(f"t{slot} {output.shape} = {describe(output, name)}" for slot, output in outputs)
 
+    def _why(self) -> str:
+        return "\n".join(filter(None, (self.reason, self._skips())))
+
     def __str__(self) -> str:
-        details = textwrap.indent(f"because {self.reason}\n{self._assignments()}", "  ")
+        details = textwrap.indent(f"because {self._why()}\n{self._assignments()}", "  ")
         return f"{self.strategy}: {self._executable.summary}\n{details}"
 
 
@@ -97,7 +102,7 @@ class Plan:
     def _repr_html_(self) -> str:
         columns = ("Step", "Strategy", "Computes", "How", "Why")
         rows = [
-            (str(number), step.strategy, Code(step._assignments()), step._executable.summary, step.reason)
+            (str(number), step.strategy, Code(step._assignments()), step._executable.summary, step._why())
             for number, step in enumerate(self.steps, 1)
         ]
         return card("Plan", self._totals(), self._tree, columns=columns, rows=rows)

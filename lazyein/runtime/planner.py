@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
 
 from lazyein._options import format_bytes
 from lazyein.backends.nest import Executable, Nest, Refusal
-from lazyein.backends.strategies import Resources, strategies_for
+from lazyein.backends.skipping.skipping import Skipping, why_nothing_is_skipped
+from lazyein.backends.strategies import DENSE, Resources, Strategy, strategies_for
 from lazyein.backends.tiled.dense import Dense
 from lazyein.errors import BackendError
 from lazyein.formula.checks import make_safe
@@ -73,13 +75,14 @@ def make_plan(program: Program, context: Context) -> Plan:
         is_core = any(job.is_core for job in group.jobs)
         has_ties = finds_ties(outputs)
         fused = ties_are_fused if has_ties else None
-        backend, executable, reason = _choose(
-            replace(nest, outputs=outputs), context, held, is_core, bool(moving), fused
-        )
+        own = replace(nest, outputs=outputs)
+        given = Resources(context.device, context.budget - held, context.threads, bool(moving), make_plan.cache_clear)
+        strategy, executable, reason = _choose(own, context, given, is_core, fused)
+        executable, skips = _with_skipping(executable, own, strategy, given, context.is_addressable)
         if has_ties:
             ties_are_fused = executable.strategy == "fused"
         targets = tuple((job.target.slot, nest.outputs.index(job.nest.outputs[0])) for job in group.jobs)
-        steps.append(Step(reason, backend, executable, outputs, inputs, targets))
+        steps.append(Step(reason, strategy.backend, skips, executable, outputs, inputs, targets))
         peak = max(peak, held + executable.workspace)
         if moving and isinstance(executable, Dense):
             held += executable.workspace  # autograd keeps its intermediate values
@@ -87,60 +90,73 @@ def make_plan(program: Program, context: Context) -> Plan:
 
 
 def _choose(
-    nest: Nest, context: Context, held: int, is_core: bool, differentiable: bool, fused: bool | None
-) -> tuple[str, Executable, str]:
-    """A backend, its executable and the reason. `fused` says whether it must be a kernel, or is None."""
-    room, device = context.budget - held, context.device
-    dense = Dense(nest, device, differentiable)
+    nest: Nest, context: Context, given: Resources, is_core: bool, fused: bool | None
+) -> tuple[Strategy, Executable, str]:
+    """A strategy, its executable and the reason. `fused` says whether it must be a kernel, or is None."""
+    room, dense = given.budget, DENSE.offer(nest, given)
     if any(not volume(node.binds) for node in postorder(nest.outputs)):
-        return "dense", dense, "its range is empty"
+        return DENSE, dense, "its range is empty"
     if dense.strategy == "structured" and dense.workspace <= room:
-        return "dense", dense, "its operands are stored, and it fits"
+        return DENSE, dense, "its operands are stored, and it fits"
 
     is_forced = is_core and context.backend != "auto" and dense.strategy != "structured"
-    given = Resources(device, room, context.threads, differentiable, is_forced, make_plan.cache_clear)
-    offers, refusals = _offers(nest, context, given)
-    if is_forced and not offers:
-        raise BackendError(
-            f'backend "{context.backend}" cannot run this formula: {refusals[context.backend]}. Use "auto".'
-        )
-    fitting, verdicts = {}, {name: f"{name} cannot run it ({refusal})" for name, refusal in refusals.items()}
-    for name, candidate in offers.items():
+    offers, verdicts = _offers(nest, context, given._replace(is_forced=is_forced))
+    fitting = {}
+    for each, offer in offers.items():
         # What autograd keeps of a dense step stays, and the later steps need room beside it.
-        is_kept = name == "dense" and differentiable and not is_forced
-        if candidate.workspace <= (room // KEPT_SHARE if is_kept else room):
-            fitting[name] = candidate
+        is_kept = each is DENSE and given.is_differentiated and not is_forced
+        if offer.workspace <= (room // KEPT_SHARE if is_kept else room):
+            fitting[each] = offer
         else:
-            verdicts[name] = f"{name} needs {format_bytes(candidate.workspace)}"
+            verdicts[each.backend] = f"needs {format_bytes(offer.workspace)}"
     if not fitting:
-        least = min(candidate.workspace for candidate in offers.values())
-        raise over_budget(f"evaluation by {' or '.join(offers)}", held + least, context.budget)
-    if alike := {name: each for name, each in fitting.items() if (each.strategy == "fused") is fused}:
-        verdicts |= {name: f"{name} would round ties differently" for name in fitting if name not in alike}
+        needed = context.budget - room + min(offer.workspace for offer in offers.values())
+        raise over_budget(f"evaluation by {' or '.join(each.backend for each in offers)}", needed, context.budget)
+    if alike := {each: offer for each, offer in fitting.items() if each.compiles is fused}:
+        verdicts |= {each.backend: "would round ties differently" for each in fitting if each not in alike}
         fitting = alike
     runs = _expected_runs(nest, context) if is_core else HOISTED_RUNS
-    costs = {name: candidate.seconds + candidate.compile_seconds / runs for name, candidate in fitting.items()}
+    costs = {each: offer.seconds + offer.compile_seconds / runs for each, offer in fitting.items()}
     best = min(costs, key=costs.__getitem__)
     if is_forced:
-        return best, fitting[best], f'the backend is set to "{best}"'
-    estimates = ", ".join(f"{name} {cost * 1e3:.3g} ms" for name, cost in costs.items())
-    return best, fitting[best], "; ".join([f"it is estimated fastest ({estimates})", *verdicts.values()])
+        return best, fitting[best], f'the backend is set to "{best.backend}"'
+    estimates = ", ".join(f"{each.backend} {cost * 1e3:.3g} ms" for each, cost in costs.items())
+    return best, fitting[best], "; ".join([f"it is estimated fastest ({estimates})", *map(" ".join, verdicts.items())])
 
 
-def _offers(nest: Nest, context: Context, given: Resources) -> tuple[dict[str, Executable], dict[str, str]]:
-    """By backend: its executable, or else why it has none."""
-    offers, refusals = {}, {}
+def _offers(nest: Nest, context: Context, given: Resources) -> tuple[dict[Strategy, Executable], dict[str, str]]:
+    """One executable for each backend, and why the other backends have none."""
+    offers: dict[Strategy, Executable] = {}
+    verdicts: dict[str, str] = {}
     for strategy in strategies_for(context.backend, context.device):
         name = strategy.backend
-        if name in offers or (given.is_forced and name != context.backend):
+        if any(each.backend == name for each in offers) or (given.is_forced and name != context.backend):
             continue
         try:
             if strategy.compiles and not context.is_addressable:
                 raise Refusal("torch is recording a graph, or an input is a tensor subclass without memory of its own")
-            offers[name] = strategy.offer(nest, given)
+            offers[strategy] = strategy.offer(nest, given)
+            verdicts.pop(name, None)
         except Refusal as refusal:
-            refusals[name] = str(refusal)
-    return offers, {name: refusal for name, refusal in refusals.items() if name not in offers}
+            reason, verdicts[name] = refusal.args[0], f"cannot run it ({refusal})"
+    if not offers:
+        raise BackendError(f'backend "{context.backend}" cannot run this formula: {reason}. Use "auto".')
+    return offers, verdicts
+
+
+def _with_skipping(
+    plain: Executable, nest: Nest, strategy: Strategy, given: Resources, can_read_data: bool
+) -> tuple[Executable, Callable[[], str]]:
+    """The executable, able to skip by its data if it can be, and what tells a reader about that."""
+    if not (nest.kind.terms or nest.kind.standings) or 1 in (nest.lane.size, nest.row.size):
+        return plain, str
+    try:
+        if strategy.search is None or not can_read_data:
+            raise Refusal("it runs in one piece" if can_read_data else "they cannot be read")
+        skipping = Skipping(plain, nest, given.device, given.budget, partial(strategy.search, given))
+    except Refusal as refusal:
+        return plain, partial(why_nothing_is_skipped, nest, str(refusal))
+    return skipping, skipping.describe
 
 
 def _expected_runs(nest: Nest, context: Context) -> int:

@@ -113,8 +113,8 @@ def test_tied_maxima_share_the_whole_gradient_whichever_steps_are_cheaper_fused(
 
     def offers(*args, make=planner._offers):
         found, refusals = make(*args)
-        if "llvm" in found:
-            found["llvm"].seconds = found["llvm"].compile_seconds = 1e-9 if next(choices) == "1" else 1e9
+        for kernel in (offer for strategy, offer in found.items() if strategy.compiles):
+            kernel.seconds = kernel.compile_seconds = 1e-9 if next(choices) == "1" else 1e9
         return found, refusals
 
     monkeypatch.setattr(planner, "_offers", offers)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from operator import or_
 from typing import ClassVar
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor
 from lazyein._progress import tracked
 from lazyein.backends.tiled.merging import State
 from lazyein.backends.tiled.reads import Window, span
-from lazyein.formula.expr import Expr, Output, Program, Var
+from lazyein.formula.expr import TRUE, Array, Expr, Output, Program, Var
 
 
 class Kind:
@@ -22,6 +24,7 @@ class Kind:
         tile_formulas: What torch computes for each tile.
         shapes: Those of the buffers that a CPU kernel fills.
         whole: The axes of the outputs that are never cut.
+        standings: What a lane knows from some of its rows that lets it pass over others, such as its best value.
     """
 
     # Whether the rows are folded away, so that each chunk of them gives a part, and the parts are merged.
@@ -39,10 +42,19 @@ class Kind:
         self.tile_formulas: Sequence[Expr] = outputs
         self.shapes = [output.shape for output in outputs]
         self.whole: tuple[Var, ...] = ()
+        self.standings: Sequence[Array] = ()
 
     @staticmethod
     def matches(output: Output, row: Var) -> bool:
         return True
+
+    def matters(self, standings: Sequence[Expr], position: Expr) -> Expr:
+        """A condition on a pair. Given the standings of other rows, those that fail it may all be left out."""
+        return reduce(or_, (term.ne(blank.to(term.dtype)) for term, blank in self.terms)) if self.terms else TRUE
+
+    def promise(self) -> Expr | None:
+        """A value that is high for the pairs which raise the standings most."""
+        return None
 
     def merged(self, parts: Sequence[Tensor]) -> State:
         """One set of buffers, from several along a first axis."""
@@ -74,3 +86,8 @@ class Kind:
 
 def cut_to(output: Output, window: Window) -> tuple[slice, ...]:
     return tuple(slice(part.start, part.stop) for part in (span(var, window) for var in output.binds))
+
+
+def lower_first(value: Expr) -> Expr:
+    """A promise that is highest where the value is lowest."""
+    return -(value if value.dtype.is_floating_point else value.to(torch.float32))

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial, reduce
+from operator import or_
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from lazyein._progress import tracked
-from lazyein.backends.kinds.base import Kind
+from lazyein.backends.kinds.base import Kind, lower_first
 from lazyein.backends.tiled.merging import State, merge_all, merger_of, states_bytes
 from lazyein.backends.tiled.reads import Window
 from lazyein.formula.accumulator import Accumulator
-from lazyein.formula.expr import Array, Output, Program, Reduce, Var
-from lazyein.formula.reductions import by_values, start_of
+from lazyein.formula.expr import Array, Expr, Output, Program, Reduce, Var, where
+from lazyein.formula.reductions import REDUCTIONS, by_values, start_of
+from lazyein.formula.walk import replace
 
 
 class Reduction(Kind):
@@ -26,7 +29,7 @@ class Reduction(Kind):
         super().__init__(outputs, row)
         self.accumulator = Accumulator(cast(Sequence[Array], outputs))
         fields = self.accumulator.fields
-        self.shapes = [field.shape for field in fields]
+        self.shapes, self.standings = [field.shape for field in fields], fields
         # Torch's argmax counts from the start of the tile, where a state needs the place in the whole range.
         self.tile_formulas = by_values(fields)
         reductions = [cast(Reduce, output.body) for output in outputs]
@@ -36,6 +39,17 @@ class Reduction(Kind):
     @staticmethod
     def matches(output: Output, row: Var) -> bool:
         return row in output.body.binds
+
+    def matters(self, standings: Sequence[Expr], position: Expr) -> Expr:
+        known = {field.body: standing for field, standing in zip(self.standings, standings, strict=True)}
+        return reduce(or_, (_changes(cast(Reduce, node), known, position) for node in known))
+
+    def promise(self) -> Expr | None:
+        """A guide comes last among the fields, so a softmax goes by its scores."""
+        node = cast(Reduce, self.standings[-1].body)
+        if node.kind in ("sum", "prod"):
+            return abs(node.body) if node.kind == "sum" and node.dtype.is_floating_point else None
+        return lower_first(node.body) if node.kind == "amin" else node.body
 
     def merged(self, parts: Sequence[Tensor]) -> State:
         return merge_all(zip(*parts, strict=True), merger_of(self.accumulator, parts[0].device))
@@ -51,3 +65,19 @@ class Reduction(Kind):
             return merger_of(self.accumulator, first[0].device)(first, second, window)
 
         return [(windows[0], self.finish(merge_all(map(compute, tracked(windows)), partial(merge, window=windows[0]))))]
+
+
+def _changes(node: Reduce, known: Mapping[Expr, Expr], position: Expr) -> Expr:
+    """Whether a term may change a reduction that stands as it is `known` to."""
+    (term,), standing = replace([node.body], known), known[node]
+    if node.kind == "sum" and node.dtype.is_floating_point:
+        # A partial sum is at most the sum of all magnitudes, so n such terms stay below half a rounding of that.
+        limits = torch.finfo(node.dtype)
+        negligible = abs(standing) * (limits.eps / 4 / max(node.var.size, 1))
+        return ~(abs(term) <= where(negligible < limits.max, negligible, limits.max))
+    if (value := REDUCTIONS[node.kind].value) is not None:  # Its guide sees to better values, and this to ties.
+        best = known[Reduce(value, node.binds, node.body)]
+        return (term >= best if value == "amax" else term <= best) & (position < standing)
+    if node.kind in ("amax", "amin", "peak"):
+        return (term < standing if node.kind == "amin" else term > standing) | term.ne(term)
+    return term.ne(start_of(node))

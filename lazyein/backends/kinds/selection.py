@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from lazyein._progress import tracked
-from lazyein.backends.kinds.base import Kind
+from lazyein.backends.kinds.base import Kind, lower_first
 from lazyein.backends.tiled.merging import State, merge_all, states_bytes
 from lazyein.backends.tiled.reads import Window
-from lazyein.formula.expr import Array, Output, Program, TopK, Var
+from lazyein.formula.expr import Array, Expr, Output, Program, Reduce, TopK, Var
 
 
 class Selection(Kind):
@@ -28,11 +28,20 @@ class Selection(Kind):
         self.score, self.rank, self.largest = node.body, node.rank, node.largest
         self._axis = output.binds.index(self.rank)
         self.shapes, self.whole = [output.shape] * 2, (self.rank,)
-        self.tile_formulas = [Array((*(var for var in output.binds if var is not self.rank), row), self.score)]
+        axes = [var for var in output.binds if var is not self.rank]
+        self.tile_formulas = [Array((*axes, row), self.score)]
+        # Over the k best rows so far, that is the score to beat.
+        self.standings = [Array(axes, Reduce("amin" if self.largest else "amax", [row], self.score))]
 
     @staticmethod
     def matches(output: Output, row: Var) -> bool:
         return isinstance(output.body, TopK) and row in output.body.binds
+
+    def matters(self, standings: Sequence[Expr], position: Expr) -> Expr:
+        return ~(self.score <= standings[0] if self.largest else self.score >= standings[0])
+
+    def promise(self) -> Expr | None:
+        return self.score if self.largest else lower_first(self.score)
 
     def merged(self, parts: Sequence[Tensor]) -> State:
         keys, rows = (part.movedim((0, self._axis + 1), (-2, -1)).flatten(-2) for part in parts)

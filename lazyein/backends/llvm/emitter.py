@@ -39,12 +39,14 @@ class Emitter:
         first_lane, live_lanes: Where this vector of lanes starts, and which of them exist. The rest repeat the last.
         rows: The start and stop of the current block.
         overflowed: A word to set if the launch has to be repeated without gains.
+        visited: A word that counts rows.
     """
 
     first_lane: Vec
     live_lanes: Vec
     rows: tuple[Vec, Vec]
     overflowed: Memory
+    visited: Memory
 
     def __init__(
         self,
@@ -101,6 +103,10 @@ class Emitter:
                 operands = [self._known[key(arg)] for arg in node.args] if is_new(node) else []
                 self._known[key(node)] = self._emit(node, operands, point)
         return self._known[key(root)]
+
+    def define(self, symbol: Expr, point: Point, value: Vec) -> None:
+        """Give a symbol its value, for the rest of this scope."""
+        self._known[symbol, *(point[var] for var in symbol.free)] = value
 
     def _is_stored(self, node: Expr) -> bool:
         return node in self.schedule.buffers and node is not self._filling

@@ -85,7 +85,7 @@ class Fused:
         self._nest, self._target, self._threads = nest, target or host(), threads
         template, arguments = generalise(nest)
         template = with_reciprocals(template, self._target)
-        lanes = lanes_for(nest, self._target)
+        lanes = self._lanes_for(nest)
         while lanes > MIN_LANES and _kernel(self._kernel_type, template, lanes).schedule.scratch_bytes > budget // 2:
             lanes //= 2
         self._kernel, self._sources = _kernel(self._kernel_type, template, lanes), arguments.sources
@@ -101,6 +101,17 @@ class Fused:
         if fraction < 1:
             self.summary += f"; the mask skips {1 - fraction:.0%}"
 
+    def _lanes_for(self, nest: Nest) -> int:
+        return lanes_for(nest, self._target)
+
+    def _rows_in_a_chunk(self, vectors: int, affordable: int) -> int:
+        nest = self._nest
+        if not nest.kind.folds_rows:
+            return MIN_CHUNK_ROWS if nest.kind.adds_anywhere else MAX_ROWS
+        swept = _bytes_swept(nest) // SWEEP_BYTES
+        wanted = max(MIN_ITEMS // vectors, int(self._work / vectors / SECONDS_PER_LAUNCH), swept, 1)
+        return max(-(-nest.row.size // min(wanted, affordable)), MIN_CHUNK_ROWS, volume(nest.kind.whole))
+
     def _divide_work(self, budget: int) -> None:
         nest, kind, schedule = self._nest, self._nest.kind, self._kernel.schedule
         vectors = volume(nest.outer) * -(-nest.lane.size // schedule.lanes)
@@ -108,13 +119,7 @@ class Fused:
             math.prod(shape) * dtype.itemsize for shape, dtype in zip(self._shapes, self._dtypes, strict=True)
         )
         affordable = max(1, budget // 2 // max(4 * part_bytes, 1))
-        if kind.folds_rows:
-            swept = _bytes_swept(nest) // SWEEP_BYTES
-            wanted = max(MIN_ITEMS // vectors, int(self._work / vectors / SECONDS_PER_LAUNCH), swept, 1)
-            least = max(MIN_CHUNK_ROWS, volume(kind.whole))
-            self._chunk_rows = max(-(-nest.row.size // min(wanted, affordable)), least)
-        else:
-            self._chunk_rows = MIN_CHUNK_ROWS if kind.adds_anywhere else MAX_ROWS
+        self._chunk_rows = self._rows_in_a_chunk(vectors, affordable)
         self._chunks = -(-nest.row.size // self._chunk_rows)
         self._items = vectors * self._chunks
         self._parts = self._chunks if kind.folds_rows else 1
@@ -138,31 +143,33 @@ class Fused:
         return in_pieces(range(self._items), self._launch_items)
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        inputs = [in_memory(tensors[source.slot], source) for source in self._sources]
-        parts = self._parts_from(inputs, amplifies=True) or self._parts_from(inputs, amplifies=False)
-        return self._join(parts)
+        return self._join(self._launch(tensors, self._launches())[0])
 
-    def _parts_from(self, inputs: Sequence[Tensor], amplifies: bool) -> Sequence[Tensor]:
-        """What the kernel writes, or nothing if its gains may have made a sum overflow."""
+    def _launch(
+        self, tensors: Sequence[Tensor], launches: Sequence[range], amplifies: bool = True
+    ) -> tuple[Sequence[Tensor], int]:
+        """What the kernel writes, and its count of rows. If its gains may have made a sum overflow, it starts again."""
+        inputs = [in_memory(tensors[source.slot], source) for source in self._sources]
         worker, code = _compiled(self._kernel, self._target, tuple(map(_dense_axis, inputs)))  # `code` must stay alive
         allocate = torch.zeros if self._kernel.sink.adds else torch.empty
         leading = (self._parts,) if self._parts > 1 else ()
         parts = [allocate((*leading, *s), dtype=t, device=CPU) for s, t in zip(self._shapes, self._dtypes, strict=True)]
         scratch = torch.empty(self._threads * self._kernel.schedule.scratch_bytes, dtype=torch.uint8, device=CPU)
-        words = array("q", [0, 0, self._task_items, 0, self._chunk_rows, self._chunks, self._parts, amplifies, 0])
+        words = array("q", [0, 0, self._task_items, 0, self._chunk_rows, self._chunks, self._parts, amplifies, 0, 0])
         words.extend(self._parameters)
         for tensor in inputs:
             words.extend((tensor.data_ptr(), *tensor.stride()))
         for part in parts:
             words.extend((part.data_ptr(), *(() if leading else (0,)), *part.stride()))
-        for items in tracked(self._launches()):
+        for items in tracked(launches):
             words[Header.NEXT_ITEM], words[Header.END_ITEM] = items.start, items.stop
             words[Header.NEXT_SCRATCH] = scratch.data_ptr()
             run_on_threads(worker, words.buffer_info()[0], self._threads)
             if amplifies and words[Header.OVERFLOWED]:
-                return []
+                parts.clear()
+                return self._launch(tensors, launches, amplifies=False)
         del code
-        return parts
+        return parts, words[Header.VISITED]
 
     def _join(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
         kind = self._nest.kind

@@ -8,7 +8,7 @@ from one chunk's part, or one task's, to the next.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from itertools import count
@@ -27,6 +27,7 @@ from lazyein.backends.llvm.target import Target
 from lazyein.backends.llvm.topk import Select
 from lazyein.backends.llvm.underflow import GAINS, gain
 from lazyein.backends.llvm.vector import Builder, Vec, where
+from lazyein.backends.nest import Nest
 from lazyein.backends.template import BLOCK_ENDS, Template
 from lazyein.formula.expr import TRUE
 
@@ -46,12 +47,13 @@ class Header(IntEnum):
     COPIES = 6  # of a scatter's result. Tasks that run at the same time use different ones.
     AMPLIFIES = 7  # whether the gains of `underflow` apply
     OVERFLOWED = 8  # set by the kernel, if a sum that may carry a gain is not finite
+    VISITED = 9  # the rows that all items have visited, counted by a kernel that skips by its data
 
 
 class Kernel:
     """The plan of a kernel, from which modules are built. This one visits all the pairs that the mask leaves."""
 
-    sinks: ClassVar[Mapping[type[Kind], type[Sink]]] = {
+    sinks: ClassVar[Mapping[type[Kind], Callable[[Nest], Sink]]] = {
         Kind: Store,
         Reduction: Accumulate,
         Selection: Select,
@@ -107,7 +109,9 @@ class Kernel:
             reader.tensor(s.dtype, len(s.shape), axis) for s, axis in zip(template.inputs, dense_axes, strict=True)
         ]
         emit = Emitter(builder, self.schedule, scratch, inputs, symbols, extents)
-        emit.overflowed = Memory(builder, header.at(index(builder, Header.OVERFLOWED)), torch.int64)
+        emit.overflowed, emit.visited = (
+            header._replace(base=header.at(index(builder, word))) for word in (Header.OVERFLOWED, Header.VISITED)
+        )
 
         self._visit(emit, reader, number, copy)
         builder.ret_void()

@@ -52,6 +52,14 @@ class Sink:
     def end(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
         """After the last block."""
 
+    def standings(self, emit: Emitter, point: Point) -> Sequence[Expr]:
+        """Formulas for the kind's standings, over the blocks so far."""
+        return ()
+
+    def is_hungry(self, emit: Emitter) -> Vec:
+        """Whether it needs more rows before its standings mean anything."""
+        return emit.builder.const(False, torch.bool)
+
     def channels(self, axes: Sequence[Var]) -> list[Var]:
         return [var for var in axes if var not in (self.nest.lane, self.nest.row, *self.nest.outer)]
 
@@ -122,7 +130,7 @@ class Accumulate(Sink):
             Symbol("state", place, torch.float64 if _is_float_sum(field.body) else field.dtype, field.binds)
             for place, field in enumerate(accumulator.fields)
         ]
-        parts = by_values([field.body for field in accumulator.fields])
+        parts = by_values([field.body for field in accumulator.fields], {nest.row: nest.pairs.position(nest.row)})
         self._amplified = amplified([*parts, *more_terms], nest.row)
         self._has_gain = [part in self._amplified for part in parts]
         self.roots = accumulator.merge(self._state, [self._amplified.get(part, part) for part in parts])
@@ -136,6 +144,12 @@ class Accumulate(Sink):
         for state, merged in zip(self._state, self.roots, strict=True):
             with emit.loops(self.channels(state.free), point) as entry:
                 emit.put(state, entry, emit.value(merged, entry))
+
+    def standings(self, emit: Emitter, point: Point) -> Sequence[Expr]:
+        return [
+            (state * (1 / gain(field.dtype).to(state.dtype)) if has_gain else state).to(field.dtype)
+            for state, field, has_gain in zip(self._state, self._accumulator.fields, self._has_gain, strict=True)
+        ]
 
     def end(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
         for place, (field, (axes, dtype)) in enumerate(zip(self._accumulator.fields, self.results, strict=True)):

@@ -44,7 +44,7 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
         return schedule.lanes * max(width, 4) / target.vector_bytes if nest.lane in node.free else 1
 
     instructions = 0.0
-    for node in postorder(nest.formulas):
+    for node in postorder(nest.formulas if schedule.grouped else nest.outputs):
         if isinstance(node, Apply):
             instructions += runs(node) * registers(node) * OPS[node.op].cost
         elif isinstance(node, Reduce | TopK):

@@ -1,7 +1,8 @@
 """Keeping the k best rows of each lane.
 
 A whole vector of scores is compared with each lane's k-th best so far. Only a lane that improves on it, which soon
-becomes rare, goes through the scalar code that keeps its list sorted.
+becomes rare, goes through the scalar code that keeps its list sorted. A search meets few rows that are of no use, so
+there short lists are updated for all lanes at once.
 """
 
 from __future__ import annotations
@@ -20,7 +21,12 @@ from lazyein.backends.llvm.schedule import Schedule
 from lazyein.backends.llvm.sinks import Sink, for_each_lane
 from lazyein.backends.llvm.vector import Vec, where
 from lazyein.backends.nest import Nest
+from lazyein.backends.template import Symbol
+from lazyein.formula.expr import Expr
 from lazyein.formula.reductions import by_values
+
+# The pass is written out, and takes longer than the scalar code beyond about this many places.
+MAX_TOGETHER = 32
 
 
 class Select(Sink):
@@ -30,6 +36,7 @@ class Select(Sink):
         super().__init__(nest)
         kind = cast(Selection, nest.kind)
         self._rank, self._largest, self.roots = kind.rank, kind.largest, by_values([kind.score])
+        self._position = nest.pairs.position(nest.row)
         self._key_type = torch.int32 if self.roots[0].dtype == torch.float32 else torch.int64
         self.results = [(nest.outputs[0].binds, dtype) for dtype in (self._key_type, torch.int64)]
 
@@ -61,13 +68,26 @@ class Select(Sink):
                     left = pending.get()
                     lane = Vec(builder, builder.cttz(left.value, ir.IntType(1)(True)), torch.int64)
                     pending.set(left & (left - 1))
-                    self._insert(lane, key_of(lane), entry[self.nest.row], smaller(seen, k - 1))
+                    self._insert(lane, key_of(lane), emit.value(self._position, entry), smaller(seen, k - 1))
+
+    def standings(self, emit: Emitter, point: Point) -> Sequence[Expr]:
+        key, dtype = self._worst.load(index(emit.builder, 0), emit.schedule.lanes), self.roots[0].dtype
+        key, worst = ~key if self._largest else key, Symbol("worst", 0, dtype, [self.nest.lane])
+        emit.define(worst, point, self._in_order(key).bitcast(dtype) if dtype.is_floating_point else key.cast(dtype))
+        return [worst]
+
+    def is_hungry(self, emit: Emitter) -> Vec:
+        return self._seen.get() < self._rank.size
+
+    def _in_order(self, bits: Vec) -> Vec:
+        """A float's bits, made to rise with its value. It is its own inverse."""
+        return bits ^ ((bits >> (8 * self._key_type.itemsize - 1)) & torch.iinfo(self._key_type).max)
 
     def _key(self, score: Vec) -> Vec:
         """Integers in the order that torch sorts the scores in, which has NaN highest."""
         if score.dtype.is_floating_point:
-            highest, bits = torch.iinfo(self._key_type).max, score.bitcast(self._key_type)
-            score = where(score.ne(score), highest, bits ^ ((bits >> (8 * self._key_type.itemsize - 1)) & highest))
+            nan = torch.iinfo(self._key_type).max - 1  # so that it beats an empty place
+            score = where(score.ne(score), nan, self._in_order(score.bitcast(self._key_type)))
         return ~score.cast(self._key_type) if self._largest else score.cast(self._key_type)
 
     def _insert(self, lane: Vec, key: Vec, row: Vec, free: Vec) -> None:
@@ -93,5 +113,43 @@ class Select(Sink):
         with for_each_lane(emit) as lane, emit.loops(self.channels(axes), point) as inner:
             entry = {**inner, self.nest.lane: emit.first_lane + lane}
             for memory, tensor in zip((self._keys, self._rows), outputs, strict=True):
-                value = memory.load(lane * self._rank.size + entry[self._rank])
+                value = memory.load(self._slot(emit, lane, entry[self._rank])).cast(tensor.memory.dtype)
                 tensor.memory.store(tensor.offset([entry[axis] for axis in axes]), value)
+
+    def _slot(self, emit: Emitter, lane: Vec, rank: Vec) -> Vec:
+        return lane * self._rank.size + rank
+
+
+class SelectTogether(Select):
+    """Each rank is a vector over the lanes, and a row goes into all the lists by one pass without a branch."""
+
+    def begin(self, emit: Emitter, point: Point) -> None:
+        super().begin(emit, point)
+        self._rows = self._rows._replace(dtype=self._key_type)  # so that one mask serves both
+        self._worst = self._keys._replace(
+            base=self._keys.at(self._slot(emit, index(emit.builder, 0), self._rank.size - 1))
+        )
+
+    def block(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
+        builder, lanes = emit.builder, emit.schedule.lanes
+        self._seen.set(self._seen.get() + emit.rows[1] - emit.rows[0])
+        with emit.loops([self.nest.row], point) as entry:
+            key = self._key(emit.value(self.roots[0], entry)).splat(lanes)
+            with builder.if_then((key < self._worst.load(index(builder, 0), lanes)).any().value), emit.scope():
+                new = [key, emit.value(self._position, entry).cast(self._key_type)]
+                pushed = new  # what takes a place, if the row has beaten it: itself, or what stood above
+                for rank in range(self._rank.size):
+                    slot = self._slot(emit, index(builder, 0), rank)
+                    old = [memory.load(slot, lanes) for memory in (self._keys, self._rows)]
+                    beats = key < old[0]
+                    for memory, stays, moves in zip((self._keys, self._rows), old, pushed, strict=True):
+                        memory.store(slot, where(beats, moves, stays))
+                    pushed = [where(beats, stays, fresh) for stays, fresh in zip(old, new, strict=True)]
+
+    def _slot(self, emit: Emitter, lane: Vec, rank: Vec | int) -> Vec:
+        return lane + rank * emit.schedule.lanes
+
+
+def select_for_few_rows(nest: Nest) -> Select:
+    kind = cast(Selection, nest.kind)
+    return (SelectTogether if kind.rank.size <= MAX_TOGETHER and kind.score.dtype.is_floating_point else Select)(nest)
