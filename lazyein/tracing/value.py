@@ -91,7 +91,7 @@ class Value(Tensor):
         return self.trace_of.device
 
     @property
-    def requires_grad(self) -> bool:  # type: ignore[override]
+    def requires_grad(self) -> bool:
         return self.trace_of.has_gradient(self.array)
 
     @requires_grad.setter

@@ -24,11 +24,13 @@ import lazyein as le
 from lazyein.tracing.lowering import meaning_of
 from lazyein.tracing.pointwise import is_pointwise
 from lazyein.tracing.rules.registry import RULES
-from tests.support.checks import assert_matches, dense, gradients
+from tests.support.checks import TOLERANCE, assert_matches, dense, gradients
 
 # Each result of a call is a lazy tensor of its own, and a split may have dozens.
 MAX_RESULTS = 3
 QUICK_SAMPLES = 2
+# How many of a function's samples are also tried with indices that may be out of range.
+SPOILT_SAMPLES = 6
 DTYPES = (torch.float64, torch.int64, torch.bool, torch.complex128, torch.float32)
 
 # Functions that have no one right answer to compare with.
@@ -36,6 +38,8 @@ UNDEFINED = {
     *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
     *("resize_", "resize_as_"),
 }
+# Functions whose integers torch itself does not check, so that bad ones may crash it.
+UNCHECKED = ("_unsafe", "_segment_reduce", "nn.functional.ctc_loss")
 # Samples on which lazyein is known to differ: the function, and words of the difference.
 KNOWN = {
     "diag": "Supports 1D or 2D",  # a lazy tensor gives the diagonal of each matrix in a batch
@@ -98,6 +102,11 @@ def is_refusal(error):
     return isinstance(error, le.TraceError) or ".evaluate()" in str(error) or is_unbound_method
 
 
+def tolerance_of(tensor):
+    """Wider than for a formula alone: the samples of solvers and special functions are not well conditioned."""
+    return 1e-7 if tensor.dtype in (torch.float64, torch.complex128) else TOLERANCE.get(tensor.dtype, 0)
+
+
 def compare(inputs, expected, actual):
     try:
         wanted = expected()
@@ -119,7 +128,7 @@ def compare(inputs, expected, actual):
     inputs = [tensor for tensor in inputs if tensor.requires_grad]
     for lazy, result, right in zip(lazies, found, wanted, strict=True):
         assert (lazy.shape, lazy.dtype) == (right.shape, right.dtype)
-        assert_matches(result, right, 1e-7 if right.dtype in (torch.float64, torch.complex128) else None)
+        assert_matches(result, right, tolerance_of(right))
         if right.requires_grad:
             compare_gradients(result, right, inputs)
     return "agree"
@@ -133,7 +142,7 @@ def compare_gradients(result, right, inputs):
         return
     for found, gradient in zip(gradients(result, inputs, weights), wanted, strict=True):
         try:
-            assert_matches(found, gradient, 1e-7 if right.dtype in (torch.float64, torch.complex128) else 1e-4)
+            assert_matches(found, gradient, max(tolerance_of(right), tolerance_of(gradient)))
         except AssertionError as error:
             raise Disagreement(f"gradient: {error}") from None
 
@@ -167,11 +176,26 @@ def draws(op, dtype):
         yield first, second if layout_of(first) == layout_of(second) else first
 
 
+def with_bad_indices(arguments):
+    """Copies of a sample whose tensor of indices starts with -1, or with the size of an axis."""
+    tensors = tensors_of(arguments)
+    sizes = sorted({size for tensor in tensors for size in tensor.shape})
+    for indices in (tensor for tensor in tensors if tensor.dtype == torch.int64 and tensor.numel()):
+        for bad in (-1, *sizes):
+            spoilt = indices.clone(memory_format=torch.contiguous_format)
+            spoilt.view(-1)[0] = bad
+            yield tree_map(lambda leaf: spoilt if leaf is indices else leaf, arguments)  # noqa: B023
+
+
 def samples_of(op, limit):
-    """(label, arguments, another draw), for samples and then for error inputs. A limit picks evenly among them."""
+    """(label, arguments, another draw), for samples, error inputs and bad indices. A limit picks evenly among them."""
     groups = {dtype: list(draws(op, dtype)) for dtype in dtypes_of(op)[: 1 if limit else None]}
     if op.error_inputs_func is not None:
         groups["error"] = [(arguments_of(error.sample_input),) * 2 for error in op.error_inputs("cpu")]
+    if limit is None and not op.name.startswith(UNCHECKED):
+        valid = groups.get(torch.float64, [])
+        valid = valid[:: len(valid) // SPOILT_SAMPLES + 1]
+        groups["bad index"] = [(spoilt, other) for first, other in valid for spoilt in with_bad_indices(first)]
     for kind, group in groups.items():
         step = max(len(group) // limit, 1) if limit else 1
         for number, pair in itertools.islice(enumerate(group), step - 1, None, step):
