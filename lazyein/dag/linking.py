@@ -10,8 +10,9 @@ from torch import Tensor
 
 from lazyein.dag.node import Node, walk
 from lazyein.dag.shortcuts import Shortcuts, without_final_copy
+from lazyein.formula.checks import body_with_checks
 from lazyein.formula.expr import Array, Expr, Pick, Read, Source, Var, points
-from lazyein.formula.walk import body_at, is_intricate, rewrite, seal
+from lazyein.formula.walk import is_intricate, rewrite, seal
 from lazyein.tracing.arrays import indices_of
 from lazyein.tracing.operands import Operands
 
@@ -54,7 +55,7 @@ def resolve(array: Array, meanings: tuple[Array | Source, ...]) -> Array:
             return Read(meaning, node.args)
         if not isinstance(meaning.body, Read) and _is_cheaper_whole(node, meaning):
             return Pick(seal(meaning), Source(0, meaning.shape, meaning.dtype), node.args)
-        return body_at(meaning, *node.args)
+        return body_with_checks(meaning, node.args)
 
     return rewrite([array], read_through)[0]
 

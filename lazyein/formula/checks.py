@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lazyein.formula.expr import FALSE, TRUE, Apply, Const, Expr, Read, apply, is_inexact, volume, where
+from lazyein.formula.expr import FALSE, TRUE, Apply, Array, Const, Expr, Read, apply, is_inexact, volume, where
 from lazyein.formula.ranges import bounds, is_impossible, within
 from lazyein.formula.resizing import symbols_in
-from lazyein.formula.walk import postorder, rewrite
+from lazyein.formula.walk import body_at, postorder, rewrite
 from lazyein.shapes.sizes import is_known
 
 DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
@@ -41,6 +41,15 @@ def checked(index: Expr, size: int) -> Expr:
 def checked_id(index: Expr, size: int) -> Expr:
     """An index that may not count from the end, such as an embedding's: a negative one is sent out of range."""
     return index if within(index, 0, size) else checked(where(index < 0, size, index), size)
+
+
+def body_with_checks(array: Array, indices: Sequence[Expr]) -> Expr:
+    """An entry, which keeps the range checks on axes that the array does not vary along, such as those of size 1."""
+    entry = body_at(array, *indices)
+    for axis, place in zip(array.binds, indices, strict=True):
+        if axis not in array.body.free and place.label == "checked" and not place.index_only:
+            entry = where(place >= 0, entry, Const(0, entry.dtype))  # always true once the check is made
+    return entry
 
 
 def as_written(index: Expr, size: Expr) -> Expr:

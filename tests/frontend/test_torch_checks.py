@@ -77,12 +77,48 @@ def test_an_id_that_follows_from_the_indices_is_checked_when_built():
     assert_matches(huge[7, 3], table.weight[4, 0])
 
 
+ON_A_CONSTANT_AXIS = {
+    "one row": lambda x, id: x[:1][id],
+    "one embedding": lambda x, id: F.embedding(id, x[:1]),
+    "one entry of a value": lambda x, id: x[id * 0, :1][id],
+    "an expanded value": lambda x, id: x[id * 0].expand(2, 3)[id],
+    "index_select": lambda x, id: x[id * 0, :1].index_select(0, id),
+    "a mask": lambda x, id: x[id * 0] * ~(x[id * 0] > 0).expand(2, 3)[id],
+}
+
+
+@cases("read", ON_A_CONSTANT_AXIS)
+def test_a_read_is_checked_where_its_index_makes_no_difference(read, backend):
+    x, valid, invalid = randn(3, 3, requires_grad=True), torch.tensor([0, 0]), torch.tensor([0, 2])
+    expected = loop(lambda i: read(x, valid[i]), [2])
+    assert_matches_with_gradients(le.ein(lambda i: read(x, valid[i])), expected, [x])
+    with pytest.raises(IndexError):
+        le.ein_arr(lambda i: read(x, invalid[i]))
+
+
+def test_a_read_of_a_lazy_tensor_is_checked_where_its_index_makes_no_difference():
+    x, ids = randn(3), torch.tensor([0, 2])
+    rows = le.ein(lambda i, j: x[j].exp(), shape=(2, 3))
+    with pytest.raises(IndexError):
+        le.ein_arr(lambda i, j: 2 * rows[ids[i], j])
+
+
+def test_an_axis_of_size_one_limits_an_index():
+    one = randn(1)
+    assert le.ein(lambda i: one[2 * i]).shape == (1,)
+    with pytest.raises(IndexError):
+        le.ein(lambda i: one[i], shape=3)
+
+
 INVALID = {
     "ids that are floats": lambda table, ids, i: F.embedding(ids[i].float(), table),
     "ids that are bytes": lambda table, ids, i: F.embedding(ids[i].byte(), table),
     "a table of three axes": lambda table, ids, i: F.embedding(ids[i], table[None]),
     "padding out of range": lambda table, ids, i: F.embedding(ids[i], table, padding_idx=3),
     "one_hot of int32": lambda table, ids, i: F.one_hot(ids[i].int(), 3),
+    "bmm that would broadcast": lambda table, ids, i: torch.bmm(table[i].view(1, 1, 3), table.view(3, 3, 1)),
+    "a diagonal that would broadcast": lambda table, ids, i: torch.einsum("ii", table[i][None]),
+    "dropout of more than all": lambda table, ids, i: F.dropout(table[i], 2.0, training=False),
     "select_scatter of another shape": lambda table, ids, i: table.select_scatter(table[i, :1], 0, 0),
 }
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from lazyein.errors import ShapeError
-from lazyein.formula.checks import checked
-from lazyein.formula.expr import INDEX_TYPE, Array, Const, Expr, apply, where
+from lazyein.formula.checks import body_with_checks, checked
+from lazyein.formula.expr import INDEX_TYPE, Array, Const, Expr, Read, apply, where
 from lazyein.shapes.sizes import all_equal
-from lazyein.tracing.arrays import at, broadcast_shapes, build
+from lazyein.tracing.arrays import at, broadcast_shapes, build, read_all
 from lazyein.tracing.keys import is_integer, length_of, plain_key
 from lazyein.tracing.rules.registry import Invocation, rule
 from lazyein.tracing.rules.views import reshape
@@ -26,6 +26,13 @@ def items_by_axis(items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
 
 def _is_single(item: Any) -> bool:
     return is_integer(item) or (isinstance(item, Array) and item.ndim == 0)
+
+
+def checked_entry(array: Array, indices: Sequence[Expr]) -> Expr:
+    """An entry. A read of a whole tensor keeps its indices, even on axes of size 1, since they limit sizes."""
+    if isinstance(array.body, Read) and array is read_all(array.body.source):
+        return Read(array.body.source, indices)
+    return body_with_checks(array, indices)
 
 
 def index(array: Array, key: Any) -> Array:
@@ -53,7 +60,7 @@ def index(array: Array, key: Any) -> Array:
                 chosen.append(checked(at(item, shared).to(INDEX_TYPE), array.shape[axis]))
             else:
                 chosen.append(Const(item))
-        return at(array, chosen)
+        return checked_entry(array, chosen)
 
     return build([*sizes[:start], *joint, *sizes[start:]], entry)
 

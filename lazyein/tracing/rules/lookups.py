@@ -12,6 +12,7 @@ from lazyein.formula.checks import checked, checked_id
 from lazyein.formula.expr import INDEX_TYPE, Array, Const, Expr, Var, apply, is_inexact, where, working_type
 from lazyein.formula.reductions import reduce_over, total
 from lazyein.tracing.arrays import at, build, indices_of
+from lazyein.tracing.rules.indexing import checked_entry
 from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
 
 
@@ -38,7 +39,7 @@ def _embedding(
     def entry(indices: list[Expr]) -> Expr:
         *place, column = indices
         row = checked_id(at(input, place).to(INDEX_TYPE), count)
-        value = at(weight, [row, column])
+        value = checked_entry(weight, [row, column])
         if scale_grad_by_freq and input.ndim and is_inexact(value.dtype):
             others = [Var("other", axis, size) for axis, size in enumerate(input.shape)]
             is_same = at(input, indices_of(others)).eq(at(input, place))
@@ -75,7 +76,7 @@ def _index_select(call: Invocation, input: Array, dim: int, index: Array) -> Arr
 
     def entry(indices: list[Expr]) -> Expr:
         chosen = checked_id(at(index, [indices[dim]]).to(INDEX_TYPE), input.shape[dim])
-        return at(input, [*indices[:dim], chosen, *indices[dim + 1 :]])
+        return checked_entry(input, [*indices[:dim], chosen, *indices[dim + 1 :]])
 
     return build([*input.shape[:dim], *(index.shape or [1]), *input.shape[dim + 1 :]], entry)
 

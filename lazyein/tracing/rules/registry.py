@@ -15,6 +15,9 @@ from lazyein.formula.resizing import symbols_in
 from lazyein.shapes.fakes import faking
 from lazyein.shapes.sizes import example
 
+# With more axes than this among its operands, a probe of size 2 along each would no longer be tiny.
+MAX_PROBE_AXES = 12
+
 
 class Unsupported(Exception):
     """The rule does not cover these arguments, so the function is called whole."""
@@ -39,8 +42,11 @@ class Invocation(NamedTuple):
         return function(*args, **kwargs)
 
     def on_tiny(self, fill: Callable[..., Tensor] = torch.ones) -> Any:
-        """The result for tensors of the same ranks and dtypes, with at most one entry."""
-        return self.run(lambda x: fill([min(example(size), 1) for size in x.shape], dtype=x.dtype, device="cpu"))
+        """The result for tensors of the same ranks and dtypes. Sizes are cut to 2, which unlike 1 never broadcasts."""
+        ranks: list[int] = []
+        self.over(lambda x: ranks.append(x.ndim))
+        most = 2 if sum(ranks) <= MAX_PROBE_AXES else 1
+        return self.run(lambda x: fill([min(example(size), most) for size in x.shape], dtype=x.dtype, device="cpu"))
 
     def on_views(self) -> Any:
         """The result for tensors of the true shapes that take no memory. Only for functions that return views."""

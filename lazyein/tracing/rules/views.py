@@ -93,6 +93,7 @@ def _diagonal(call: Invocation, input: Array, offset: int = 0, dim1: int = 0, di
 @rule("resolve_conj", "resolve_neg", is_view=True)
 @rule("clone", "contiguous")
 def _same(call: Invocation, input: Array, **_: Any) -> Array:
+    call.on_tiny()
     return input
 
 
@@ -100,7 +101,7 @@ def _same(call: Invocation, input: Array, **_: Any) -> Array:
 def _dropout(call: Invocation, input: Array, p: float = 0.5, training: bool = True) -> Array:
     if training and p:
         raise Unsupported
-    return input
+    return _same(call, input)
 
 
 @rule("detach", "data", is_view=True)
