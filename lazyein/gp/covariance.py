@@ -13,7 +13,7 @@ from linear_operator.operators import DiagLinearOperator, LinearOperator, ZeroLi
 from torch import Tensor
 
 from lazyein import linalg
-from lazyein._options import current_options, format_bytes
+from lazyein._options import format_bytes
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.gp.errors import CovarianceError, advising_on_points, require_finite
 from lazyein.interop.linear_operator import LazyLinearOperator, from_lazy
@@ -21,7 +21,7 @@ from lazyein.lazy import DiagLazyTensor, LazyTensor, NonLazyTensor
 from lazyein.lazy.non_lazy import lazify
 from lazyein.linalg import costs
 from lazyein.linalg.determinant import gaussian_terms
-from lazyein.runtime.memory import budget_for
+from lazyein.runtime.memory import current_budget
 
 # A sum of lazy tensors costs about this much Python to build and to solve with, in the solvers' units: 6,000 calls.
 LAZY_OVERHEAD = 4 * costs.ITERATION_OVERHEAD
@@ -134,7 +134,7 @@ class Covariance(LazyLinearOperator):
 
     def _is_small(self) -> bool:
         """Whether factorising costs less than the Python that would look for a better way, and fits."""
-        fits = DENSE_COPIES * costs.bytes_of(self) <= budget_for(current_options(), self.device)
+        fits = DENSE_COPIES * costs.bytes_of(self) <= current_budget(self.device)
         return fits and costs.factorisation_cost(self) <= LAZY_OVERHEAD
 
     def _system(self) -> LazyTensor:
@@ -143,7 +143,7 @@ class Covariance(LazyLinearOperator):
     def _widened(self, error: ConvergenceError) -> Covariance:
         """The same entries in float64, after a failure. Where GPyTorch would add jitter, this changes nothing."""
         can_widen = self.dtype == torch.float32 and self.device.type != "mps"
-        if can_widen and 2 * DENSE_COPIES * costs.bytes_of(self) <= budget_for(current_options(), self.device):
+        if can_widen and 2 * DENSE_COPIES * costs.bytes_of(self) <= current_budget(self.device):
             noise = None if self.noise is None else self.noise.double()
             return Covariance(NonLazyTensor(self.matrix.evaluate().double()), noise)
         advice = "A is the GP's covariance: check the kernel, raise the least noise, or call model.double()."
@@ -199,7 +199,7 @@ class Covariance(LazyLinearOperator):
 
     def _cholesky(self, upper: bool = False) -> LinearOperator:
         """GPyTorch's own, since its callers count on the jitter that it adds with a warning."""
-        needed, budget = 2 * costs.bytes_of(self), budget_for(current_options(), self.device)
+        needed, budget = 2 * costs.bytes_of(self), current_budget(self.device)
         if needed > budget:
             raise MemoryBudgetError(
                 f"GPyTorch asked for a Cholesky factor, which needs {format_bytes(needed)}, and max_memory is "

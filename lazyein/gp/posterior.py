@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lazyein import linalg
-from lazyein._options import Options, current_options, options
+from lazyein._options import Options, current_options, use_options
 from lazyein.errors import ConvergenceError
 from lazyein.gp.conditioning import Conditioning
 from lazyein.gp.covariance import DENSE_COPIES, Covariance
@@ -23,7 +23,7 @@ from lazyein.lazy import LazyTensor, MatmulLazyTensor
 from lazyein.lazy.non_lazy import lazify
 from lazyein.linalg import costs
 from lazyein.linalg.derivatives import may_vary
-from lazyein.runtime.memory import budget_for, over_budget
+from lazyein.runtime.memory import current_budget, over_budget, require_room
 
 # A block of the train × test matrix takes this share of the budget, and its solution and their product as much again.
 # The solver has the rest.
@@ -45,7 +45,7 @@ class Posterior(Covariance):
     def _as_when_made(self) -> Iterator[None]:
         """With the prediction's grad mode, and its options unless others are set now."""
         settings = self._options if current_options() == Options() else current_options()
-        with torch.set_grad_enabled(self._is_grad_enabled), options(**settings._asdict()):
+        with torch.set_grad_enabled(self._is_grad_enabled), use_options(settings):
             yield
 
     @cached_property
@@ -74,7 +74,7 @@ class Posterior(Covariance):
 
     def _blocks(self, kept: int) -> tuple[list[LazyTensor], int]:
         """Groups of test points, and the room that leaves for solving, if `kept` bytes stay allocated meanwhile."""
-        budget, (points, width) = budget_for(current_options(), self.device), self.cross.matrix_shape
+        budget, (points, width) = current_budget(self.device), self.cross.matrix_shape
         each = max(self.batch_shape.numel() * width * self.dtype.itemsize, 1)
         if 2 * kept > budget:
             raise over_budget(f"the joint covariance of {points} predictions", 2 * kept, budget)
@@ -84,7 +84,7 @@ class Posterior(Covariance):
         return blocks, max(budget - kept - 2 * height * each, 1)
 
     def _halves(self, block: LazyTensor, room: int, settings: Options) -> tuple[Tensor, Tensor]:
-        with options(**settings._replace(max_memory=room)._asdict()):
+        with use_options(settings._replace(max_memory=room)):
             return self.train.halves(block.evaluate().mT, self.cross.shape[:-1].numel())
 
     @cached_property
@@ -136,9 +136,7 @@ class Posterior(Covariance):
     @advising_on_predictions
     def to_dense(self) -> Tensor:
         with self._as_when_made():
-            needed, budget = 3 * costs.bytes_of(self), budget_for(current_options(), self.device)
-            if needed > budget:
-                raise over_budget(f"a predictive covariance of shape {tuple(self.shape)}", needed, budget)
+            require_room(f"a predictive covariance of shape {tuple(self.shape)}", 3 * costs.bytes_of(self), self.device)
             return self._dense()
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
@@ -155,7 +153,7 @@ class Posterior(Covariance):
         """A difference has the rounding errors of the prior, so it may have no root. The joint prior has one."""
         with self._as_when_made():
             needed = DENSE_COPIES * costs.bytes_of(self) + 4 * self._cross_bytes
-            if needed <= budget_for(current_options(), self.device):
+            if needed <= current_budget(self.device):
                 with suppress(ConvergenceError):
                     root = linalg.cholesky(self._dense())
                     noise = torch.randn(*self.shape[:-1], num_samples, dtype=self.dtype, device=self.device)

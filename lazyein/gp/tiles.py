@@ -16,14 +16,13 @@ from gpytorch.kernels import Kernel
 from linear_operator import to_dense
 from torch import Tensor
 
-from lazyein._options import current_options
 from lazyein.errors import TraceError
 from lazyein.formula.expr import Call, Pick, Source
 from lazyein.formula.opaque import Opaque
 from lazyein.formula.walk import seal
 from lazyein.gp.views import plain
 from lazyein.lazy import LazyTensor
-from lazyein.runtime.memory import budget_for
+from lazyein.runtime.memory import current_budget
 from lazyein.tracing.arrays import scalar
 from lazyein.tracing.fallback import _Tally
 from lazyein.tracing.trace import current_trace
@@ -62,7 +61,7 @@ def _dense(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str
 
 def own_block(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> Tensor | LazyTensor:
     """What `method` of the kernel gives for two sets of points, with its parameters as they are now."""
-    named, budget = dict(kernel.named_parameters()), budget_for(current_options(), x1.device)
+    named, budget = dict(kernel.named_parameters()), current_budget(x1.device)
     code = _Code(kernel, method, tuple((k, _hashable(v)) for k, v in params.items()), tuple(named))
     a, b = x1[..., :PROBE_ROWS, :].detach(), x2[..., :PROBE_COLUMNS, :].detach()
     try:
@@ -112,7 +111,7 @@ def _diagonal_fits(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: 
     half, full, blocks = allocated(DIAGONAL_BLOCK // 2), allocated(DIAGONAL_BLOCK), x1.shape[-2] / DIAGONAL_BLOCK
     square = max(2 * full - 4 * half, 0)
     needed = (full - square) * blocks + square * blocks**2
-    return needed <= max(budget_for(current_options(), x1.device), DIAGONAL_ALLOWANCE)
+    return needed <= max(current_budget(x1.device), DIAGONAL_ALLOWANCE)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyein._options import current_options
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
@@ -24,7 +23,7 @@ from lazyein.linalg.symmetry import require_finite
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import is_finite
 from lazyein.runtime.autograd import is_transformed
-from lazyein.runtime.memory import advising, budget_for
+from lazyein.runtime.memory import advising, current_budget
 
 METHODS = ("auto", "exact", "estimate")
 _REMEDY = 'Take fewer columns or matrices at a time, use method="estimate" if A is positive definite'
@@ -51,7 +50,7 @@ def logdet(
         return_error: Whether to return the standard error too, which is 0 for an exact result.
     """
     A = as_matrix(A, "logdet")
-    request = Request(budget_for(current_options(), A.device), 0, is_declared_positive(assume), _checked(method))
+    request = Request(current_budget(A.device), 0, is_declared_positive(assume), _checked(method))
     value, error = _logdet(System(A, request), generator)
     return (value, error) if return_error else value
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyein._options import current_options
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
@@ -25,7 +24,7 @@ from lazyein.linalg.structure import diagonal_entries, is_square, is_too_deep, t
 from lazyein.linalg.symmetry import require_symmetric
 from lazyein.linalg.vectors import holds
 from lazyein.runtime.eager import entry_point
-from lazyein.runtime.memory import advising, budget_for, over_budget
+from lazyein.runtime.memory import advising, require_room
 
 
 @entry_point
@@ -47,9 +46,7 @@ def _cholesky(A: LazyTensor) -> LazyTensor:
     with suppress(ConvergenceError):  # (−A) ⊗ (−B) is positive definite, though its factors are not
         if (factor := root_by_parts(A, _cholesky, 0.5)) is not None:
             return factor
-    needed, budget = bytes_to_factorise(A, may_vary(A)), budget_for(current_options(), A.device)
-    if needed > budget:
-        raise over_budget("a Cholesky factorisation", needed, budget)
+    require_room("a Cholesky factorisation", bytes_to_factorise(A, may_vary(A)), A.device)
     matrix = value_of(A)
     require_symmetric(matrix, "cholesky")
     lower, failures = torch.linalg.cholesky_ex(matrix)
@@ -88,9 +85,8 @@ def pivoted_cholesky(A: Any, rank: int) -> LazyTensor:
     """
     A = as_matrix(A, "pivoted_cholesky", real=True)
     rank = as_count(rank, "rank", 0, A.shape[-1])
-    needed, budget = 4 * A.shape[:-1].numel() * rank * A.dtype.itemsize, budget_for(current_options(), A.device)
-    if needed > budget:
-        raise over_budget(f"a pivoted Cholesky factor of rank {rank}", needed, budget)
+    factor_bytes = A.shape[:-1].numel() * rank * A.dtype.itemsize
+    require_room(f"a pivoted Cholesky factor of rank {rank}", 4 * factor_bytes, A.device)
     if not rank or not A.numel():
         return lazify(torch.zeros(*A.shape[:-1], rank, dtype=A.dtype, device=A.device))
     require_symmetric(A, "pivoted_cholesky")

@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lazyein._options import current_options, options
+from lazyein._options import options
 from lazyein.errors import MemoryBudgetError
 from lazyein.lazy.base import LazyTensor
 from lazyein.linalg import cg, gmres, minres
@@ -29,7 +29,7 @@ from lazyein.linalg.vectors import (
     joined,
     with_batch_as_columns,
 )
-from lazyein.runtime.memory import budget_for, over_budget
+from lazyein.runtime.memory import current_budget, over_budget
 
 # As many as a fused product takes at little more than the cost of one. The standard error is then about 0.001 a row.
 PROBES = 16
@@ -63,7 +63,7 @@ def columns_that_fit(b: Tensor, bytes_per_entry: int, room: int, what: str) -> i
     """How many columns of `b` can be worked on at once."""
     needed = max(b.shape[:-1].numel() * bytes_per_entry, 1)
     if needed > room:
-        budget = budget_for(current_options(), b.device)
+        budget = current_budget(b.device)
         raise over_budget(what, needed + max(budget - room, 0), budget)
     return room // needed
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyein._options import current_options, options
+from lazyein._options import current_options, options, use_options
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.lazy.base import LazyTensor
@@ -35,7 +35,7 @@ from lazyein.linalg.vectors import (
     with_batch_as_columns,
 )
 from lazyein.runtime.eager import entry_point
-from lazyein.runtime.memory import advising, budget_for, over_budget
+from lazyein.runtime.memory import advising, current_budget, require_room
 from lazyein.shapes.sizes import example
 
 # Rounding moves the zero eigenvalues of a kernel matrix by up to about 2 eps ‖A‖. Anything lower is truly negative.
@@ -71,9 +71,7 @@ def sample(A: Any, n: int, *, generator: torch.Generator | None = None) -> Tenso
     """`n` Gaussian draws with mean 0 and covariance `A`, of shape (*batch, n, size). `A` may be singular."""
     A = as_matrix(A, "sample", real=True)
     shape = (*A.batch_shape, as_count(n, "n", 0), A.shape[-1])
-    needed, budget = 2 * example(math.prod(shape)) * A.dtype.itemsize, budget_for(current_options(), A.device)
-    if needed > budget:
-        raise over_budget(f"a sample of shape {shape}", needed, budget)
+    require_room(f"a sample of shape {shape}", 2 * example(math.prod(shape)) * A.dtype.itemsize, A.device)
     device = A.device if generator is None else generator.device
     noise = torch.empty(shape, dtype=A.dtype, device=device).normal_(generator=generator).to(A.device).mT
     return _coloured(A, noise).mT
@@ -84,7 +82,7 @@ def _coloured(A: LazyTensor, noise: Tensor) -> Tensor:
     """Some root of A times the noise. It draws nothing, so a compiled backward pass can repeat it."""
     if not noise.numel():
         return noise.clone()
-    count, budget = noise.shape[-1], budget_for(current_options(), A.device)
+    count, budget = noise.shape[-1], current_budget(A.device)
     with options(max_memory=max(budget - noise.numel() * noise.itemsize, 1)):
         if _is_cheaper_to_factorise(A, costs.factorisation_cost(A, count), count):
             with suppress(ConvergenceError, MemoryBudgetError):
@@ -97,7 +95,7 @@ def _is_cheaper_to_factorise(A: LazyTensor, cost: float, columns: int) -> bool:
 
 
 def _root_times(A: LazyTensor, b: Tensor, inverse: bool, tol: float) -> Tensor:
-    budget = budget_for(current_options(), A.device)
+    budget = current_budget(A.device)
     with suppress(ConvergenceError, MemoryBudgetError):  # the parts may fail where the whole does not
         if (root := _structured_root(A, inverse)) is not None:
             return root @ b
@@ -123,9 +121,7 @@ def _structured_root(A: LazyTensor, inverse: bool) -> LazyTensor | None:
 def _part_root(A: LazyTensor, inverse: bool) -> LazyTensor:
     if (root := _structured_root(A, inverse)) is not None:
         return root
-    needed, budget = costs.bytes_to_diagonalise(A), budget_for(current_options(), A.device)
-    if needed > budget:
-        raise over_budget("a square root", needed, budget)
+    require_room("a square root", costs.bytes_to_diagonalise(A), A.device)
     return lazify(_dense_root(A, inverse))
 
 
@@ -177,7 +173,7 @@ class _ShiftedRoot:
         width = columns_that_fit(b, (3 * count + 5) * 8, max(3 * self.room // 4 - kept, 0), "a square root's vectors")
         tol, limit = min(self.tol / 2, COMPONENT_SHARE / math.sqrt(b.shape[-2])), iteration_limit(b.shape[-2])
         results, solutions = [], []
-        with undifferentiated(), options(**self.options._asdict()):
+        with undifferentiated(), use_options(self.options):
             for part in b.split(width, -1):
                 y, x = shifted_solves(self.multiply, part.double(), self.shifts, self.weights, tol, limit)
                 results.append(y.to(b.dtype))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyein._options import Options, current_options, options
+from lazyein._options import Options, current_options, use_options
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
@@ -29,7 +29,7 @@ from lazyein.linalg.system import System
 from lazyein.linalg.vectors import default_tolerance, dot, nonzero, norm
 from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.eager import entry_point
-from lazyein.runtime.memory import advising, budget_for, over_budget
+from lazyein.runtime.memory import advising, budget_for, current_budget, over_budget
 
 # Arrays of b's size that checking a solve holds: the best solution, its residual, a rival and its residual.
 COPIES_OF_B = 4
@@ -70,7 +70,7 @@ def solve(
 
 def request_for(A: LazyTensor, b: Tensor, is_positive: bool, method: str | None = None) -> Request:
     """The solver's room is the budget less the result and its checks, which take at most a fifth of the rest."""
-    budget, result = budget_for(current_options(), A.device), b.numel() * b.itemsize
+    budget, result = current_budget(A.device), b.numel() * b.itemsize
     least = min(COPIES_OF_B * result, result + COPIES_OF_B * b[..., :1].numel() * b.itemsize)
     if least >= budget:
         raise over_budget(f"a solve for shape {tuple(b.shape)}", least, budget)
@@ -110,7 +110,7 @@ class _Task:
     guess: Tensor | None = None
 
     def run(self, b: Tensor) -> Tensor:
-        with options(**self.options._asdict()), torch._C._DisableAutocast():
+        with use_options(self.options), torch._C._DisableAutocast():
             spare = budget_for(self.options, b.device) - self.system.request.room
             if COPIES_OF_B * b.numel() * b.itemsize > max(spare, self.system.request.room // 16):
                 return self._in_groups(b, spare - b.numel() * b.itemsize)
@@ -166,7 +166,7 @@ class _Solve(torch.autograd.Function):
         guess = None if ctx.b is None or is_transformed() else _rescaled(ctx.b, x.detach(), g.detach())
         adjoint = _Solve.apply(replace(task, transposed=not task.transposed, guess=guess), g, *tensors).conj()
         places = [place for place, is_wanted in enumerate(ctx.needs_input_grad[2:]) if is_wanted]
-        with options(**task.options._asdict()):
+        with use_options(task.options):
             found = pullback(task.product(tensors, places, x), [tensors[p] for p in places], -adjoint) if places else ()
         return None, adjoint, *map(dict(zip(places, found, strict=True)).get, range(len(tensors)))
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyein._options import Options, current_options, options
+from lazyein._options import Options, current_options, use_options
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
@@ -23,7 +23,7 @@ from lazyein.linalg.structure import diagonal_entries, value_of
 from lazyein.linalg.symmetry import is_provably_symmetric, require_finite, require_symmetric
 from lazyein.linalg.vectors import Operator, default_tolerance, dot, nonzero
 from lazyein.runtime.eager import entry_point
-from lazyein.runtime.memory import advising, budget_for, over_budget
+from lazyein.runtime.memory import advising, current_budget, over_budget
 
 # Two more vectors than are wanted keep the next eigenvalue from slowing the last one down.
 SPARE_VECTORS = 2
@@ -44,7 +44,7 @@ def eigsh(A: Any, k: int, *, largest: bool = True) -> Pairs:
         Values of shape (*batch, k), the most extreme first as in `topk`, and vectors of shape (*batch, n, k).
     """
     A = as_matrix(A, "eigsh", real=True)
-    k, room = as_count(k, "k", 1, A.shape[-1]), budget_for(current_options(), A.device)
+    k, room = as_count(k, "k", 1, A.shape[-1]), current_budget(A.device)
     product = product_with(A, room // 4)
     if not A.numel():
         return _empty(A, k), _empty(A, A.shape[-1], k)
@@ -78,7 +78,7 @@ def svds(A: Any, k: int) -> tuple[Tensor, Tensor, Tensor]:
     """The `k` largest singular triples, as `torch.linalg.svd` gives them: `U`, descending `S`, and `Vh`."""
     A = as_matrix(A, "svds", square=False, real=True)
     rows, cols = A.matrix_shape
-    k, room = as_count(k, "k", 1, min(rows, cols)), budget_for(current_options(), A.device)
+    k, room = as_count(k, "k", 1, min(rows, cols)), current_budget(A.device)
     forward, backward = product_with(A, room // 4), product_with(A.mT, room // 4)
     if not A.numel():
         return _empty(A, rows, k), _empty(A, k), _empty(A, k, cols)
@@ -124,7 +124,7 @@ def _largest(
     finish: Callable[[Tensor, Tensor], Pairs] = lambda values, vectors: (values, vectors),
 ) -> Pairs:
     """By Lanczos, unless a dense decomposition fits and is cheaper, or Lanczos has already cost as much."""
-    room, block = budget_for(current_options(), A.device), k + SPARE_VECTORS
+    room, block = current_budget(A.device), k + SPARE_VECTORS
     needed, cost = costs.bytes_to_diagonalise(A), costs.diagonalisation_cost(A)
     vector = A.batch_shape.numel() * n * A.dtype.itemsize
     # Besides the basis, an iteration holds about six blocks.
@@ -185,7 +185,7 @@ class _Eigenvectors(torch.autograd.Function):
         inside = V @ torch.where(gaps == 0, 0, overlap / gaps)
         scale = nonzero(values.abs().amax(-1, keepdim=True))
         multiply = lanczos.deflated(ctx.multiply, values, V, scale)
-        with undifferentiated(), options(**ctx.options._asdict()):
+        with undifferentiated(), use_options(ctx.options):
             tol, limit = default_tolerance(g.dtype) / 10, iteration_limit(g.shape[-2])
             run = conjugate_gradients(multiply, lambda r: r, lanczos.outside(V, g), tol, limit)
         if not run.is_converged:

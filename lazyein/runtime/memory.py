@@ -25,6 +25,15 @@ def budget_for(settings: Options, device: torch.device) -> int:
     return settings.max_memory or _total_memory(device) // 3
 
 
+def current_budget(device: torch.device) -> int:
+    return budget_for(current_options(), device)
+
+
+def require_room(what: str, needed: int, device: torch.device) -> None:
+    if needed > (budget := current_budget(device)):
+        raise over_budget(what, needed, budget)
+
+
 class _Outer(threading.local):
     budget = 0
 
@@ -36,7 +45,7 @@ _outer = _Outer()
 def narrowed(budget: int, device: torch.device) -> Iterator[None]:
     """A smaller budget for the evaluations that a node's own route starts, while it holds memory itself."""
     previous = _outer.budget
-    _outer.budget = previous or budget_for(current_options(), device)
+    _outer.budget = previous or current_budget(device)
     try:
         with options(max_memory=budget):
             yield
