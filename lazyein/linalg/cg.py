@@ -21,10 +21,13 @@ class Iterate(NamedTuple):
 
     solution: Tensor
     is_converged: bool
-    is_definite: bool  # whether every direction had positive, finite curvature
     steps: list[Tensor]
     turns: list[Tensor]
-    directions: Tensor | None = None  # the last ones, if some had no such curvature
+    indefinite: Tensor | None = None  # the last directions, if one had no positive, finite curvature
+
+    @property
+    def is_definite(self) -> bool:
+        return self.indefinite is None
 
 
 def conjugate_gradients(
@@ -43,7 +46,7 @@ def conjugate_gradients(
             image = _applied(multiply, p, last)
             curvature = dot(p, image)
             if not ((curvature > 0) & (curvature < torch.inf) & (energy > 0) | ~active).all():
-                return Iterate(x.mul_(scale), False, False, steps, turns, p)
+                return Iterate(x.mul_(scale), False, steps, turns, p)
             step = torch.where(active, energy / curvature, 0)
             x.addcmul_(p, step)
             r.addcmul_(image, step, value=-1)
@@ -56,7 +59,7 @@ def conjugate_gradients(
             report(excess)
             steps.append(step)
             turns.append(turn)
-    return Iterate(x.mul_(scale), not active.any(), True, steps, turns)
+    return Iterate(x.mul_(scale), not active.any(), steps, turns)
 
 
 def _last_column(active: Tensor) -> Tensor | None:

@@ -6,12 +6,8 @@ import math
 
 from lazyein.dag.linking import link
 from lazyein.formula.walk import operations
-from lazyein.lazy.base import LazyTensor
+from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, LazyTensor, MatmulLazyTensor, NonLazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
-from lazyein.lazy.diag import DiagLazyTensor
-from lazyein.lazy.kronecker import KroneckerLazyTensor
-from lazyein.lazy.matmul import MatmulLazyTensor
-from lazyein.lazy.non_lazy import NonLazyTensor
 from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.toeplitz import ToeplitzLazyTensor

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import options
-from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.non_lazy import NonLazyTensor
+from lazyein.lazy import LazyTensor, NonLazyTensor
 from lazyein.linalg.costs import bytes_of
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.structure import value_of

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
-from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.non_lazy import NonLazyTensor
+from lazyein.lazy import LazyTensor, NonLazyTensor
 from lazyein.linalg import results
 from lazyein.linalg.arguments import as_columns, as_matrix, check_limits, is_declared_positive
 from lazyein.linalg.dense import DenseSolver, Quadratics

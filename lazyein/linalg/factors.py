@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from lazyein.errors import ConvergenceError
-from lazyein.lazy.base import LazyTensor
+from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
-from lazyein.lazy.diag import DiagLazyTensor
-from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.non_lazy import lazify
 from lazyein.lazy.triangular import TriangularLazyTensor
 from lazyein.linalg.arguments import as_count, as_matrix

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lazyein.linalg.progress import closing_in
+from lazyein.linalg.solver import Goal
 from lazyein.linalg.vectors import Operator, eps_of, nonzero, norm
 
 # Besides the basis: x, r, the new direction, and temporaries.
@@ -16,26 +17,25 @@ VECTORS = 6
 STALLED = 0.99
 
 
-def gmres(
-    multiply: Operator, precondition: Operator, b: Tensor, tol: float, max_iter: int, restart: int
-) -> tuple[Tensor, bool]:
-    """The solution, and whether the iterations ran out. It also stops when restarting gains nothing."""
+def gmres(multiply: Operator, precondition: Operator, goal: Goal, max_iter: int, restart: int, b: Tensor) -> Tensor:
+    """The solution. The goal is told if the iterations ran out. It also stops when restarting gains nothing."""
     x, r = torch.zeros_like(b), b
     length = norm(b)
-    target = tol * length
+    target = goal.tol * length
     with closing_in("GMRES") as report:
         while max_iter > 0:
             size = min(restart, max_iter)
             update, count, is_reached = _cycle(lambda v: multiply(precondition(v)), r, target, size, report)
             x += precondition(update)
             if is_reached:
-                return x, False
+                return x
             max_iter -= count
             r = b - multiply(x)
             previous, length = length, norm(r)
             if max_iter > 0 and not ((length > target) & (length < STALLED * previous)).any():
-                return x, False
-    return x, True
+                return x
+    goal.is_cut_short = True
+    return x
 
 
 def _cycle(

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from lazyein.dag.constants import as_built_now
-from lazyein.lazy.base import LazyTensor
+from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
-from lazyein.lazy.diag import DiagLazyTensor
-from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.permutation import PermutationLazyTensor
 from lazyein.linalg.arguments import as_matrix
 from lazyein.linalg.dense import DenseSolver

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -115,7 +115,7 @@ class IterativeSolver(Solver):
         limit = goal.max_iter or self.worth
         if not self.is_indefinite and (self.is_declared_symmetric or self.is_symmetric):
             runs = self._conjugate_gradients(b, goal.tol, limit)
-            if all(run.is_definite for run in runs):
+            if runs[-1].is_definite:
                 goal.is_cut_short |= not all(run.is_converged for run in runs)
                 return joined([run.solution for run in runs])
             self.is_indefinite = True
@@ -143,12 +143,9 @@ class IterativeSolver(Solver):
 
     def _minres(self, b: Tensor, goal: Goal, limit: int) -> Tensor:
         entry = minres.VECTORS * self.working_dtype.itemsize
-        multiply, parts = product_with(self.A, self.room // 2), []
-        for part in b.split(columns_that_fit(b, 2 * entry, self.room, "MINRES on one column"), -1):
-            x, is_cut_short = minres.minres(multiply, part.to(self.working_dtype), goal.tol, limit, eps_of(b.dtype))
-            goal.is_cut_short |= is_cut_short
-            parts.append(x.to(b.dtype))
-        return joined(parts)
+        width = columns_that_fit(b, 2 * entry, self.room, "MINRES on one column")
+        run = partial(minres.minres, product_with(self.A, self.room // 2), goal, limit, eps_of(b.dtype))
+        return joined([run(part.to(self.working_dtype)).to(b.dtype) for part in b.split(width, -1)])
 
     def _gmres(self, A: LazyTensor, b: Tensor, goal: Goal, limit: int) -> Tensor:
         n, room = A.shape[-1], 4 * self.room // 5
@@ -161,12 +158,8 @@ class IterativeSolver(Solver):
         multiply, preconditioner = product_with(A, self.room // 5), Preconditioner()
         with suppress(MemoryBudgetError):
             preconditioner = general_preconditioner(A)
-        parts = []
-        for part in b.split(width, -1):
-            x, is_cut_short = gmres.gmres(multiply, preconditioner.solve, part, goal.tol, limit, restart)
-            goal.is_cut_short |= is_cut_short
-            parts.append(x)
-        return joined(parts)
+        run = partial(gmres.gmres, multiply, preconditioner.solve, goal, limit, restart)
+        return joined([run(part) for part in b.split(width, -1)])
 
     def slogdet(self, generator: torch.Generator | None) -> LogDet:
         """log det A = log det P + E[zᵀ log(R⁻¹ A R⁻ᵀ) z] for random signs z, where R Rᵀ = P.
@@ -198,7 +191,7 @@ class IterativeSolver(Solver):
         if not is_finite(columns):
             raise Unsuitable("A or b holds NaN or infinite entries")
         runs = self._conjugate_gradients(columns, tol, self.worth)
-        if not all(run.is_definite for run in runs):
+        if not runs[-1].is_definite:
             raise Unsuitable(f"{NOT_DEFINITE}, which an estimate needs")
         if not all(run.is_converged for run in runs):
             raise Unsuitable(f"A is singular or too ill-conditioned for {self.worth} Lanczos iterations")

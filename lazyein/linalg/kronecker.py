@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyein.dag.products import carries_derivatives
-from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.kronecker import KroneckerLazyTensor
+from lazyein.lazy import KroneckerLazyTensor, LazyTensor
 from lazyein.linalg.derivatives import first_order
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.structure import Term, diagonal_column, is_square, value_of

@@ -68,8 +68,8 @@ def block_lanczos(
                 if search.is_converged:
                     return values[..., 0, :k], wanted.clone()
                 left -= len(search.steps)
-                if search.directions is not None:
-                    fresh[..., :PROBES] = search.directions
+                if search.indefinite is not None:
+                    fresh[..., :PROBES] = search.indefinite
             if count + block > size:
                 kept = max(block, min(size // 2, size - 2 * block))
                 basis[..., :kept] = basis[..., :count] @ mix[..., :kept]

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import options
-from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.matmul import MatmulLazyTensor
+from lazyein.lazy import LazyTensor, MatmulLazyTensor
 from lazyein.linalg import costs
 from lazyein.linalg.dense import ZERO_PIVOT
 from lazyein.linalg.iterative import IterativeSolver
@@ -20,8 +19,6 @@ from lazyein.linalg.vectors import eps_of, estimate_norm, nonzero, with_batch_as
 
 # Singular values below this many roundings of ‖A‖ are damped. Those that rounding made of zeros are below 2.
 DAMPING_ROUNDINGS = 32
-# Power iterations for ‖A‖, which need only be right to a small factor.
-POWER_STEPS = 4
 # Enough for nonzero singular values within a factor of 100. With no solution to find, more only delay the error.
 NORMAL_ITERATIONS = 500
 
@@ -52,7 +49,7 @@ class LeastSquaresSolver(Solver):
     def _pseudoinverse(self) -> Tensor:
         """If [A; λ I] = [Q₁; Q₂] R, then (Aᴴ A + λ² I)⁻¹ Aᴴ = Q₂ Q₁ᴴ / λ, at a fraction of the cost of an SVD."""
         matrix, n = value_of(self.A), self.A.shape[-1]
-        damping = DAMPING_ROUNDINGS * eps_of(matrix.dtype) * nonzero(estimate_norm(matrix.matmul, matrix, POWER_STEPS))
+        damping = DAMPING_ROUNDINGS * eps_of(matrix.dtype) * nonzero(estimate_norm(matrix.matmul, matrix))
         matrix = torch.cat([matrix / damping, torch.eye(n, device=matrix.device).expand_as(matrix)], -2)
         upper, lower = torch.linalg.qr(matrix).Q.split(n, -2)
         return (lower @ upper.mH).div_(damping)

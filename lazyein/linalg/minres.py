@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from lazyein.linalg.progress import closing_in
+from lazyein.linalg.solver import Goal
 from lazyein.linalg.vectors import Operator, dot, nonzero, norm
 
 # x, three Lanczos vectors, three directions, and a temporary.
 VECTORS = 8
 
 
-def minres(multiply: Operator, b: Tensor, tol: float, max_iter: int, eps: float) -> tuple[Tensor, bool]:
-    """The solution, and whether the iterations ran out. `eps` is the precision of the products.
+def minres(multiply: Operator, goal: Goal, max_iter: int, eps: float, b: Tensor) -> Tensor:
+    """The solution. The goal is told if the iterations ran out. `eps` is the precision of the products.
 
     Givens rotations turn the Lanczos matrix into a triangle of three diagonals, so x needs only two past directions.
     """
@@ -38,9 +39,10 @@ def minres(multiply: Operator, b: Tensor, tol: float, max_iter: int, eps: float)
             cosine_before, sine_before, cosine, sine = cosine, sine, pivot / radius, beta_next / radius
             x.addcmul_(d, cosine * left)
             left = -sine * left
-            active = active & (left.abs() > tol)
-            report(left.abs() / tol)
+            active = active & (left.abs() > goal.tol)
+            report(left.abs() / goal.tol)
             if not active.any():
                 break
             v, v_before, beta = w.div_(nonzero(beta_next)), v, beta_next
-    return x.mul_(length), bool(active.any())
+    goal.is_cut_short |= bool(active.any())
+    return x.mul_(length)

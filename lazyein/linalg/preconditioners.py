@@ -9,8 +9,7 @@ from operator import add
 import torch
 from torch import Tensor
 
-from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.toeplitz import ToeplitzLazyTensor
+from lazyein.lazy import LazyTensor, ToeplitzLazyTensor
 from lazyein.linalg.costs import READ_COST, TYPICAL_ITERATIONS, diagonalisation_cost, iteration_cost, product_cost
 from lazyein.linalg.kronecker import can_diagonalise, diagonalise, kronecker_times
 from lazyein.linalg.pivoting import randomly_pivoted_cholesky
@@ -77,21 +76,18 @@ class Circulant(Preconditioner):
         return logs.sum((-2, -1)) + logs[..., 1 : (self.n + 1) // 2].sum((-2, -1))
 
 
-class Eigenbasis(Preconditioner):
-    """A Kronecker product plus a multiple of the identity."""
+class Eigenbasis(Jacobi):
+    """Diagonal in a Kronecker product of bases, as a Kronecker product plus a multiple of the identity is."""
 
     def __init__(self, bases: list[Tensor], values: Tensor) -> None:
-        self.bases, self.values = bases, values
+        self.bases, self.diagonal = bases, values
 
     def solve(self, r: Tensor) -> Tensor:
-        rotated = kronecker_times([basis.mT for basis in self.bases], r.to(self.values.dtype))
-        return kronecker_times(self.bases, rotated / self.values).to(r.dtype)
+        rotated = kronecker_times([basis.mT for basis in self.bases], r.to(self.diagonal.dtype))
+        return kronecker_times(self.bases, super().solve(rotated)).to(r.dtype)
 
     def root(self, noise: Tensor) -> Tensor:
-        return kronecker_times(self.bases, noise * self.values.sqrt())
-
-    def logdet(self) -> Tensor:
-        return self.values.double().log().sum((-2, -1))
+        return kronecker_times(self.bases, super().root(noise))
 
 
 class LowRankPlusDiagonal(Preconditioner):

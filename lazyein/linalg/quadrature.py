@@ -24,11 +24,8 @@ def log_quadrature(steps: list[Tensor], turns: list[Tensor]) -> Tensor:
     highest = 4 * float((pivots * (1 + beta)).max())
     lowest = float(pivots.min()) * torch.finfo(torch.float64).eps
     start, stop = math.log(min(lowest, 1)) - MARGIN, math.log(max(highest, 1)) + MARGIN
-    t = (
-        torch.arange(start, stop, STEP, dtype=torch.float64, device=alpha.device)
-        .exp()
-        .view(-1, *[1] * (alpha.ndim - 1))
-    )
+    s = torch.arange(start, stop, STEP, dtype=torch.float64, device=alpha.device)
+    t = s.exp().view(-1, *[1] * (alpha.ndim - 1))
     # Eliminating from the last row up, in a form that only adds positive numbers.
     rest = t + pivots[..., -1, :]
     for row in reversed(range(alpha.shape[-2] - 1)):

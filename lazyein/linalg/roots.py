@@ -13,8 +13,7 @@ from torch import Tensor
 from lazyein._options import current_options, options, use_options
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError, MemoryBudgetError
-from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.diag import DiagLazyTensor
+from lazyein.lazy import DiagLazyTensor, LazyTensor
 from lazyein.lazy.non_lazy import lazify
 from lazyein.linalg import costs, results
 from lazyein.linalg.arguments import as_columns, as_count, as_matrix

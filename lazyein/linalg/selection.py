@@ -9,11 +9,8 @@ import torch
 from torch import Tensor
 
 from lazyein.errors import MemoryBudgetError
-from lazyein.lazy.base import LazyTensor
+from lazyein.lazy import KroneckerLazyTensor, LazyTensor, MatmulLazyTensor, NonLazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
-from lazyein.lazy.kronecker import KroneckerLazyTensor
-from lazyein.lazy.matmul import MatmulLazyTensor
-from lazyein.lazy.non_lazy import NonLazyTensor
 from lazyein.lazy.permutation import PermutationLazyTensor
 from lazyein.lazy.transposed import TransposedLazyTensor
 from lazyein.lazy.triangular import TriangularLazyTensor
@@ -76,14 +73,15 @@ def routes(A: LazyTensor, request: Request) -> Iterator[Solver]:
 
 def _general(A: LazyTensor, request: Request) -> Iterator[Solver]:
     room, columns, is_positive, method = request
+    may_be_false = is_positive and method is None  # a determinant never relies on the declaration
     with_inverse = method is not None and may_vary(A)
     needed = bytes_to_factorise(A, with_inverse)
     if method == "exact" and needed > room:
         raise over_budget("an exact logdet", needed, room)
     if method == "estimate" or needed > room:
         yield IterativeSolver(A, room, is_positive)
-        if is_positive and method is None:
-            yield from _despite_declaration(A, room)
+        if may_be_false and not (undeclared := IterativeSolver(A, room, False)).is_symmetric:
+            yield undeclared
         return
     cost = costs.factorisation_cost(A, columns) * (3 if with_inverse else 1)
     if method != "exact" and not costs.is_quick(cost):
@@ -92,21 +90,14 @@ def _general(A: LazyTensor, request: Request) -> Iterator[Solver]:
         if cost > (expected if method is None else EXACT_FACTOR * expected + EXACT_ALLOWANCE):
             yield IterativeSolver(A, room, is_positive, worth=int(cost / step))
     yield DenseSolver(A, room, is_positive)
-    if is_positive and method is None:
+    if may_be_false:
         yield DenseSolver(A, room, False)
 
 
-def _despite_declaration(A: LazyTensor, room: int) -> Iterator[Solver]:
-    solver = IterativeSolver(A, room, False)
-    if not solver.is_symmetric:
-        yield solver
-
-
 def _structured(A: LazyTensor, request: Request) -> Solver | None:
-    n = A.shape[-1]
     diagonal, others = split_diagonal(A)
     if not others:
-        return DiagonalSolver(diagonal, n) if diagonal else None
+        return DiagonalSolver(diagonal, A.shape[-1]) if diagonal else None
     if not diagonal and len(others) == 1:
         solver = _by_node(others[0].matrix, request)
         return ScaledSolver(others[0], solver) if solver is not None and others[0].scales else solver
@@ -116,10 +107,7 @@ def _structured(A: LazyTensor, request: Request) -> Solver | None:
 
 
 def _by_node(A: LazyTensor, request: Request) -> Solver | None:
-    n = A.shape[-1]
-    if is_too_deep(A):
-        return None
-    match A:
+    match None if is_too_deep(A) else A:
         case TriangularLazyTensor():
             return TriangularSolver(A.base, A.upper, request.room)
         case PermutationLazyTensor():
@@ -128,7 +116,7 @@ def _by_node(A: LazyTensor, request: Request) -> Solver | None:
             return TransposedSolver(base)
         case KroneckerLazyTensor(factors=factors) if _are_parts_of(A, factors):
             sizes = [factor.shape[-1] for factor in factors]
-            return KroneckerSolver(_for_parts(factors, request, [n // size for size in sizes]), sizes)
+            return KroneckerSolver(_for_parts(factors, request, [A.shape[-1] // size for size in sizes]), sizes)
         case BlockDiagLazyTensor(parts=blocks) if _are_parts_of(A, blocks) and _are_stackable(blocks, request):
             stack = NonLazyTensor(torch.stack([block.tensor for block in blocks], -3))
             return StackSolver(DenseSolver(stack, request.room, False), len(blocks))

@@ -10,11 +10,7 @@ from torch import Tensor
 
 from lazyein.dag.node import MAX_DEPTH, walk
 from lazyein.dag.products import carries_derivatives
-from lazyein.lazy import non_lazy
-from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.diag import DiagLazyTensor
-from lazyein.lazy.matmul import MatmulLazyTensor
-from lazyein.lazy.non_lazy import NonLazyTensor
+from lazyein.lazy import DiagLazyTensor, LazyTensor, MatmulLazyTensor, NonLazyTensor, non_lazy
 from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.zero import ZeroLazyTensor
@@ -42,9 +38,7 @@ class Term(NamedTuple):
 
 def value_of(A: LazyTensor | Tensor) -> Tensor:
     """The dense value, which may be the stored tensor itself and so must not be written to."""
-    if isinstance(A, Tensor):
-        return A
-    return non_lazy.value_of(A)
+    return A if isinstance(A, Tensor) else non_lazy.value_of(A)
 
 
 def is_square(*matrices: LazyTensor) -> bool:

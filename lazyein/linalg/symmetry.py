@@ -13,12 +13,8 @@ from lazyein.errors import ConvergenceError
 from lazyein.formula.expr import Array, Var
 from lazyein.formula.symmetry import Forms
 from lazyein.formula.walk import body_at
-from lazyein.lazy.base import LazyTensor
+from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, LazyTensor, MatmulLazyTensor, NonLazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
-from lazyein.lazy.diag import DiagLazyTensor
-from lazyein.lazy.kronecker import KroneckerLazyTensor
-from lazyein.lazy.matmul import MatmulLazyTensor
-from lazyein.lazy.non_lazy import NonLazyTensor
 from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.lazy.sparse import CoordinateLazyTensor, SparseLazyTensor
 from lazyein.lazy.sum import SumLazyTensor

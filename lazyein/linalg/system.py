@@ -41,8 +41,6 @@ MAX_ROUNDS = 10
 DENSE_ROUNDINGS = 8
 # A singular matrix also leaves a residual of that form, of about 1 / √n. From here on a second solve rules it out.
 SUSPICIOUS_RESIDUAL = 1e-3
-# Power iterations for ‖A‖. From a random start, four come within a factor of about 2.
-POWER_STEPS = 4
 # A matrix that solves for this many random columns is regular. One column is too often nearly in the range.
 REGULARITY_PROBES = 4
 
@@ -209,23 +207,28 @@ class _Attempt:
             return True
         return not (self.is_strict or goal.is_cut_short) and self._is_as_good_as_dense(solver)
 
-    def _rounding_level(self) -> tuple[Tensor, Tensor]:
-        """eps ‖A‖, and the relative residual that rounding alone would leave in each column."""
-        noise = eps_of(self.b.dtype) * estimate_norm(self.multiply, self.b, POWER_STEPS)
-        return noise, DENSE_ROUNDINGS * noise * norm(self.solution()) / self.length
+    @cached_property
+    def _noise(self) -> Tensor:
+        """eps ‖A‖"""
+        return eps_of(self.b.dtype) * estimate_norm(self.multiply, self.b)
+
+    def _is_left_by_rounding(self) -> bool:
+        """Whether rounding alone could leave the residual of each column that misses the tolerance."""
+        if not self.worst() < 1:
+            return False
+        level = DENSE_ROUNDINGS * self._noise * norm(self.solution()) / self.length
+        return bool((self.residual <= level.clamp(min=self.tol)).all())
 
     def _is_as_good_as_dense(self, solver: Solver) -> bool:
-        if not self.worst() < 1 or isinstance(solver, LeastSquaresSolver):  # which would pass the test for singularity
-            return False
-        noise, level = self._rounding_level()
-        if not (self.residual <= level.clamp(min=self.tol)).all():
+        # Least squares would pass the test below on a singular matrix.
+        if isinstance(solver, LeastSquaresSolver) or not self._is_left_by_rounding():
             return False
         if self.worst() < SUSPICIOUS_RESIDUAL:
             return True
         # x points along the smallest singular vectors. Only if A is regular can that direction be solved for too.
         direction = self.solution() / nonzero(norm(self.solution()))
         y = solver.solve(direction, Goal(0.1, self.max_iter), self.transposed)
-        if ((noise * norm(y) < 1) & (norm(direction - self.multiply(y)) < 0.5)).all():
+        if ((self._noise * norm(y) < 1) & (norm(direction - self.multiply(y)) < 0.5)).all():
             return True
         self.findings.append("A is singular to working precision")
         return False
@@ -251,11 +254,7 @@ class _Attempt:
         elif self.is_cut_short and not self.is_factorised:
             causes.append("the iterations ran out, as they do if A is singular or ill-conditioned")
             advice = "Raise max_iter, or max_memory for a better preconditioner or a factorisation."
-        elif (
-            self.is_strict
-            and self.worst() < 1
-            and (self.residual <= self._rounding_level()[1].clamp(min=self.tol)).all()
-        ):
+        elif self.is_strict and self._is_left_by_rounding():
             causes.append(f"rounding in {self.b.dtype} allows no less, or A is singular to that precision")
             advice = "Loosen tol or leave it out, or work in a wider dtype."
         elif self.is_factorised:

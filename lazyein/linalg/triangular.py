@@ -7,8 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from lazyein.lazy.base import LazyTensor
-from lazyein.lazy.non_lazy import NonLazyTensor
+from lazyein.lazy import LazyTensor, NonLazyTensor
 from lazyein.linalg.solver import Goal, LogDet, Solver
 from lazyein.linalg.structure import value_of
 from lazyein.linalg.vectors import norm, with_batch_as_columns

@@ -62,8 +62,8 @@ def gaussian(shape: Sequence[int], dtype: torch.dtype, device: torch.device, gen
         return torch.randn(tuple(shape), dtype=dtype, device=generator.device, generator=generator).to(device)
 
 
-def estimate_norm(multiply: Operator, like: Tensor, steps: int) -> Tensor:
-    """A lower bound on ‖A‖, by power iteration."""
+def estimate_norm(multiply: Operator, like: Tensor, steps: int = 4) -> Tensor:
+    """A lower bound on ‖A‖, by power iteration. From a random start, four steps come within a factor of about 2."""
     v = gaussian((like.shape[-2], 1), like.dtype, like.device, fixed_generator())
     lengths = [norm(v)]
     for _ in range(steps):
