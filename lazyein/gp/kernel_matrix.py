@@ -40,7 +40,7 @@ class KernelMatrix(Covariance, LazyEvaluatedKernelTensor):
     def _entries(self, diag: bool) -> LazyTensor:
         with torch.set_grad_enabled(self._is_grad_enabled):
             lazy = entries_of(self.kernel, checked(Points(self.x1, self.x2, self.params, diag)))
-        return lazy if self._is_grad_enabled else lazy._map_tensors(_constant)
+        return lazy if self._is_grad_enabled else lazy._map_tensors(lambda t: t.detach() if t.requires_grad else t)
 
     @cached_property
     def matrix(self) -> LazyTensor:  # type: ignore[override]
@@ -88,7 +88,3 @@ def checked(points: Points) -> Points:
     for x in [x1] if x1 is x2 else [x1, x2]:
         require_finite(x, "the kernel's inputs")
     return points
-
-
-def _constant(tensor: Tensor) -> Tensor:
-    return tensor.detach() if tensor.requires_grad else tensor

@@ -52,7 +52,8 @@ class PredictionStrategy(DefaultPredictionStrategy):
         if (observed := self._observed()) is not None:  # The others get a variance of 1, and no covariance.
             mask = observed.to(cross.dtype)
             matrix = covariance.matrix * (lazify(mask[..., :, None]) * lazify(mask[..., None, :]))
-            covariance = Covariance(matrix).add_diagonal(torch.where(observed, _noise_of(covariance), 1))
+            noise = 0.0 if covariance.noise is None else covariance.noise
+            covariance = Covariance(matrix).add_diagonal(torch.where(observed, noise, 1))
             cross, residual = cross * mask[..., None, :], torch.where(observed, residual, 0)
         require_finite(residual, "the targets, less their mean,")
 
@@ -117,10 +118,6 @@ def _nothing() -> None:
 def _as_covariance(operator: LinearOperator) -> Covariance:
     operator = operator if isinstance(operator, Covariance) else operator.evaluate_kernel()
     return operator if isinstance(operator, Covariance) else Covariance(lazify(operator))
-
-
-def _noise_of(covariance: Covariance) -> Tensor | float:
-    return 0.0 if covariance.noise is None else covariance.noise
 
 
 def _without_test_batch(value: Tensor, shape: torch.Size) -> Tensor:

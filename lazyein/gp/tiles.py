@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import gpytorch
@@ -54,78 +54,71 @@ class _Holder(torch.nn.Module):
         return function(*args)
 
 
-def _dense(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> Tensor:
-    with gpytorch.settings.lazily_evaluate_kernels(False):
-        return to_dense(getattr(plain(kernel), method)(x1, x2, **{"diag": False, **params}))
+@dataclass(frozen=True)
+class _Code:
+    """A method of a kernel with its keyword arguments, as a function of two sets of points."""
+
+    kernel: Kernel
+    method: str
+    params: tuple[tuple[str, Any], ...]
+
+    def block(self, x1: Tensor, x2: Tensor, diag: bool = False) -> Tensor:
+        with gpytorch.settings.lazily_evaluate_kernels(False):
+            return to_dense(getattr(plain(self.kernel), self.method)(x1, x2, **{**dict(self.params), "diag": diag}))
+
+    def block_with(self, values: Sequence[Tensor], x1: Tensor, x2: Tensor) -> Tensor:
+        """With these values for the kernel's parameters."""
+        names = (name for name, _ in self.kernel.named_parameters())
+        return with_parameters(self.kernel, dict(zip(names, values, strict=True)), self.block, x1, x2)
+
+    def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
+        batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2], self.kernel.batch_shape)
+        found = self.block(x1, x2, diag=True)
+        return found.diagonal(0, -2, -1).clone() if found.ndim > len(batch) + 1 else found
+
+    def diagonal_in_parts(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return torch.cat(list(map(self.diagonal, x1.split(DIAGONAL_BLOCK, -2), x2.split(DIAGONAL_BLOCK, -2))), -1)
+
+    @torch.no_grad()
+    def diagonal_fits(self, x1: Tensor, x2: Tensor) -> bool:
+        """Many kernels compute a square to get its diagonal. Two sizes tell the linear part of the cost from that."""
+
+        def allocated(points: int) -> int:
+            with suppress(Exception), _Tally() as tally:  # a kernel that takes only the whole set gets it
+                self.diagonal(x1[..., :points, :], x2[..., :points, :])
+            return tally.allocated
+
+        if (blocks := x1.shape[-2] / DIAGONAL_BLOCK) <= 1:
+            return True
+        half, full = allocated(DIAGONAL_BLOCK // 2), allocated(DIAGONAL_BLOCK)
+        square = max(2 * full - 4 * half, 0)
+        return (full - square) * blocks + square * blocks**2 <= max(current_budget(x1.device), DIAGONAL_ALLOWANCE)
 
 
-def own_block(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> Tensor | LazyTensor:
+def own_entries(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any], diag: bool) -> Any:
     """What `method` of the kernel gives for two sets of points, with its parameters as they are now."""
-    named, budget = dict(kernel.named_parameters()), current_budget(x1.device)
-    code = _Code(kernel, method, tuple((k, _hashable(v)) for k, v in params.items()), tuple(named))
+    code = _Code(kernel, method, tuple(params.items()))
+    if diag:
+        return code.diagonal(x1, x2) if code.diagonal_fits(x1, x2) else code.diagonal_in_parts(x1, x2)
+    values, budget = list(kernel.parameters()), current_budget(x1.device)
     a, b = x1[..., :PROBE_ROWS, :].detach(), x2[..., :PROBE_COLUMNS, :].detach()
     try:
         with torch.enable_grad(), _Tally() as tally:
-            probe = code(a, b, [value.detach() for value in named.values()])
+            probe = code.block_with([value.detach() for value in values], a, b)
     except Exception:  # it may take only the whole set, as one with a parameter for each point does
         if x1.shape[:-1].numel() * x2.shape[-2] * x1.itemsize > budget:
             raise
-        return _dense(kernel, method, x1, x2, params)
+        return code.block(x1, x2)
     if probe.requires_grad and torch.is_grad_enabled():
         raise TraceError(
             f"{type(kernel).__name__} reads a tensor that needs a gradient and is not one of its parameters. "
             "In tiles that gradient would be lost: register the tensor, or its module, on the kernel."
         )
     row_bytes = -(-tally.allocated // max(a.shape[-2] * b.shape[-2], 1)) * x2.shape[-2]
-    is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in (x1, x2, *named.values()))
+    is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in (x1, x2, *values))
     if row_bytes * x1.shape[-2] * (1 + is_recorded) <= budget:  # a backward pass allocates as much again
-        return _dense(kernel, method, x1, x2, params)
+        return code.block(x1, x2)
     return TiledKernel(code, x1, x2, probe, row_bytes)
-
-
-def own_diagonal(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> Tensor:
-    is_whole = x1.shape[-2] <= DIAGONAL_BLOCK or _diagonal_fits(kernel, method, x1, x2, params)
-    return (_diagonal if is_whole else _diagonal_in_parts)(kernel, method, x1, x2, params)
-
-
-def _diagonal(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> Tensor:
-    batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2], kernel.batch_shape)
-    found = _dense(kernel, method, x1, x2, {**params, "diag": True})
-    return found.diagonal(0, -2, -1).clone() if found.ndim > len(batch) + 1 else found
-
-
-def _diagonal_in_parts(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> Tensor:
-    blocks = zip(x1.split(DIAGONAL_BLOCK, -2), x2.split(DIAGONAL_BLOCK, -2), strict=True)
-    return torch.cat([_diagonal(kernel, method, a, b, params) for a, b in blocks], -1)
-
-
-@torch.no_grad()
-def _diagonal_fits(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> bool:
-    """Many kernels compute a square to get its diagonal. Two sizes tell the linear part of the cost from that."""
-
-    def allocated(points: int) -> int:
-        with suppress(Exception), _Tally() as tally:  # a kernel that takes only the whole set gets it
-            _diagonal(kernel, method, x1[..., :points, :], x2[..., :points, :], params)
-        return tally.allocated
-
-    half, full, blocks = allocated(DIAGONAL_BLOCK // 2), allocated(DIAGONAL_BLOCK), x1.shape[-2] / DIAGONAL_BLOCK
-    square = max(2 * full - 4 * half, 0)
-    needed = (full - square) * blocks + square * blocks**2
-    return needed <= max(current_budget(x1.device), DIAGONAL_ALLOWANCE)
-
-
-@dataclass(frozen=True)
-class _Code:
-    """A method of a kernel, as a function of both sets of points and of the parameters that `names` lists."""
-
-    kernel: Kernel
-    method: str
-    params: tuple[tuple[str, Any], ...]
-    names: tuple[str, ...]
-
-    def __call__(self, x1: Tensor, x2: Tensor, values: Sequence[Tensor]) -> Tensor:
-        arguments = self.kernel, self.method, x1, x2, dict(self.params)
-        return with_parameters(self.kernel, dict(zip(self.names, values, strict=True)), _dense, *arguments)
 
 
 @dataclass(frozen=True)
@@ -147,10 +140,10 @@ class _Rows(Opaque):
     def _rows(self, numbers: Tensor, x1: Tensor, x2: Tensor, *values: Tensor) -> Tensor:
         *batch, outputs, columns = self.results[0].shape
         chosen, height = x1[..., numbers, :], len(numbers) * outputs
-        rows = self.code(chosen, x2, values).expand(*batch, height, columns)
+        rows = self.code.block_with(values, chosen, x2).expand(*batch, height, columns)
         if self.has_own_diagonal:
             own = (numbers[:, None] * outputs + torch.arange(outputs, device=numbers.device)).flatten()
-            square = self.code(chosen, chosen, values).expand(*batch, height, height)
+            square = self.code.block_with(values, chosen, chosen).expand(*batch, height, height)
             rows = rows.scatter(-1, own[:, None].expand(*batch, height, 1), square.diagonal(0, -2, -1).unsqueeze(-1))
         return rows.unflatten(-2, (len(numbers), outputs)).movedim(-3, 0)
 
@@ -159,6 +152,7 @@ class TiledKernel(LazyTensor):
     """The block as a formula that calls the code on some rows. `probe` is what the code gave for the first points."""
 
     def __init__(self, code: _Code, x1: Tensor, x2: Tensor, probe: Tensor, row_bytes: int) -> None:
+        code = replace(code, params=tuple((name, _hashable(value)) for name, value in code.params))
         self.x1, self.x2, self.values = x1, x2, [value.clone() for value in code.kernel.parameters()]
         super().__init__(x1, x2, *self.values)
         batch = torch.broadcast_shapes(probe.shape[:-2], x1.shape[:-2], x2.shape[:-2])
@@ -175,11 +169,10 @@ class TiledKernel(LazyTensor):
     @torch.no_grad()
     def _check_diagonal(self, code: _Code, outputs: int) -> None:
         """Compare a tile with the kernel's own diagonal, at the point where that depends most on the other points."""
-        call = code.kernel, code.method, self.x1, self.x2, dict(code.params)
-        if not _diagonal_fits(*call):
+        if not code.diagonal_fits(self.x1, self.x2):
             return
         try:
-            whole, parts = _diagonal(*call), _diagonal_in_parts(*call)
+            whole, parts = code.diagonal(self.x1, self.x2), code.diagonal_in_parts(self.x1, self.x2)
         except Exception:  # it has no working `diag`, which products do not need
             return
         point = (whole - parts).abs().argmax().view(1) % whole.shape[-1] // outputs
@@ -198,7 +191,7 @@ class TiledKernel(LazyTensor):
     @torch.no_grad()
     def _knows_equals(self, code: _Code, x: Tensor) -> bool:
         """Whether the diagonal changes when a further point makes x2 differ from x1."""
-        alone, among = (code(x, other, self.values) for other in (x, torch.cat([x, x[..., :1, :]], -2)))
+        alone, among = (code.block(x, other) for other in (x, torch.cat([x, x[..., :1, :]], -2)))
         return not torch.allclose(alone.diagonal(0, -2, -1), among.diagonal(0, -2, -1))
 
     def _size(self) -> Sequence[int]:

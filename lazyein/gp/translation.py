@@ -16,7 +16,7 @@ from torch import Tensor
 from lazyein.errors import ShapeError
 from lazyein.gp import entries
 from lazyein.gp.formulas import Formula, Read, formula, to_lazy
-from lazyein.gp.tiles import own_block, own_diagonal
+from lazyein.gp.tiles import own_entries
 from lazyein.gp.views import plain_class
 from lazyein.lazy import KroneckerLazyTensor, LazyTensor
 
@@ -94,9 +94,7 @@ def _rule_for(kind: type) -> Rule:
 
 
 def _by_own_code(kernel: Kernel, points: Points, method: str = "forward") -> Tree:
-    if points.diag:
-        return Read(own_diagonal(kernel, method, points.x1, points.x2, points.params), "i")
-    return Read(own_block(kernel, method, points.x1, points.x2, points.params), "ij")
+    return Read(own_entries(kernel, method, *points), "i" if points.diag else "ij")
 
 
 def _wrong_width(kernel: Kernel, points: Points) -> RuntimeError:

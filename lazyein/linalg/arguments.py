@@ -29,6 +29,10 @@ def as_matrix(A: Any, caller: str, *, square: bool = True, real: bool = False) -
     return matrix
 
 
+def is_vector(A: LazyTensor, b: Any) -> bool:
+    return b.ndim == 1 or (b.ndim == A.ndim - 1 and b.shape == A.shape[:-1])
+
+
 def as_columns(A: LazyTensor, b: Any, caller: str) -> tuple[Tensor, bool]:
     """`b` as a matrix with the batch axes of both, and whether it was a vector, by `torch.linalg.solve`'s rule."""
     if isinstance(b, LazyTensor):
@@ -37,8 +41,7 @@ def as_columns(A: LazyTensor, b: Any, caller: str) -> tuple[Tensor, bool]:
         b = from_numpy(b)
     if not isinstance(b, Tensor):
         raise TypeError(f"{caller} needs a tensor for b, not a {type(b).__name__}.")
-    is_vector = b.ndim == 1 or b.shape == A.shape[:-1]
-    columns = b.unsqueeze(-1) if is_vector else b
+    columns = b.unsqueeze(-1) if is_vector(A, b) else b
     sizes = list(zip(reversed(A.batch_shape), reversed(columns.shape[:-2]), strict=False))
     if not b.ndim or columns.shape[-2] != A.shape[-1] or any(1 not in pair and pair[0] != pair[1] for pair in sizes):
         raise ShapeError(
@@ -50,7 +53,7 @@ def as_columns(A: LazyTensor, b: Any, caller: str) -> tuple[Tensor, bool]:
     common_device([A, b])
     if A.batch_shape:
         columns = columns.expand(*np.broadcast_shapes(A.batch_shape, columns.shape[:-2]), -1, -1)
-    return columns, is_vector
+    return columns, is_vector(A, b)
 
 
 def is_declared_positive(assume: str | None) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.non_lazy import lazify
+from lazyein.linalg.arguments import is_vector
 from lazyein.tracing.arrays import broadcast_shapes
 
 
@@ -16,13 +17,9 @@ def _blank(A: LazyTensor, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=A.dtype, device=A.device)
 
 
-def _is_vector(A: LazyTensor, b: Any) -> bool:
-    return b.ndim == 1 or (b.ndim == A.ndim - 1 and b.shape == A.shape[:-1])
-
-
 def solution(A: Any, b: Any, **_: Any) -> Tensor:
     A = lazify(A)
-    own = 1 if _is_vector(A, b) else 2
+    own = 1 if is_vector(A, b) else 2
     return _blank(A, *broadcast_shapes(A.batch_shape, b.shape[:-own]), *b.shape[-own:])
 
 
@@ -32,7 +29,7 @@ def determinant(A: Any, *, return_error: bool = False, **_: Any) -> Any:
 
 
 def quadratic_and_determinant(A: Any, b: Any, *, return_error: bool = False, **_: Any) -> tuple[Tensor, ...]:
-    quadratic = _blank(A := lazify(A), *solution(A, b).shape[: -1 if _is_vector(A, b) else -2])
+    quadratic = _blank(A := lazify(A), *solution(A, b).shape[: -1 if is_vector(A, b) else -2])
     return quadratic, *determinant(A, return_error=True)[: 1 + return_error]
 
 
