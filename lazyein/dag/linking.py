@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lazyein.dag.node import Node, walk
+from lazyein.dag.products import offers_shortcuts
 from lazyein.dag.shortcuts import Shortcuts, without_final_copy
 from lazyein.formula.checks import body_with_checks
 from lazyein.formula.expr import Array, Expr, Pick, Read, Source, Var, points
@@ -27,7 +28,7 @@ def link(roots: Sequence[Any], shortcuts: bool = False) -> tuple[tuple[Array, ..
     Nothing is kept for next time: a node's `_get_indices` may compute with its tensors.
     """
     formulas: dict[int, tuple[Array, Sequence[Any]]] = {}
-    planner = Shortcuts(roots) if shortcuts and any(root._has_shortcuts() for root in roots) else None
+    planner = Shortcuts(roots) if shortcuts and any(map(offers_shortcuts, roots)) else None
 
     def read_by(node: Any) -> list[Any]:
         formulas[id(node)] = node._formula() if planner is None else planner.formula_of(node)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lazyein.dag.freshness import Fingerprint, change_since, fingerprint
+from lazyein.dag.products import offers_shortcuts
 from lazyein.errors import StaleTensorError
 from lazyein.shapes.fakes import refuse_jit_trace
 from lazyein.tracing.operands import Readable
@@ -58,12 +59,8 @@ class Node(Readable):
                 is_merged = self._is_associative and type(child) is type(self)
                 self._depth = max(self._depth, child._depth + (not is_merged))
                 self._visits = min(self._visits + child._visits, 2**62)
-                self._has_shortcut_below |= child._has_shortcuts()
+                self._has_shortcut_below |= offers_shortcuts(child)
                 self._needs_preparing |= child._needs_preparing
-
-    def _has_shortcuts(self) -> bool:
-        """Whether this node, or one below it, has a route that a formula may call."""
-        return self._has_shortcut_below
 
     @cached_property
     def _is_tangled(self) -> bool:

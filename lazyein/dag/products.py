@@ -1,4 +1,7 @@
-"""What a node's own product takes, and running it within the memory budget."""
+"""How a node multiplies: by its entry formula, or by a route of its own, within the memory budget.
+
+A node declares what its route takes in `_route`. Whether a product goes that way is one question, `_route_for`.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +31,32 @@ class Route(NamedTuple):
     operations: int
     workspace: int
     is_hidden: bool
+
+
+class ThroughParts:
+    """For a node whose route, `_product`, calls on the nodes below it. A tangled tree multiplies by its formula."""
+
+    def _route_for(self: Any, transposed: bool = False) -> Route | None:
+        return None if self._is_tangled else self._route
+
+    def _t_product(self: Any, rhs: Tensor) -> Tensor:
+        return self._transpose_nonbatch()._matmul(rhs)
+
+    def _matmul(self: Any, rhs: Tensor) -> Tensor:
+        return self._product(rhs) if self._route_for() else self._by_formula(rhs)
+
+    def _t_matmul(self: Any, rhs: Tensor) -> Tensor:
+        return self._t_product(rhs) if self._route_for(transposed=True) else self._by_formula(rhs, transposed=True)
+
+
+def is_hidden(route: Route | None) -> bool:
+    """Whether a formula that only reads the node's entries would lose a faster product."""
+    return route is not None and route.is_hidden
+
+
+def offers_shortcuts(node: Any) -> bool:
+    """Whether the node, or one below it, may have something for a formula to call."""
+    return node._has_shortcut_below or node._assembles or is_hidden(node._route)
 
 
 def route_of(node: Any) -> Route:

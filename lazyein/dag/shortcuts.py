@@ -18,7 +18,7 @@ from torch import Tensor
 
 from lazyein._options import current_options
 from lazyein.dag.blueprint import Blueprint, take_apart
-from lazyein.dag.products import carries_derivatives, within_budget, workspace_bytes
+from lazyein.dag.products import carries_derivatives, is_hidden, within_budget, workspace_bytes
 from lazyein.formula.expr import (
     HALF_TYPES,
     Array,
@@ -134,7 +134,7 @@ class Shortcuts:
 
     def _pays(self, node: Any, found: _FoundProduct, array: Array, wanted: int) -> bool:
         vectors, total = found.vectors, found.total
-        if not vectors or not node.numel() or (found.transposed and not node._has_own_t_matmul()):
+        if not vectors or not node.numel() or not node._route_for(found.transposed):
             return False
         sums = _times_computed(total, array, wanted)
         is_mostly_wanted = 2 * sums >= example(vectors * found.height)
@@ -240,7 +240,7 @@ def _assembly_of(node: Any) -> tuple[Array, Sequence[Any]]:
 
 
 def _hides_product(operand: Any) -> bool:
-    return not isinstance(operand, Tensor) and operand._hides_product()
+    return not isinstance(operand, Tensor) and is_hidden(operand._route_for())
 
 
 def _times_computed(part: Expr, array: Array, wanted: int) -> int:

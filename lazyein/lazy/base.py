@@ -71,6 +71,8 @@ class LazyTensor(Node):
 
     def _get_indices(self, *indices: Any) -> Any:
         """One entry, written like an index function."""
+        if type(self)._formula is not LazyTensor._formula:
+            return self[indices]
         if type(self)._matmul is LazyTensor._matmul:
             raise NotImplementedError(f"{type(self).__name__} must define _get_indices(*indices) or _matmul(rhs).")
         return entry_by_products(self, indices)
@@ -81,11 +83,11 @@ class LazyTensor(Node):
 
     def _matmul(self, rhs: Tensor) -> Tensor:
         """`self @ rhs`, where `rhs` has at least two axes."""
-        return DEFAULTS["product"](self, rhs)
+        return self._by_formula(rhs)
 
     def _t_matmul(self, rhs: Tensor) -> Tensor:
         """`self.mT @ rhs`, where `rhs` has at least two axes."""
-        return DEFAULTS["product"](DEFAULTS["derive"](Tensor.transpose, self, -2, -1), rhs)
+        return self._by_formula(rhs, transposed=True)
 
     def _transpose_nonbatch(self) -> LazyTensor:
         return DEFAULTS["transpose"](self)
@@ -123,21 +125,15 @@ class LazyTensor(Node):
             return None
         return Route(sum(self.matrix_shape), 0, is_hidden=True)
 
-    def _has_own_product(self) -> bool:
-        return self._route is not None
+    def _route_for(self, transposed: bool = False) -> Route | None:
+        """The route that a product with the node, or with its transpose, takes. None stands for the entry formula."""
+        return None if transposed and type(self)._t_matmul is LazyTensor._t_matmul else self._route
 
-    def _hides_product(self) -> bool:
-        """Whether a formula that only reads its entries would lose a faster product."""
-        return self._route is not None and self._route.is_hidden and self._has_own_product()
-
-    def _has_own_t_matmul(self) -> bool:
-        return type(self)._t_matmul is not LazyTensor._t_matmul
+    def _by_formula(self, rhs: Tensor, transposed: bool = False) -> Tensor:
+        return DEFAULTS["product"](DEFAULTS["derive"](Tensor.transpose, self, -2, -1) if transposed else self, rhs)
 
     def _only_multiplies(self) -> bool:
-        return type(self)._get_indices is LazyTensor._get_indices
-
-    def _has_shortcuts(self) -> bool:
-        return self._has_shortcut_below or self._assembles or (self._route is not None and self._route.is_hidden)
+        return type(self)._get_indices is LazyTensor._get_indices and type(self)._formula is LazyTensor._formula
 
     def _prepare(self) -> None:
         """Whatever must be computed before the tree is linked, in a node that `_needs_preparing`."""

@@ -95,9 +95,6 @@ class CachedLazyTensor(LazyTensor):
         operand = self.base if value is None else value
         return Operands().read(operand), [operand]
 
-    def _get_indices(self, *indices: Any) -> Any:
-        return self[indices]
-
     def _matmul(self, rhs: Tensor) -> Tensor:
         self._prepare()
         return self.base._matmul(rhs) if (value := self._recalled()) is None else value @ rhs

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyein.dag.keys import count_of
-from lazyein.dag.products import Route, route_of
+from lazyein.dag.products import Route, ThroughParts, route_of
 from lazyein.errors import ShapeError
 from lazyein.formula.expr import HALF_TYPES, Array
 from lazyein.lazy.base import Key, LazyTensor
@@ -23,7 +23,7 @@ from lazyein.shapes.sizes import all_equal, greatest, least
 MAX_MERGED = 256
 
 
-class CatLazyTensor(LazyTensor):
+class CatLazyTensor(ThroughParts, LazyTensor):
     """`torch.cat(parts, dim)`, for parts of one dtype. `dim` counts from the end."""
 
     _assembles = True
@@ -53,33 +53,22 @@ class CatLazyTensor(LazyTensor):
     def _formula(self) -> tuple[Array, Sequence[Any]]:
         return lower_call(torch.cat, self.parts, self.dim_from_end)
 
-    def _get_indices(self, *indices: Any) -> Any:
-        return self[indices]
-
     def _assembled(self) -> Tensor:
         return torch.cat([value_of(part) for part in self.parts], self.dim_from_end)
 
-    def _has_own_product(self) -> bool:
+    def _route_for(self, transposed: bool = False) -> Route | None:
         # Side by side, the parts' products are added up, and each would be rounded to a half type first.
-        return (
-            self._route is not None
-            and not self._is_tangled
-            and not (self.dtype in HALF_TYPES and self.dim_from_end == -1)
-        )
+        is_rounded = self.dtype in HALF_TYPES and self.dim_from_end == (-2 if transposed else -1)
+        return None if is_rounded else super()._route_for(transposed)
 
-    def _matmul(self, rhs: Tensor) -> Tensor:
+    def _product(self, rhs: Tensor) -> Tensor:
         dim = self.dim_from_end
-        if not self._has_own_product():
-            return super()._matmul(rhs)
         if dim == -1:  # [A B] [u; v] = A u + B v
             first, *others = zip(self.parts, rhs.split(self._lengths(), -2), strict=True)
             return sum((part._matmul(piece) for part, piece in others), first[0]._matmul(first[1]))
         is_shared = dim == -2 or rhs.ndim < -dim or rhs.shape[dim] == 1
         pieces = [rhs] * len(self.parts) if is_shared else rhs.split(self._lengths(), dim)
         return torch.cat([part._matmul(piece) for part, piece in zip(self.parts, pieces, strict=True)], dim)
-
-    def _t_matmul(self, rhs: Tensor) -> Tensor:
-        return super()._t_matmul(rhs) if self._is_tangled else self._transpose_nonbatch()._matmul(rhs)
 
     def _transpose_nonbatch(self) -> LazyTensor:
         if self._is_tangled:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lazyein.dag.node import walk
+from lazyein.dag.products import Route, route_of
 from lazyein.formula.expr import HALF_TYPES, NUMBERS, Array, is_inexact
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.composite import Composite
@@ -40,11 +41,13 @@ class LinearCombination(Composite, ExpressionLazyTensor):
         """Whether the summands multiply separately, and not as one formula."""
         return self._route is not None or self._term_count > MAX_FUSED_TERMS
 
-    def _has_own_product(self) -> bool:
+    def _route_for(self, transposed: bool = False) -> Route | None:
         """The sums and scalings may be tangled, since their expansion does not recurse. The terms may not."""
-        if not self._is_expanded() or not self._is_tangled:
-            return self._is_expanded()
-        return not any(node._route and node._is_tangled for node in walk([self], _inside) if not _inside(node))
+        if self._is_expanded() and self._is_tangled:
+            terms = (node for node in walk([self], _inside) if not _inside(node))
+            if transposed or any(term._route and term._is_tangled for term in terms):
+                return None
+        return route_of(self) if self._is_expanded() else None
 
     def _weighted_terms(self) -> list[tuple[Any, LazyTensor]]:
         """Each term once, with its total weight, in time linear in the number of nodes."""
@@ -72,12 +75,12 @@ class LinearCombination(Composite, ExpressionLazyTensor):
         rhs, total, plain = rhs.float() if is_half else rhs, None, []
         for weight, term in self._weighted_terms():
             term = term.float() if is_half else term
-            if term._route and term._has_own_product():
+            if term._route_for():
                 total = _plus(total, weight, term._matmul(rhs))
             else:
                 plain.append(term if _is_one(weight) else term * weight)
         for start in range(0, len(plain), MAX_FUSED_TERMS):
-            total = _plus(total, 1, LazyTensor._matmul(reduce(add, plain[start : start + MAX_FUSED_TERMS]), rhs))
+            total = _plus(total, 1, reduce(add, plain[start : start + MAX_FUSED_TERMS])._by_formula(rhs))
         assert total is not None
         return total.to(self.dtype)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lazyein.dag.keys import count_of, is_whole, own_batch, whole
 from lazyein.dag.node import FREE_VISITS, MAX_DEPTH
+from lazyein.dag.products import Route, ThroughParts
 from lazyein.errors import ShapeError
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.non_lazy import lazify
@@ -23,7 +24,7 @@ OPERATIONS_PER_CALL = 10_000
 Change = Callable[[LazyTensor, int], LazyTensor]
 
 
-class Composite(LazyTensor):
+class Composite(ThroughParts, LazyTensor):
     """A matrix, or a batch of them, made of lazy parts whose batch axes broadcast.
 
     A subclass says how it is rebuilt from other parts, and whatever concerns only the batch follows from that. Its
@@ -34,10 +35,6 @@ class Composite(LazyTensor):
     _copies_entries: ClassVar[bool] = False
 
     def _rebuilt(self, change: Change) -> LazyTensor:
-        raise NotImplementedError
-
-    def _product(self, rhs: Tensor) -> Tensor:
-        """`self @ rhs`, by the node's `_route`."""
         raise NotImplementedError
 
     def _transposed(self) -> LazyTensor:
@@ -51,20 +48,16 @@ class Composite(LazyTensor):
         """The diagonal of each matrix, if there is a better way to it than the entry formula."""
         return None
 
-    def _matmul(self, rhs: Tensor) -> Tensor:
-        return self._product(rhs) if self._has_own_product() else super()._matmul(rhs)
+    def _t_product(self, rhs: Tensor) -> Tensor:
+        return self._transposed()._matmul(rhs)
 
-    def _t_matmul(self, rhs: Tensor) -> Tensor:
-        return self._transposed()._matmul(rhs) if self._has_own_t_matmul() else super()._t_matmul(rhs)
-
-    def _has_own_t_matmul(self) -> bool:
-        return self._has_own_product() and not self._is_tangled
-
-    def _has_own_product(self) -> bool:
+    def _route_for(self, transposed: bool = False) -> Route | None:
+        """A tangled tree is not transposed, but may still multiply in less time than its formula does."""
         if self._route is None or not self._is_tangled:
-            return self._route is not None
+            return self._route
         work = self._route.operations + self._visits * OPERATIONS_PER_CALL
-        return self._depth <= MAX_DEPTH and example(work) < example(math.prod(self.matrix_shape))
+        pays = not transposed and self._depth <= MAX_DEPTH and example(work) < example(math.prod(self.matrix_shape))
+        return self._route if pays else None
 
     def _is_left_whole(self) -> bool:
         """Whether to refer to the tree, and not to rebuild it. Copies would double at each step of `a = a + a.mT`."""

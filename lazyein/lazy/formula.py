@@ -39,9 +39,6 @@ class ExpressionLazyTensor(LazyTensor):
     def _formula(self) -> tuple[Array, Sequence[Any]]:
         return self._array, self._operands
 
-    def _get_indices(self, *indices: Any) -> Any:
-        return self[indices]
-
 
 class FormulaLazyTensor(ExpressionLazyTensor):
     """An index function in which `le.ein` recognised no structure. Only `le.ein` makes these."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyein.dag.products import Route
+from lazyein.dag.products import Route, ThroughParts
 from lazyein.formula.expr import HALF_TYPES
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.formula import ExpressionLazyTensor, lower_call
@@ -21,7 +21,7 @@ from lazyein.tracing.keys import check_range, plain_key
 from lazyein.tracing.rules.indexing import items_by_axis
 
 
-class IndexLazyTensor(ExpressionLazyTensor):
+class IndexLazyTensor(ThroughParts, ExpressionLazyTensor):
     """`base[indices]`, with torch's meaning. Only the selected entries of `base` are computed."""
 
     def __init__(self, base: LazyTensor | Tensor, *indices: Any) -> None:
@@ -50,14 +50,11 @@ class IndexLazyTensor(ExpressionLazyTensor):
         ]
         return all(item is None for item in batch) and (rows, cols) in layouts
 
-    def _has_own_product(self) -> bool:
-        return self._route is not None and not self._is_tangled
+    def _product(self, rhs: Tensor) -> Tensor:
+        return self._through(self.base._matmul, rhs, -1, -2)
 
-    def _matmul(self, rhs: Tensor) -> Tensor:
-        return self._through(self.base._matmul, rhs, -1, -2) if self._has_own_product() else super()._matmul(rhs)
-
-    def _t_matmul(self, rhs: Tensor) -> Tensor:
-        return self._through(self.base._t_matmul, rhs, -2, -1) if self._has_own_product() else super()._t_matmul(rhs)
+    def _t_product(self, rhs: Tensor) -> Tensor:
+        return self._through(self.base._t_matmul, rhs, -2, -1)
 
     def _through(self, multiply: Callable[[Tensor], Tensor], rhs: Tensor, inner: int, outer: int) -> Tensor:
         """A[p][:, q] v = (A w)[p], where each row of v is added to w at its place in q."""

@@ -55,9 +55,6 @@ class MatmulLazyTensor(Composite):
     def _formula(self) -> tuple[Array, Sequence[Any]]:
         return lower_call(torch.matmul, self.left, self.right)
 
-    def _get_indices(self, *indices: Any) -> Any:
-        return self[indices]
-
     def _chain(self) -> list[LazyTensor]:
         """The factors of this product and of the products within it, from left to right."""
         factors: list[LazyTensor] = []
@@ -88,7 +85,7 @@ class MatmulLazyTensor(Composite):
     def _product(self, rhs: Tensor) -> Tensor:
         chain = self._chain()
         if _has_better_order(chain, rhs.shape[-1]):
-            return LazyTensor._matmul(self, rhs)
+            return self._by_formula(rhs)
         return reduce(lambda result, factor: factor._matmul(result), reversed(chain), rhs)
 
     def _rebuilt(self, change: Change) -> LazyTensor:

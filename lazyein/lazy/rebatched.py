@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from lazyein.dag.keys import count_of, own_batch, whole
+from lazyein.dag.products import Route, ThroughParts, is_hidden
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.formula import ExpressionLazyTensor, derive, lower_call
 from lazyein.tracing.arrays import broadcast_shapes
 
 
-class RebatchedLazyTensor(ExpressionLazyTensor):
+class RebatchedLazyTensor(ThroughParts, ExpressionLazyTensor):
     """`base` without its axis `dropped`, of size 1, if that is given, and otherwise expanded to `batch_shape`."""
 
     def __init__(self, base: LazyTensor, batch_shape: Sequence[int] = (), dropped: int | None = None) -> None:
@@ -23,17 +24,14 @@ class RebatchedLazyTensor(ExpressionLazyTensor):
         self.base, self._route = base, base._route
         self._dropped = None if dropped is None else dropped - base.ndim
 
-    def _has_own_product(self) -> bool:
-        return not self._is_tangled
+    def _route_for(self, transposed: bool = False) -> Route | None:
+        return None if self._is_tangled else self.base._route_for(transposed)
 
-    def _has_own_t_matmul(self) -> bool:
-        return not self._is_tangled and self.base._has_own_t_matmul()
+    def _product(self, rhs: Tensor) -> Tensor:
+        return self._through(self.base._matmul, rhs)
 
-    def _matmul(self, rhs: Tensor) -> Tensor:
-        return super()._matmul(rhs) if self._is_tangled else self._through(self.base._matmul, rhs)
-
-    def _t_matmul(self, rhs: Tensor) -> Tensor:
-        return super()._t_matmul(rhs) if self._is_tangled else self._through(self.base._t_matmul, rhs)
+    def _t_product(self, rhs: Tensor) -> Tensor:
+        return self._through(self.base._t_matmul, rhs)
 
     def _getitem(self, *keys: Key) -> LazyTensor:
         *batch, rows, cols = keys
@@ -53,10 +51,10 @@ class RebatchedLazyTensor(ExpressionLazyTensor):
 
 
 def expand_batch(base: LazyTensor, batch_shape: Sequence[int]) -> LazyTensor:
-    if base._hides_product():
+    if is_hidden(base._route_for()):
         return RebatchedLazyTensor(base, batch_shape)
     return derive(Tensor.expand, base, (*batch_shape, *base.matrix_shape))
 
 
 def squeeze_batch(base: LazyTensor, dim: int) -> LazyTensor:
-    return RebatchedLazyTensor(base, dropped=dim) if base._hides_product() else derive(Tensor.squeeze, base, dim)
+    return RebatchedLazyTensor(base, dropped=dim) if is_hidden(base._route_for()) else derive(Tensor.squeeze, base, dim)

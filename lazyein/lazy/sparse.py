@@ -48,9 +48,6 @@ class SparseLazyTensor(LazyTensor):
     def _formula(self) -> tuple[Array, Sequence[Any]]:
         return self._over_dense_tensors()._formula()
 
-    def _get_indices(self, *indices: Any) -> Any:
-        return self[indices]
-
     @property
     def requires_grad(self) -> bool:
         return self.tensor.requires_grad

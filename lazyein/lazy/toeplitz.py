@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache, reduce
 from typing import Any
 
 import torch
@@ -12,13 +13,12 @@ from lazyein.dag.constants import as_built_now
 from lazyein.dag.keys import count_of, whole
 from lazyein.dag.products import Route, carries_derivatives
 from lazyein.errors import ShapeError
-from lazyein.formula.expr import is_inexact
+from lazyein.formula.expr import is_inexact, working_type
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.composite import Change, Composite, promoted, submatrix
-from lazyein.lazy.convolution import by_fft, by_shifts, fast_length
 from lazyein.lazy.non_lazy import lazify, value_of
 from lazyein.runtime.eager import entry_point
-from lazyein.shapes.sizes import example, greatest, is_symbolic, least
+from lazyein.shapes.sizes import example, greatest, is_known, is_symbolic, least
 from lazyein.tracing.arrays import broadcast_shapes
 
 # An FFT product of length L does three transforms of about L log₂ L multiply-adds. A pass along one diagonal does L,
@@ -96,7 +96,7 @@ class ToeplitzLazyTensor(Composite):
 
     def _product(self, rhs: Tensor) -> Tensor:
         if not rhs.numel():
-            return LazyTensor._matmul(self, rhs)
+            return self._by_formula(rhs)
         column = _leading(self.column, self._reach[0])
         row = column if self.row is None else _leading(self.row, self._reach[1])
         is_narrow = self._is_narrow(column.shape[-1] + row.shape[-1] - 1) or not is_inexact(self.dtype)
@@ -162,3 +162,65 @@ def _is_constant(values: Tensor) -> bool:
 def toeplitz(column: Any, row: Any = None) -> ToeplitzLazyTensor:
     """The matrix with this first column and first row, constant along each diagonal. Symmetric without `row`."""
     return ToeplitzLazyTensor(column, row)
+
+
+def fast_length(least: int) -> int:
+    """The first even length from `least` on with no prime factor above 5. A symbolic one stays as it is."""
+    return least if is_symbolic(least) else _smooth_length(least)
+
+
+@lru_cache(maxsize=256)
+def _smooth_length(least: int) -> int:
+    odd = (3**a * 5**b for a in range(least.bit_length()) for b in range(least.bit_length() // 2 + 1))
+    return min(part << max(((least - 1) // part).bit_length(), 1) for part in odd)
+
+
+def by_fft(column: Tensor, row: Tensor, rhs: Tensor, height: int) -> Tensor:
+    """The matrix is the corner of a circulant one. `column` and `row` may stop where only zeros follow."""
+    dtype, width = rhs.dtype, rhs.shape[-2]
+    column, row, rhs = (tensor.to(working_type(dtype)) for tensor in (column, row, rhs))
+    # No part may have a symbolic size such as n - 1, since torch would assume that it is not 1.
+    shortest = greatest(height + row.shape[-1] - 1, width + column.shape[-1] - 1)
+    length = fast_length(height + width if is_symbolic(shortest) else shortest)
+    gap = column.new_zeros(()).expand(*column.shape[:-1], length - column.shape[-1] - row.shape[-1] + 1)
+    circulant = torch.cat([column, gap, row.flip(-1)], -1)[..., None, :-1]
+    forward, inverse = (torch.fft.fft, torch.fft.ifft) if dtype.is_complex else (torch.fft.rfft, torch.fft.irfft)
+    product = inverse(forward(circulant) * forward(rhs.mT, length), length)
+    return product[..., :height].mT.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def by_shifts(column: Tensor, row: Tensor, rhs: Tensor, height: int) -> Tensor:
+    """One pass for each diagonal, which is exact. `column` and `row` stop where only zeros follow."""
+    dtype, width = rhs.dtype, rhs.shape[-2]
+    column, row, rhs = (tensor.to(working_type(dtype)) for tensor in (column, row, rhs))
+    if is_symbolic(height, width):
+        return _by_padded_shifts(column, row, rhs, height).to(dtype)
+    result = column[..., :1, None] * rhs[..., :height, :]
+    if height > width:
+        result = torch.nn.functional.pad(result, (0, 0, 0, height - width))
+    for shift in range(1 - row.shape[-1], column.shape[-1]):
+        if shift:
+            entry = (column if shift > 0 else row)[..., abs(shift), None, None]
+            start, stop = max(shift, 0), min(height, width + shift)
+            _add_product(result[..., start:stop, :], entry, rhs[..., start - shift : stop - shift, :])
+    return result.to(dtype)
+
+
+def _by_padded_shifts(column: Tensor, row: Tensor, rhs: Tensor, height: int) -> Tensor:
+    """Every pass has the full height, so that nothing depends on which side is longer."""
+    below, above, width = column.shape[-1] - 1, row.shape[-1] - 1, rhs.shape[-2]
+    padded = torch.nn.functional.pad(rhs, (0, 0, below, above + (0 if is_known(height <= width) else height)))
+    return reduce(
+        torch.add,
+        (
+            (column if shift >= 0 else row)[..., abs(shift), None, None] * padded.narrow(-2, below - shift, height)
+            for shift in range(-above, below + 1)
+        ),
+    )
+
+
+def _add_product(target: Tensor, a: Tensor, b: Tensor) -> None:
+    if torch._C._are_functorch_transforms_active():  # vmap has no rule for addcmul_
+        target.add_(a * b)
+    else:
+        target.addcmul_(a, b)

@@ -15,7 +15,7 @@ class TransposedLazyTensor(LazyTensor):
     def __init__(self, base: LazyTensor) -> None:
         super().__init__(base)
         self.base = base
-        self._route = base._route if base._has_own_product() and base._has_own_t_matmul() else None
+        self._route = base._route if base._route_for(transposed=True) else None
 
     def _size(self) -> Sequence[int]:
         return (*self.base.batch_shape, *reversed(self.base.matrix_shape))

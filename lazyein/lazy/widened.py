@@ -5,13 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from lazyein.dag.products import ThroughParts
 from lazyein.formula.expr import is_inexact
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.composite import Composite
 from lazyein.lazy.formula import ExpressionLazyTensor, lower_call
 
 
-class WidenedLazyTensor(ExpressionLazyTensor):
+class WidenedLazyTensor(ThroughParts, ExpressionLazyTensor):
     """`base.to(dtype)`. Its entries are rounded as those of `base` are, and its products keep the structure."""
 
     def __init__(self, base: Composite, dtype: torch.dtype) -> None:
@@ -21,14 +22,11 @@ class WidenedLazyTensor(ExpressionLazyTensor):
     def _of_wide_parts(self) -> LazyTensor:
         return self.base._rebuilt(lambda part, _: part.to(self.dtype))
 
-    def _has_own_product(self) -> bool:
-        return not self._is_tangled
+    def _product(self, rhs: Tensor) -> Tensor:
+        return self._of_wide_parts()._matmul(rhs)
 
-    def _matmul(self, rhs: Tensor) -> Tensor:
-        return super()._matmul(rhs) if self._is_tangled else self._of_wide_parts()._matmul(rhs)
-
-    def _t_matmul(self, rhs: Tensor) -> Tensor:
-        return super()._t_matmul(rhs) if self._is_tangled else self._of_wide_parts()._t_matmul(rhs)
+    def _t_product(self, rhs: Tensor) -> Tensor:
+        return self._of_wide_parts()._t_matmul(rhs)
 
 
 def is_widening(old: torch.dtype, new: torch.dtype) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lazyein.dag.products import is_hidden
 from lazyein.errors import ShapeError
 from lazyein.formula.expr import HALF_TYPES, NUMBERS, Const
 from lazyein.lazy.base import LazyTensor
@@ -103,7 +104,7 @@ def _diagonal(plain: LazyTensor, input: LazyTensor, offset: int = 0, dim1: int =
 
 
 def _trace(plain: LazyTensor, input: LazyTensor) -> LazyTensor | None:
-    return input.diagonal().sum() if input._route and input._route.is_hidden else None
+    return input.diagonal().sum() if is_hidden(input._route) else None
 
 
 def _conj(plain: LazyTensor, input: LazyTensor) -> LazyTensor | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from operator import mul
 
+from lazyein.dag.products import is_hidden
 from lazyein.formula.expr import HALF_TYPES
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.diag import DiagLazyTensor
@@ -24,7 +25,7 @@ def hadamard(plain: LazyTensor, a: LazyTensor, b: LazyTensor) -> LazyTensor | No
             second._check_before_rule()
             return DiagLazyTensor(first.entries * second.expand(*second.shape[:-2], *plain.matrix_shape)._diagonal())
         is_vector = second.ndim == 1 or 1 in second.matrix_shape
-        if is_vector and first._route and first._route.is_hidden and plain.dtype not in HALF_TYPES:
+        if is_vector and is_hidden(first._route) and plain.dtype not in HALF_TYPES:
             return RescaledLazyTensor(first.to(plain.dtype), second.to(plain.dtype))
     if a.shape[-2:] != b.shape[-2:]:
         return None
