@@ -7,6 +7,7 @@ from lazyein._importing import collector_paused as _collector_paused
 
 with _collector_paused():
     from lazyein import interop as _interop  # noqa: F401  (registers conversions)
+    from lazyein import operations as _operations  # noqa: F401  (registers the operations)
     from lazyein._options import options
     from lazyein.compiling.jit import jit
     from lazyein.errors import (
@@ -25,7 +26,6 @@ with _collector_paused():
     from lazyein.lazy.identity import eye
     from lazyein.lazy.non_lazy import lazify
     from lazyein.lazy.toeplitz import toeplitz
-    from lazyein.operations import dispatch as _dispatch  # noqa: F401  (registers the operations)
     from lazyein.runtime.plan import Plan
 
 __all__ = [

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import lazyein as le
+from lazyein.dag.members import Members
 
 MODULES = ["", ".linalg", ".lazy", ".testing", ".shapes", ".export", ".gp"]
 HOOKS = [
@@ -21,7 +22,8 @@ def signature_of(function):
 
 
 def members_of(kind, prefix):
-    for name, member in sorted(vars(kind).items()):
+    inherited = vars(Members) if kind is le.LazyTensor else {}
+    for name, member in sorted((inherited | vars(kind)).items()):
         if not name.startswith("_") or (kind is le.LazyTensor and name in HOOKS) or name == "__init__":
             is_own = inspect.isfunction(member) and member.__qualname__.rpartition(".")[0] in (kind.__name__, "")
             yield f"{prefix}.{name}{signature_of(member) if is_own else ''}"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import islice, product
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from lazyein.formula.walk import body_at
 from lazyein.frontend import messages
 from lazyein.frontend.recognition import to_node
 from lazyein.frontend.sizes import Conflict, Sizes, bare_sizes, infer_sizes
+from lazyein.lazy import LazyTensor
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.execution import first_fault
 from lazyein.shapes.fakes import refuse_jit_trace, unrecorded
@@ -38,6 +39,10 @@ IndexFunction = Callable[..., Any]
 MAX_CORNERS = 64
 
 
+@overload
+def ein(f: IndexFunction, shape: Shape = None) -> LazyTensor: ...
+@overload
+def ein(f: None = None, shape: Shape = None) -> Callable[[IndexFunction], LazyTensor]: ...
 @entry_point
 def ein(f: IndexFunction | None = None, shape: Shape = None) -> Any:
     """The lazy tensor whose entry at (i, j, ...) is `f(i, j, ...)`. Also a decorator.

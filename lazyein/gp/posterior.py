@@ -20,6 +20,7 @@ from lazyein.gp.conditioning import Conditioning
 from lazyein.gp.covariance import DENSE_COPIES, Covariance
 from lazyein.gp.errors import advising_on_predictions
 from lazyein.lazy import LazyTensor, MatmulLazyTensor
+from lazyein.lazy.cat import concatenate
 from lazyein.lazy.non_lazy import lazify
 from lazyein.linalg import costs
 from lazyein.linalg.derivatives import may_vary
@@ -165,6 +166,6 @@ class Posterior(Covariance):
         train, cross, prior = (
             part.expand(*self.batch_shape, -1, -1) for part in (self.train.covariance.lazy, self.cross, self.prior.lazy)
         )
-        joint = torch.cat([torch.cat([train, cross.mT], -1), torch.cat([cross, prior], -1)], -2)
+        joint = concatenate([concatenate([train, cross.mT], -1), concatenate([cross, prior], -1)], -2)
         observed, wanted = linalg.sample(joint, count).mT.split([train.shape[-1], prior.shape[-1]], -2)
         return wanted - cross @ self.train.solve(observed)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lazyein.dag.dispatch import operation
 from lazyein.interop import torch_linalg  # noqa: F401  (registers torch's functions)
 from lazyein.interop.mapped import from_mapped_file
 from lazyein.lazy import LazyTensor
@@ -30,16 +31,14 @@ def _from_library(value: Any) -> LazyTensor | None:
         return next((lazy for lazy in converted if lazy is not None), None)
 
 
-def to_scipy(self: LazyTensor) -> Any:
-    """This matrix as a `scipy.sparse.linalg.LinearOperator`."""
-    return _adapter("scipy.sparse").from_lazy(self)
+@operation("to_scipy")
+def _to_scipy(lazy: LazyTensor) -> Any:
+    return _adapter("scipy.sparse").from_lazy(lazy)
 
 
-def to_linear_operator(self: LazyTensor) -> Any:
-    """This matrix, or batch of them, as a differentiable `linear_operator.LinearOperator`."""
-    return _adapter("linear_operator").from_lazy(self)
+@operation("to_linear_operator")
+def _to_linear_operator(lazy: LazyTensor) -> Any:
+    return _adapter("linear_operator").from_lazy(lazy)
 
 
 CONVERTERS.extend([from_mapped_file, _from_library])
-for _method in (to_scipy, to_linear_operator):
-    setattr(LazyTensor, _method.__name__, _method)

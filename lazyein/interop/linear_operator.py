@@ -133,7 +133,7 @@ class LazyLinearOperator(LinearOperator):
             return self.expand(*(count * size for count, size in zip(counts, shape, strict=True)))
         lazy = self.lazy.expand(shape)
         for axis, (count, size) in enumerate(zip(counts, shape, strict=True)):
-            lazy = lazy[(slice(None),) * axis + (torch.arange(count * size, device=self.device) % size,)]
+            lazy = lazy[*[slice(None)] * axis, torch.arange(count * size, device=self.device) % size]
         return self._like(lazy)
 
     def cpu(self) -> LinearOperator:

@@ -7,15 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
+from lazyein.dag.dispatch import operation
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.non_lazy import lazify
-from lazyein.operations.dispatch import SPECIAL
 
 
 def _linalg() -> Any:
     return import_module("lazyein.linalg")
 
 
+@operation("linalg_solve")
 def _solve(A: Any, B: Any, *, left: bool = True) -> Tensor:
     if left:
         return _linalg().solve(A, B)
@@ -24,13 +25,12 @@ def _solve(A: Any, B: Any, *, left: bool = True) -> Tensor:
     return _linalg().solve(A.mT, padded).mT
 
 
+@operation("logdet")
 def _logdet(input: LazyTensor) -> Tensor:
     return _linalg().logdet(input)
 
 
+@operation("linalg_cholesky")
 def _cholesky(input: LazyTensor, *, upper: bool = False) -> LazyTensor:
     factor = _linalg().cholesky(input)
     return factor.mT if upper else factor
-
-
-SPECIAL.update(linalg_solve=_solve, logdet=_logdet, linalg_cholesky=_cholesky)

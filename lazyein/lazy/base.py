@@ -1,3 +1,4 @@
+# mypy: disable-error-code="empty-body"
 """The base class of lazy tensors: the hooks that a node defines, its facts, and its evaluation."""
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, reduce
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, TypeVar, overload
 
 import numpy as np
 import torch
@@ -21,14 +22,16 @@ from lazyein._options import current_options, format_bytes, options
 from lazyein.dag.columns import entry_by_products
 from lazyein.dag.constants import constant, following_gradient_mode
 from lazyein.dag.deferral import deferrable, refuse_to_record
+from lazyein.dag.dispatch import delegated
 from lazyein.dag.keys import Key
 from lazyein.dag.linking import link
+from lazyein.dag.members import Members
 from lazyein.dag.node import MAX_DEPTH, Node, common_device, walk
 from lazyein.dag.products import Route
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Array, is_inexact
 from lazyein.runtime.destinations import fill
-from lazyein.runtime.eager import entry_point
+from lazyein.runtime.eager import entry_point, entry_points
 from lazyein.runtime.execution import plan_for, run
 from lazyein.runtime.plan import Plan
 from lazyein.runtime.saving import save
@@ -36,11 +39,11 @@ from lazyein.runtime.streaming import Stream
 from lazyein.shapes.sizes import shape_of
 from lazyein.tracing.entries import trace_entry
 
-# What the base class needs from the nodes that are built on it. methods.py fills it in.
-DEFAULTS: dict[str, Callable[..., Any]] = {}
+Out = TypeVar("Out")
 
 
-class LazyTensor(Node):
+@entry_points
+class LazyTensor(Node, Members["LazyTensor"]):
     """An immutable tensor that is computed only when asked for.
 
     A subclass passes its tensors to `super().__init__`, and defines `_size` and either `_get_indices` or `_matmul`.
@@ -77,9 +80,9 @@ class LazyTensor(Node):
             raise NotImplementedError(f"{type(self).__name__} must define _get_indices(*indices) or _matmul(rhs).")
         return entry_by_products(self, indices)
 
+    @delegated
     def _getitem(self, *keys: Key) -> LazyTensor:
         """One checked, non-negative slice or 1-D index tensor per axis, each selecting along its own axis."""
-        return DEFAULTS["getitem"](self, keys)
 
     def _matmul(self, rhs: Tensor) -> Tensor:
         """`self @ rhs`, where `rhs` has at least two axes."""
@@ -89,22 +92,21 @@ class LazyTensor(Node):
         """`self.mT @ rhs`, where `rhs` has at least two axes."""
         return self._by_formula(rhs, transposed=True)
 
-    def _transpose_nonbatch(self) -> LazyTensor:
-        return DEFAULTS["transpose"](self)
-
-    def _expand_batch(self, batch_shape: Sequence[int]) -> LazyTensor:
-        return DEFAULTS["expand_batch"](self, batch_shape)
+    @delegated
+    def _transpose_nonbatch(self) -> LazyTensor: ...
+    @delegated
+    def _expand_batch(self, batch_shape: Sequence[int]) -> LazyTensor: ...
 
     def _permute_batch(self, *dims: int) -> LazyTensor:
-        return DEFAULTS["derive"](Tensor.permute, self, (*dims, len(dims), len(dims) + 1))
+        return self._derived(Tensor.permute, (*dims, len(dims), len(dims) + 1))
 
+    @delegated
     def _squeeze_batch(self, dim: int) -> LazyTensor:
         """Without the batch axis `dim`, whose size is 1."""
-        return DEFAULTS["squeeze_batch"](self, dim)
 
     def _diagonal(self) -> LazyTensor:
         """The main diagonal of each matrix."""
-        return DEFAULTS["derive"](Tensor.diagonal, self, 0, -2, -1)
+        return self._derived(Tensor.diagonal, 0, -2, -1)
 
     def _cast(self, dtype: torch.dtype) -> LazyTensor | None:
         """The same structure with its entries converted, if there is one."""
@@ -129,8 +131,13 @@ class LazyTensor(Node):
         """The route that a product with the node, or with its transpose, takes. None stands for the entry formula."""
         return None if transposed and type(self)._t_matmul is LazyTensor._t_matmul else self._route
 
+    @delegated
     def _by_formula(self, rhs: Tensor, transposed: bool = False) -> Tensor:
-        return DEFAULTS["product"](DEFAULTS["derive"](Tensor.transpose, self, -2, -1) if transposed else self, rhs)
+        """A product that takes no route of the node's own."""
+
+    @delegated
+    def _derived(self, function: Callable[..., Any], *args: Any) -> LazyTensor:
+        """`function(self, *args)` as a formula, with no hook called."""
 
     def _only_multiplies(self) -> bool:
         return type(self)._get_indices is LazyTensor._get_indices and type(self)._formula is LazyTensor._formula
@@ -201,6 +208,10 @@ class LazyTensor(Node):
     def matrix_shape(self) -> torch.Size:
         return self.shape[-2:]
 
+    @overload
+    def size(self) -> torch.Size: ...
+    @overload
+    def size(self, dim: int) -> int: ...
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
@@ -230,6 +241,10 @@ class LazyTensor(Node):
 
     # Evaluation
 
+    @overload
+    def evaluate(self, out: None = None, **options: Any) -> Tensor: ...
+    @overload
+    def evaluate(self, out: Out, **options: Any) -> Out: ...
     def evaluate(self, out: Any = None, **options: Any) -> Any:
         """The dense value, as a new tensor. `options` are those of `le.options`.
 
@@ -270,6 +285,18 @@ class LazyTensor(Node):
             plan = plan_for(*link([self], shortcuts=True), self.device, current_options())
         return replace(plan, _tree=self._tree())
 
+    @delegated
+    def cache(input) -> LazyTensor:
+        """The same tensor, which keeps its value once that is computed. Gradients are as without it."""
+
+    @delegated
+    def to_scipy(self) -> Any:
+        """This matrix as a `scipy.sparse.linalg.LinearOperator`."""
+
+    @delegated
+    def to_linear_operator(self) -> Any:
+        """This matrix, or batch of them, as a differentiable `linear_operator.LinearOperator`."""
+
     def item(self) -> Any:
         if self.numel() != 1:
             raise RuntimeError(
@@ -299,22 +326,6 @@ class LazyTensor(Node):
 
     def __int__(self) -> int:
         return int(self.item())
-
-    __hash__ = object.__hash__
-
-    if TYPE_CHECKING:  # Operators and torch's methods come from methods.py.
-
-        def __getattr__(self, name: str) -> Any: ...
-        def __getitem__(self, key: Any) -> Any: ...
-        def __matmul__(self, other: Any) -> Any: ...
-        def __add__(self, other: Any) -> Any: ...
-        def __radd__(self, other: Any) -> Any: ...
-        def __sub__(self, other: Any) -> Any: ...
-        def __rsub__(self, other: Any) -> Any: ...
-        def __mul__(self, other: Any) -> Any: ...
-        def __rmul__(self, other: Any) -> Any: ...
-        def __truediv__(self, other: Any) -> Any: ...
-        def __neg__(self) -> Any: ...
 
 
 def _blanks(*tensors: LazyTensor, **_: Any) -> tuple[Tensor, ...]:

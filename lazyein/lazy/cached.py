@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
+from lazyein.dag.dispatch import operation
 from lazyein.dag.linking import link
 from lazyein.dag.products import Route
 from lazyein.formula.expr import Array, Program
@@ -130,6 +131,6 @@ class _Recall(torch.autograd.Function):
         return None, None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
 
 
+@operation("cache")
 def cache(input: LazyTensor) -> LazyTensor:
-    """The same tensor, which keeps its value once that is computed. Gradients are as without it."""
     return input if isinstance(input, CachedLazyTensor | NonLazyTensor) else CachedLazyTensor(input)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.dispatch import operation
 from lazyein.dag.keys import count_of
 from lazyein.dag.products import Route, ThroughParts, route_of
 from lazyein.errors import ShapeError
@@ -114,6 +115,7 @@ def share_of(key: slice, start: int, size: int) -> slice:
     return slice(first, stop, key.step) if first < stop else slice(0, 0, 1)
 
 
+@operation("cat", "concat", "concatenate")
 def concatenate(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> LazyTensor:
     """`torch.cat`"""
     parts = promoted([lazify(tensor) for tensor in tensors])
@@ -132,5 +134,6 @@ def concatenate(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None
 
 
 def _pieces(part: LazyTensor, dim: int) -> Sequence[LazyTensor]:
-    is_plain_join = isinstance(part, CatLazyTensor) and part.dim_from_end == dim and part._origin is None
-    return part.parts if is_plain_join else [part]
+    if isinstance(part, CatLazyTensor) and part.dim_from_end == dim and part._origin is None:
+        return part.parts
+    return [part]

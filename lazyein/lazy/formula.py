@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lazyein.dag.dispatch import operation
 from lazyein.dag.node import common_device
 from lazyein.dag.products import Route
 from lazyein.formula.expr import Array
@@ -72,3 +73,8 @@ def derive(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if isinstance(result, Array):
         return DerivedLazyTensor(name, result, operands)
     return tuple(DerivedLazyTensor(name, array, operands) for array in result)
+
+
+@operation("_derived")
+def _derived(base: LazyTensor, function: Callable[..., Any], *args: Any) -> LazyTensor:
+    return derive(function, base, *args)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.dispatch import operation
 from lazyein.dag.products import Route, ThroughParts
 from lazyein.formula.expr import HALF_TYPES
 from lazyein.lazy.base import Key, LazyTensor
@@ -88,7 +89,8 @@ def is_inspectable(item: Any) -> bool:
     return not torch._C._functorch.is_functorch_wrapped_tensor(item)
 
 
-def select_along_axes(base: LazyTensor, keys: Sequence[Key]) -> LazyTensor:
+@operation("_getitem")
+def select_along_axes(base: LazyTensor, *keys: Key) -> LazyTensor:
     """The default `_getitem`. Index tensors apply one at a time, since together torch would pair them up."""
     everything = [slice(None)] * len(keys)
     result = base

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lazyein.backends.tiled.blas import copies_too_much
 from lazyein.backends.tiled.program import LONGEST_DOT, SKINNY_ENTRIES
+from lazyein.dag.dispatch import operation
 from lazyein.dag.products import Route
 from lazyein.formula.expr import Array
 from lazyein.lazy.base import Key, LazyTensor
@@ -87,6 +88,7 @@ def value_of(node: LazyTensor) -> Tensor:
     return node.tensor if isinstance(node, NonLazyTensor) else node.evaluate()
 
 
+@operation("lazify")
 @entry_point
 def lazify(a: Any) -> LazyTensor:
     """A dense or sparse tensor or a NumPy array as a lazy tensor on the same memory. A lazy one is returned as is."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from lazyein.dag.dispatch import operation
 from lazyein.dag.keys import count_of, own_batch, whole
 from lazyein.dag.products import Route, ThroughParts, is_hidden
 from lazyein.lazy.base import Key, LazyTensor
@@ -50,11 +51,13 @@ class RebatchedLazyTensor(ThroughParts, ExpressionLazyTensor):
         return multiply(rhs.expand(*batch, -1, -1).unsqueeze(self._dropped)).squeeze(self._dropped)
 
 
+@operation("_expand_batch")
 def expand_batch(base: LazyTensor, batch_shape: Sequence[int]) -> LazyTensor:
     if is_hidden(base._route_for()):
         return RebatchedLazyTensor(base, batch_shape)
     return derive(Tensor.expand, base, (*batch_shape, *base.matrix_shape))
 
 
+@operation("_squeeze_batch")
 def squeeze_batch(base: LazyTensor, dim: int) -> LazyTensor:
     return RebatchedLazyTensor(base, dropped=dim) if is_hidden(base._route_for()) else derive(Tensor.squeeze, base, dim)

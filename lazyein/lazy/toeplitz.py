@@ -15,6 +15,7 @@ from lazyein.dag.products import Route, carries_derivatives
 from lazyein.errors import ShapeError
 from lazyein.formula.expr import is_inexact, working_type
 from lazyein.lazy.base import Key, LazyTensor
+from lazyein.lazy.cat import concatenate
 from lazyein.lazy.composite import Change, Composite, promoted, submatrix
 from lazyein.lazy.non_lazy import lazify, value_of
 from lazyein.runtime.eager import entry_point
@@ -112,7 +113,7 @@ class ToeplitzLazyTensor(Composite):
             return self
         if not self.numel():
             return super()._transposed()
-        column = torch.cat([self.column[..., :1], self.row[..., 1:]], -1)
+        column = concatenate([self.column[..., :1], self.row[..., 1:]], -1)
         entries = None if self._entries is None else self._entries.mT
         return ToeplitzLazyTensor(column, self.column)._knowing(self._reach[::-1], entries)
 

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.dispatch import operation
 from lazyein.lazy.base import LazyTensor
 
 
+@operation("_transpose_nonbatch")
 class TransposedLazyTensor(LazyTensor):
     def __init__(self, base: LazyTensor) -> None:
         super().__init__(base)

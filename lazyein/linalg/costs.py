@@ -30,14 +30,14 @@ def product_cost(A: LazyTensor) -> float:
     match None if is_too_deep(A) else A:
         case DiagLazyTensor():
             return READ_COST * rows
-        case ScaledLazyTensor() | TransposedLazyTensor():
-            return product_cost(A.base)
+        case ScaledLazyTensor(base=base) | TransposedLazyTensor(base=base):
+            return product_cost(base)
         case SumLazyTensor(terms=parts) | BlockDiagLazyTensor(parts=parts):
             return sum(product_cost(part) for part in parts if part.ndim > 1)
-        case MatmulLazyTensor():
-            return product_cost(A.left) + product_cost(A.right)
-        case KroneckerLazyTensor():
-            return sum(_cost_with(f, max(rows, cols) // max(*f.matrix_shape, 1)) for f in A.factors)
+        case MatmulLazyTensor(left=left, right=right):
+            return product_cost(left) + product_cost(right)
+        case KroneckerLazyTensor(factors=factors):
+            return sum(_cost_with(f, max(rows, cols) // max(*f.matrix_shape, 1)) for f in factors)
         case ToeplitzLazyTensor():
             return READ_COST * (rows + cols) * math.log2(rows + cols + 1)
     if A._route is not None:

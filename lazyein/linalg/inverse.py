@@ -105,12 +105,12 @@ def inv(A: Any) -> LazyTensor:
 
 def _inverse(A: LazyTensor) -> LazyTensor:
     match None if is_too_deep(A) else A:
-        case InverseLazyTensor():
-            return A.base
+        case InverseLazyTensor(base=base):
+            return base
         case PermutationLazyTensor():
             return A.mT
-        case DiagLazyTensor() if not is_transformed() and is_finite(value_of(A.entries).reciprocal()):
-            return DiagLazyTensor(A.entries.reciprocal())
+        case DiagLazyTensor(entries=entries) if not is_transformed() and is_finite(value_of(entries).reciprocal()):
+            return DiagLazyTensor(entries.reciprocal())
         case KroneckerLazyTensor(factors=parts) if is_square(*parts):
             return KroneckerLazyTensor(*map(_inverse, parts))
         case BlockDiagLazyTensor(parts=parts) if is_square(*parts):

@@ -118,7 +118,7 @@ def _by_node(A: LazyTensor, request: Request) -> Solver | None:
             sizes = [factor.shape[-1] for factor in factors]
             return KroneckerSolver(_for_parts(factors, request, [A.shape[-1] // size for size in sizes]), sizes)
         case BlockDiagLazyTensor(parts=blocks) if _are_parts_of(A, blocks) and _are_stackable(blocks, request):
-            stack = NonLazyTensor(torch.stack([block.tensor for block in blocks], -3))
+            stack = NonLazyTensor(torch.stack([value_of(block) for block in blocks], -3))
             return StackSolver(DenseSolver(stack, request.room, False), len(blocks))
         case BlockDiagLazyTensor(parts=blocks) if _are_parts_of(A, blocks):
             return BlockSolver(_for_parts(blocks, request), [block.shape[-1] for block in blocks])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import reduce
 from operator import add
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -25,7 +25,7 @@ class Inverse(LazyTensor):
 class Term(NamedTuple):
     """One term of a sum: a matrix, and the scales in front of it."""
 
-    matrix: LazyTensor
+    matrix: Any  # a lazy tensor, of a kind that whoever picked the term has checked
     scales: tuple[Tensor | LazyTensor, ...] = ()
 
     def scale(self, value: Tensor) -> Tensor:

@@ -43,12 +43,12 @@ def is_provably_symmetric(A: LazyTensor) -> bool:
             return True
         case NonLazyTensor() | SparseLazyTensor() | CoordinateLazyTensor():
             return False
-        case ToeplitzLazyTensor():
-            return A.row is None
+        case ToeplitzLazyTensor(row=row):
+            return row is None
         case MatmulLazyTensor(left=NonLazyTensor(tensor=left), right=NonLazyTensor(tensor=right)):
             return not is_transformed() and left.is_set_to(right.mT)
-        case ScaledLazyTensor() | Inverse():
-            return is_provably_symmetric(A.base)
+        case ScaledLazyTensor(base=base) | Inverse(base=base):
+            return is_provably_symmetric(base)
         case SumLazyTensor(terms=parts) | KroneckerLazyTensor(factors=parts) | BlockDiagLazyTensor(parts=parts):
             return all(map(is_provably_symmetric, parts))
     return has_cheap_entries(A) and _equals_transpose(link([A])[0][0])

@@ -1,1 +1,5 @@
 """Torch's operations on lazy tensors: which node each one builds."""
+
+# Importing a module enters its `@operation`s in the table.
+from lazyein.lazy import cached, rebatched, transposed  # noqa: F401
+from lazyein.operations import algebra, conversion, extremes, rearrangement, structural  # noqa: F401

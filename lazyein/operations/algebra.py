@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from lazyein.dag.dispatch import operation
 from lazyein.dag.products import is_hidden
 from lazyein.errors import ShapeError
 from lazyein.formula.expr import HALF_TYPES, NUMBERS, Const
+from lazyein.formula.reductions import PLAIN_REDUCTIONS
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.composite import Composite, promoted
@@ -26,20 +28,28 @@ from lazyein.lazy.triangular import TriangularLazyTensor
 from lazyein.operations.conversion import cast
 from lazyein.operations.hadamard import hadamard
 from lazyein.shapes.sizes import hashable, may_assume
+from lazyein.tracing.lowering import meaning_of
 from lazyein.tracing.rules.views import CASTS
 
 # Each rule takes the operation's plain result, which has torch's shape and dtype, and then its arguments.
 Rule = Callable[..., LazyTensor | None]
+# Besides the pointwise functions, these become a node that is a formula of its operands.
+REDUCTIONS = (*PLAIN_REDUCTIONS, "mean", "argmax", "argmin", "logsumexp", "any", "all", "trace")
+DERIVED = (*REDUCTIONS, "softmax", "log_softmax", "mH", "conj", "diagonal", "tril", "triu", *CASTS)
 
 
-def structured(name: str, plain: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> LazyTensor | None:
-    """A node with the value of `plain`, the formula of this operation, if there is a better one."""
-    rule = _RULES.get(name)
+@operation("pointwise", *DERIVED, takes_function=True)
+def derived(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The formula of this operation, or a better node with its value."""
+    name, swapped, _, _ = meaning_of(function)
+    args = tuple(lazify(x) if isinstance(x, torch.Tensor) and x.layout != torch.strided else x for x in args)
+    plain, rule = derive(function, *args, **kwargs), _RULES.get(name)
     if rule is None or not args or (name in _ARITHMETIC and (plain.ndim < 2 or plain.dtype == torch.bool)):
-        return None
+        return plain
     if name in _ARITHMETIC and (kwargs.keys() - {"alpha"} or len(args) != _ARITHMETIC[name]):
-        return None
-    return rule(plain, *map(_operand, args), **kwargs)
+        return plain
+    better = rule(plain, *map(_operand, args[::-1] if swapped else args), **kwargs)
+    return plain if better is None else better
 
 
 def _operand(value: Any) -> Any:
@@ -137,6 +147,7 @@ _RULES: dict[str, Rule] = {
 }
 
 
+@operation("kron")
 def kron(input: Any, other: Any) -> LazyTensor:
     """`torch.kron`, which multiplies the sizes of every axis, batch axes included."""
     a, b = lazify(input), lazify(other)
@@ -152,6 +163,7 @@ def kron(input: Any, other: Any) -> LazyTensor:
     return derive(operator.mul, outer, inner).reshape(shape)
 
 
+@operation("block_diag")
 def block_diag(*tensors: Any) -> LazyTensor:
     """`torch.block_diag`, in which a number or a vector is a block of one row."""
     blocks = [lazify(tensor) for tensor in tensors]
@@ -160,6 +172,7 @@ def block_diag(*tensors: Any) -> LazyTensor:
     return BlockDiagLazyTensor(*(block if block.ndim == 2 else block.reshape(1, block.numel()) for block in blocks))
 
 
+@operation("einsum")
 def einsum(equation: Any, *operands: Any) -> LazyTensor:
     """`torch.einsum`. A chain of matrices is a product node. Anything else is a formula, which the planner orders."""
     if len(operands) == 1 and isinstance(operands[0], list | tuple):

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.dispatch import operation
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.composite import Composite
 from lazyein.lazy.formula import derive
 from lazyein.lazy.widened import WidenedLazyTensor, is_widening
 
 
+@operation("to")
 def to(input: LazyTensor, *args: Any, **kwargs: Any) -> LazyTensor:
     """A new device moves every tensor of the tree. A new dtype converts the value, as it would a dense tensor's."""
     blanks: list[Any] = [
@@ -35,6 +37,7 @@ def cast(input: LazyTensor, dtype: torch.dtype) -> LazyTensor:
     return derive(Tensor.to, input, dtype)
 
 
+@operation("detach")
 def detach(input: LazyTensor) -> LazyTensor:
     detached = input._passing_on(input._map_tensors(Tensor.detach))
     # A node may also read parameters that it does not hold itself, such as a module's.

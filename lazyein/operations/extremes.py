@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lazyein.dag.dispatch import operation
 from lazyein.formula.expr import Array, Read, Source, TopK, Var, working_type
 from lazyein.formula.walk import seal
 from lazyein.lazy.base import LazyTensor, evaluate
@@ -16,6 +17,7 @@ from lazyein.tracing.arrays import at, axes_of, indices_of, read_all
 from lazyein.tracing.keys import as_integer
 
 
+@operation("max", "min", takes_function=True)
 def extreme(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`max` or `min`, in any of torch's three forms."""
     result = derive(function, *args, **kwargs)
@@ -26,6 +28,7 @@ def extreme(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return result if is_pairwise else result.evaluate()
 
 
+@operation("topk")
 def topk(input: LazyTensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     """A kernel finds the positions. The values are then read at them, which gives them their gradient."""
     shape = input.shape or (1,)

@@ -8,6 +8,7 @@ from functools import lru_cache
 from operator import methodcaller
 from typing import Any
 
+from lazyein.dag.dispatch import REARRANGEMENTS, operation
 from lazyein.formula.expr import Array, Read, Var
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.formula import DerivedLazyTensor, lower_call
@@ -16,12 +17,13 @@ from lazyein.tracing.lowering import meaning_of
 Hook = Callable[[LazyTensor], LazyTensor]
 
 
-def rearrange(function: Callable[..., Any], base: LazyTensor, *args: Any, **kwargs: Any) -> LazyTensor:
-    array, operands = lower_call(function, base, *args, **kwargs)
-    hook = _hook_for(array)
+@operation(*REARRANGEMENTS, takes_function=True)
+def rearrange(function: Callable[..., Any], *args: Any, **kwargs: Any) -> LazyTensor:
+    array, operands = lower_call(function, *args, **kwargs)
+    hook = _hook_for(array) if args else None
     if hook is None:
         return DerivedLazyTensor(meaning_of(function).name, array, operands)
-    return base._passing_on(hook(base))
+    return args[0]._passing_on(hook(args[0]))
 
 
 @lru_cache(maxsize=1024)

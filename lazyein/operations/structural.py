@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lazyein._options import current_options
 from lazyein.dag import deferral
+from lazyein.dag.dispatch import operation
 from lazyein.dag.linking import resolve
 from lazyein.dag.node import common_device
 from lazyein.dag.products import within_budget
@@ -32,6 +33,7 @@ from lazyein.tracing.lowering import autocast_of, lower
 from lazyein.tracing.operands import Operands, from_numpy
 
 
+@operation("getitem")
 def getitem(base: Any, key: Any) -> LazyTensor:
     base = lazify(base)
     items = checked_key(base.shape, key)
@@ -58,6 +60,7 @@ def _own_axis_key(item: Any, size: int, device: torch.device) -> Any:
     return slice(item, item + 1, 1) if is_integer(item) else item
 
 
+@operation("matmul")
 def matmul(left: Any, right: Any) -> Any:
     """Lazy if both sides are, and otherwise computed at once."""
     left, right = (from_numpy(side) if isinstance(side, np.ndarray) else side for side in (left, right))
@@ -96,8 +99,10 @@ def _by_route(node: LazyTensor, multiply: Callable[[Tensor], Tensor], rhs: Tenso
         return within_budget(node, multiply, rhs, shape)
 
 
-def product_by_formula(left: Any, right: Any) -> Tensor:
+@operation("_by_formula")
+def product_by_formula(left: Any, right: Any, transposed: bool = False) -> Tensor:
     """Never by a side's own route, which may be what asks for this."""
+    left = derive(Tensor.transpose, left, -2, -1) if transposed else left
     if (
         isinstance(right, Tensor)
         and type(left) is FormulaLazyTensor
@@ -122,3 +127,9 @@ def _product_of_leaf(left: FormulaLazyTensor, right: Tensor) -> Tensor:
 def _product_program(array: Array, meanings: tuple[Source, ...], right: Source) -> Program:
     left = resolve(array, meanings)
     return (lower(torch.matmul, freeze(((left, read_all(right)), [])), torch.get_default_dtype(), whole_ok=False),)
+
+
+@operation("diag")
+def _diag(input: LazyTensor, diagonal: int = 0) -> Tensor:
+    """The diagonal of the matrix, or of each in a batch. As in torch, a vector gives the matrix instead."""
+    return input.evaluate().diag(diagonal) if input.ndim < 2 else input.diagonal(diagonal, -2, -1).evaluate()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
 from torch._C._dynamo import eval_frame
 
 F = TypeVar("F", bound=Callable[..., Any])
+C = TypeVar("C", bound=type)
 
 _SKIP = eval_frame._FrameAction.SKIP
 
@@ -20,3 +22,12 @@ def entry_point(function: F) -> F:
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+def entry_points(kind: C) -> C:
+    """A class whose methods and properties are all entry points."""
+    for member in vars(kind).values():
+        inner = next((getattr(member, part) for part in ("fget", "func", "__func__") if hasattr(member, part)), member)
+        if isinstance(inner, FunctionType):
+            entry_point(inner)
+    return kind
