@@ -6,7 +6,7 @@ variable that a child lacks is summed over. Complex values follow torch's conven
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from lazyein.formula.checks import in_range
@@ -32,7 +32,7 @@ from lazyein.formula.expr import (
     working_type,
 )
 from lazyein.formula.opaque import Derivative, inexact_results
-from lazyein.formula.ops import OPS
+from lazyein.formula.ops import OPS, RADII
 from lazyein.formula.reductions import REDUCTIONS, total
 from lazyein.formula.walk import postorder, seal, substitute
 
@@ -181,25 +181,65 @@ def _result_cotangent(result: Source, picks: list[tuple[Pick, Masked]]) -> Array
 
 def pushforward(program: Program, tangents: Mapping[int, Source]) -> tuple[Any, ...]:
     """The program's derivative along the tangents, which are given by the slot of the source that each moves."""
-    moved: dict[Expr, Masked] = {}
-    for node in varying(program, tangents):
-        places = [place for place in _differentiable_places(node) if node.args[place] in moved]
-        if isinstance(node, Read):
-            moved[node] = _working(Masked(Read(tangents[node.source.slot], node.args)), node)
-        elif isinstance(node, Array | Scatter):
-            moved[node] = Masked(node.with_args((moved[node.body].formula.to(node.dtype), *node.args[1:])))
-        elif isinstance(node, Call):
-            results = tuple(r._replace(slot=slot) for slot, r in enumerate(inexact_results(node.function)))
-            function = Derivative(f"{node.function.name}_forward", results, node.function, tuple(places), forward=True)
-            moved[node] = Masked(Call(function, (*node.args, *(moved[node.args[place]].value for place in places))))
-        elif isinstance(node, Pick):
-            forward = moved[node.whole].value
-            assert isinstance(node.whole, Call) and isinstance(forward, Call)
-            result = forward.function.results[inexact_results(node.whole.function).index(node.result)]
-            moved[node] = _working(Masked(Pick(forward, result, node.indices)), node)
-        else:
-            term = added([_through(node, place, moved[node.args[place]]) for place in places])
-            moved[node] = _working(_conj(term) if node.label == "conj" else term.summed(node.binds), node)
+    moved = _tangents(program, tangents, lambda read: Read(tangents[read.source.slot], read.args))
     return tuple(
-        moved[out].value if out in moved else out.with_args((Const(0, out.dtype), *out.args[1:])) for out in program
+        _whole(moved, out).value if out in moved else out.with_args((Const(0, out.dtype), *out.args[1:]))
+        for out in program
     )
+
+
+def slope(formula: Expr, source: Source) -> Expr:
+    """The derivative of a formula by the entry that it reads of the source."""
+    return _whole(_tangents([formula], {source.slot}, lambda read: Const(1, read.dtype)), formula).formula
+
+
+# A node's tangent in parts: its derivative by each distance within it, and under None the rest. The distance's own
+# tangent joins last, so that g′(r) / r is one quotient here, as it is in a gradient.
+_Tangent = dict[Expr | None, Masked]
+
+
+def _tangents(roots: Sequence[Expr], slots: Collection[int], seed: Callable[[Read], Expr]) -> dict[Expr, _Tangent]:
+    moved: dict[Expr, _Tangent] = {}
+    for node in varying(roots, slots):
+        if isinstance(node, Read):
+            moved[node] = {None: _working(Masked(seed(node)), node)}
+        elif node.label in RADII:
+            moved[node.args[0]] = {None: _whole(moved, node.args[0])}
+            moved[node] = {node: Masked(Const(1, node.dtype))}
+        elif isinstance(node, Apply) and not node.dtype.is_complex:
+            terms: dict[Expr | None, list[Masked]] = {}
+            for place in _differentiable_places(node):
+                for radius, part in moved.get(node.args[place], {}).items():
+                    terms.setdefault(radius, []).append(_through(node, place, part))
+            moved[node] = {radius: _working(added(parts), node) for radius, parts in terms.items()}
+        else:
+            places = [place for place in _differentiable_places(node) if node.args[place] in moved]
+            moved[node] = {None: _tangent_of(node, {place: _whole(moved, node.args[place]) for place in places})}
+    return moved
+
+
+def _whole(moved: Mapping[Expr, _Tangent], node: Expr) -> Masked:
+    terms = []
+    for radius, part in moved[node].items():
+        if radius is not None:
+            inner, factor = moved[radius.args[0]][None], _through(radius, 0, _working(part, radius))
+            part = _working(factor.with_value(factor.value * inner.value).under(*inner.conditions).without_nan(), node)
+        terms.append(part)
+    return added(terms)
+
+
+def _tangent_of(node: Expr, moved: Mapping[int, Masked]) -> Masked:
+    """From the tangents of the node's children, by their places."""
+    if isinstance(node, Array | Scatter):
+        return Masked(node.with_args((moved[0].formula.to(node.dtype), *node.args[1:])))
+    if isinstance(node, Call):
+        results = tuple(r._replace(slot=slot) for slot, r in enumerate(inexact_results(node.function)))
+        function = Derivative(f"{node.function.name}_forward", results, node.function, tuple(moved), forward=True)
+        return Masked(Call(function, (*node.args, *(tangent.value for tangent in moved.values()))))
+    if isinstance(node, Pick):
+        forward = moved[0].value
+        assert isinstance(node.whole, Call) and isinstance(forward, Call)
+        result = forward.function.results[inexact_results(node.whole.function).index(node.result)]
+        return _working(Masked(Pick(forward, result, node.indices)), node)
+    term = added([_through(node, place, tangent) for place, tangent in moved.items()])
+    return _working(_conj(term) if node.label == "conj" else term.summed(node.binds), node)

@@ -31,6 +31,8 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+# The ops that give a distance: each has a kink at 0, which a function of it may smooth out.
+RADII = ("distance", "abs")
 
 
 def _op(
@@ -168,6 +170,8 @@ _op("contender", None, cost=0, spelling=torch.detach, expand=lambda x: x)
 _op("drop_nan", lambda g, y, x, test: _drop_nan(g, test), None, cost=2, spelling=_torch_drop_nan, expand=_drop_nan)
 # A square root whose derivative at 0 is 0.
 _op("distance", _by_squared_distance, cost=9, spelling=_torch_distance, expand=lambda x: apply("sqrt", x))
+# The same, where radial.py has already seen to the derivatives near 0.
+_op("root", _by_squared_distance, cost=9, spelling=_torch_distance, expand=lambda x: apply("sqrt", x))
 # x · (high + low), without rounding the sum. CPU kernels divide with it, after all derivatives have been taken.
 _op("times_sum", None, None, None, cost=2, spelling=_times_sum, expand=_times_sum)
 # What a stable log-sum-exp subtracts, given the maximum.

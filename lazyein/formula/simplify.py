@@ -50,7 +50,7 @@ def _pointwise(node: Expr) -> Expr:
     match node:
         case Apply("mul", [a, b]) if a is b and node.dtype != torch.bool:
             return _pointwise(apply("square", a))
-        case Apply("sqrt", [s]) if _is_sum_of_squares(s):
+        case Apply("sqrt", [s]) if is_sum_of_squares(s):
             return apply("distance", s)
         case Apply("square", [Apply("distance", [s])]) if _is_nonnegative(s):
             return s  # (√s)² = s, which keeps second derivatives right at s = 0
@@ -68,18 +68,21 @@ def _pointwise(node: Expr) -> Expr:
 
 
 @lru_cache(maxsize=1024)
-def _is_sum_of_squares(expr: Expr) -> bool:
-    """Squares, perhaps weighted, perhaps added up."""
+def is_sum_of_squares(expr: Expr) -> bool:
+    """Squares, perhaps weighted, perhaps added up, and perhaps kept from 0 by a constant."""
     match expr:
         case Apply("square"):
             return True
         case Apply("add"):
-            return all(_is_sum_of_squares(term) for term in _terms(expr))
+            terms = [term for term in _terms(expr) if not (isinstance(term, Const) and _is_nonnegative(term))]
+            return bool(terms) and all(is_sum_of_squares(term) for term in terms)
+        case Apply("where", [_, Const() as floor, a] | [_, a, Const() as floor]):
+            return _is_nonnegative(floor) and is_sum_of_squares(a)
         case Apply("mul"):
             factors = operands_of(expr, "mul")
-            return len(set(factors)) < len(factors) or any(_is_sum_of_squares(factor) for factor in factors)
+            return len(set(factors)) < len(factors) or any(is_sum_of_squares(factor) for factor in factors)
         case Apply("div" | "cast", [a, *_]) | Reduce("sum", a):
-            return _is_sum_of_squares(a)
+            return is_sum_of_squares(a)
     return False
 
 

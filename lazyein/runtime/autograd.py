@@ -21,6 +21,7 @@ from lazyein.backends.tiled.recompute import can_recompute, recomputed_gradients
 from lazyein.backends.tiled.tiles import Tiled
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Call, Program
+from lazyein.formula.radial import with_steady_slopes
 from lazyein.formula.walk import postorder, sources
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import advising, backward_budget, budget_for
@@ -43,13 +44,12 @@ class Looped(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         running, *tensors = inputs
-        step, ctx.device, ctx.run, ctx.options = running.step, running.device, running.run, running.within_the_rest()
+        ctx.device, ctx.options = running.device, running.within_the_rest()
         ctx.options = ctx.options._replace(max_memory=backward_budget(ctx.options.max_memory))
-        ctx.program, ctx.is_discardable = step._program, running.is_discardable
-        ctx.nest = step._executable.nest if isinstance(step._executable, Tiled) and running.split is None else None
-        ctx.orders = kept_orders()
-        ctx.sources, ctx.constant = _sources_of(step._program), _constant_outputs(step._program, len(tensors))
-        saved = [*tensors, *(output[number] for number in peaks_of(step._program))]
+        ctx.program, ctx.nest, ctx.is_discardable = running.program, running.tiled_nest, running.is_discardable
+        ctx.run, ctx.is_derivative, ctx.orders = running.run_derivative, running.is_derivative, kept_orders()
+        ctx.sources, ctx.constant = _sources_of(ctx.program), _constant_outputs(ctx.program, len(tensors))
+        saved = [*tensors, *(output[number] for number in peaks_of(ctx.program))]
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
         ctx.mark_non_differentiable(*(output[number] for number in ctx.constant))
@@ -83,7 +83,7 @@ class Looped(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *directions: Any) -> tuple[Tensor | None, ...]:
         tangents = directions[1:]
-        program, slots = forward_program(ctx.program, tuple(tangent is not None for tangent in tangents))
+        program, slots = forward_program(_differentiated(ctx), tuple(tangent is not None for tangent in tangents))
         operands = [*ctx.saved_tensors, *tangents]
         # Torch calls this with forward mode off, which would hide plain torch steps from any outer jvp.
         with forward_ad._set_fwd_grad_enabled(True):
@@ -94,9 +94,13 @@ class Looped(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[tuple[Tensor, ...], int]:
         running, *inputs = arguments
-        program = batched_program(running.step._program, tuple(dim is not None for dim in in_dims[1:]), info.batch_size)
+        program = batched_program(running.program, tuple(dim is not None for dim in in_dims[1:]), info.batch_size)
         moved = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(inputs, in_dims[1:], strict=True)]
         return tuple(running.run(program, moved, options=running.own_options)), 0
+
+
+def _differentiated(ctx: Any) -> Program:
+    return with_steady_slopes(ctx.program) if ctx.is_derivative else ctx.program
 
 
 def _by_formulas(
@@ -107,7 +111,7 @@ def _by_formulas(
     options: Options,
     is_discardable: bool,
 ) -> dict[int, Tensor]:
-    program, slots, owners = backward_program(ctx.program, wanted, given, is_discardable)
+    program, slots, owners = backward_program(_differentiated(ctx), wanted, given, is_discardable)
     gradients: dict[int, Tensor] = {}
     with keeping_orders(ctx.orders):
         terms = ctx.run(program, [operands[slot] for slot in slots], options=options)

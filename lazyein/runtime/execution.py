@@ -12,13 +12,16 @@ from torch._C import _functorch
 from lazyein._options import Options
 from lazyein._options import options as set_options
 from lazyein._progress import showing, tracked
+from lazyein.backends.nest import Nest
 from lazyein.backends.openmp import avoiding_dead_threads
 from lazyein.backends.skipping.order import keeping_orders
 from lazyein.backends.tiled.dense import Dense
+from lazyein.backends.tiled.tiles import Tiled
 from lazyein.formula.checks import Fault
 from lazyein.formula.derivatives import varying
 from lazyein.formula.discarding import in_branches, may_spoil
 from lazyein.formula.expr import FALSE, TRUE, Array, Call, Expr, Program, Read, is_inexact, where
+from lazyein.formula.radial import has_radial_function, has_slopes, has_stored_squares, with_steady_slopes
 from lazyein.formula.reductions import finds_ties, reduce_over
 from lazyein.runtime.autograd import Looped, is_transformed
 from lazyein.runtime.batching import batch_size, run_as_one_batch
@@ -131,16 +134,48 @@ def _search(condition: Expr) -> Program:
     return (Array((), reduce_over("amax", condition.free, where(condition, TRUE, FALSE))),)
 
 
+def _is_differentiated(tensors: Sequence[Tensor]) -> bool:
+    return (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or is_transformed()
+
+
+def _run_derivative(
+    program: Program, tensors: Sequence[Tensor], options: Options, device: torch.device, is_discardable: bool
+) -> Sequence[Tensor]:
+    if _is_differentiated(tensors) and has_slopes(program):
+        if not has_stored_squares(program):
+            return Looped.apply(_Derivative(program, device, options, is_discardable), *tensors)
+        program = with_steady_slopes(program)
+    return run(program, tensors, device, options, is_discardable)
+
+
+class _Derivative:
+    """A derivative through a distance. It runs as it is, and is differentiated whole, in its slower and steady form."""
+
+    is_derivative, tiled_nest = True, None
+
+    def __init__(self, program: Program, device: torch.device, options: Options, is_discardable: bool) -> None:
+        self.program, self.device, self.own_options, self.is_discardable = program, device, options, is_discardable
+        self.run = self.run_derivative = partial(_run_derivative, device=device, is_discardable=is_discardable)
+
+    def compute(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return run(self.program, inputs, self.device, self.own_options)
+
+    def within_the_rest(self) -> Options:
+        return self.own_options
+
+
 class _Running:
     """One step of one evaluation."""
 
+    is_derivative = False
+
     def __init__(self, plan: Plan, step: Step, device: torch.device, options: Options) -> None:
         self.plan, self.step, self.device, self.options = plan, step, device, options
-        self.is_discardable = False
+        self.program, self.is_discardable = step._program, False
         self.split = None if options.group is None else split_of(step._program, options.group.size())
 
     def __call__(self, inputs: list[Tensor], are_results_discardable: bool) -> Sequence[Tensor]:
-        if not ((torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)) or is_transformed()):
+        if not _is_differentiated(inputs):
             return self.compute(inputs)
         self.is_discardable, needs_formulas = _hazards(self.plan, are_results_discardable)[self.step]
         if isinstance(self.step._executable, Dense) and self.split is None and not needs_formulas:
@@ -151,8 +186,16 @@ class _Running:
         return Looped.apply(self, *inputs)
 
     def run(self, program: Program, tensors: Sequence[Tensor], options: Options) -> list[Tensor]:
-        """A program that derivatives or ranks have made of the step."""
+        """A program that `vmap` or ranks have made of the step."""
         return run(program, tensors, self.device, options, self.is_discardable)
+
+    def run_derivative(self, program: Program, tensors: Sequence[Tensor], options: Options) -> Sequence[Tensor]:
+        return _run_derivative(program, tensors, options, self.device, self.is_discardable)
+
+    @property
+    def tiled_nest(self) -> Nest | None:
+        executable = self.step._executable
+        return executable.nest if isinstance(executable, Tiled) and self.split is None else None
 
     def compute(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.split is None:
@@ -186,12 +229,15 @@ def _hazards(plan: Plan, are_results_discardable: bool) -> dict[Step, tuple[bool
     """For each step: whether a later one may discard its values, and whether torch's autograd could get it wrong."""
     hazards, discardable = {}, set(plan._results if are_results_discardable else ())
     for step in reversed(plan.steps):
-        moving = varying(step._program, range(len(step._inputs)))
+        moving = varying(step._program, [place for place, slot in enumerate(step._inputs) if slot in plan._moving])
         is_discardable = any(slot in discardable for slot, _ in step._targets)
         exposed = moving if is_discardable else in_branches(step._program, moving)
         discardable.update(step._inputs[node.source.slot] for node in exposed if isinstance(node, Read))
         may_spread_nan = any(map(may_spoil, exposed))
         # A node's own route is differentiated whole either way, and autograd need not run it again.
         is_route = any(isinstance(node, Call) and not node.function.is_formula for node in moving)
-        hazards[step] = is_discardable and may_spread_nan, may_spread_nan and not is_route
+        hazards[step] = (
+            is_discardable and may_spread_nan,
+            (may_spread_nan or has_radial_function(moving)) and not is_route,
+        )
     return hazards

@@ -6,7 +6,7 @@ Whatever does not depend on both of a job's loops is hoisted: it becomes an earl
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 from typing import Any
@@ -35,6 +35,7 @@ from lazyein.formula.expr import (
     where,
     working_type,
 )
+from lazyein.formula.radial import split_by_hoisting
 from lazyein.formula.ranges import linear
 from lazyein.formula.reductions import running_peak, total
 from lazyein.formula.symmetry import Forms
@@ -72,13 +73,16 @@ class Splitter:
         first_slot: The first slot that no input has.
         allowance: The bytes that hoisted values may take. What does not fit stays in its loop.
         stays: Picks out values that the backend would rather compute than read.
+        moving: The slots that carry derivatives.
     """
 
-    def __init__(self, first_slot: int, allowance: int, stays: Callable[[Expr], object] | None) -> None:
+    def __init__(
+        self, first_slot: int, allowance: int, stays: Callable[[Expr], object] | None, moving: Collection[int]
+    ) -> None:
         self.jobs: list[Job] = []
         self._by_output: dict[Output, Job] = {}
         self._forms = Forms()
-        self._first_slot, self._allowance, self._stays = first_slot, allowance, stays
+        self._first_slot, self._allowance, self._stays, self._moving = first_slot, allowance, stays, moving
 
     def result(self, output: Output) -> Source:
         """Where one of the program's own outputs will be."""
@@ -174,6 +178,8 @@ class Splitter:
             running = rebind(peak, [row])
             roots = list(replace(roots, {peak: running}))
             kept = {roots[0], running, apply("shift", running)}
+        if self._moving:
+            kept |= split_by_hoisting(roots, loops, self._moving)
 
         def visit(node: Expr) -> Expr | None:
             if _is_plain(node):

@@ -77,6 +77,7 @@ class Plan:
     peak_bytes: int
     _results: tuple[int, ...]  # their slots
     _faults: tuple[Fault, ...]
+    _moving: frozenset[int]  # the slots that carry derivatives
     _tree: str = ""
 
     @property

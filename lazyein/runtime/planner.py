@@ -59,7 +59,9 @@ def make_plan(program: Program, context: Context) -> Plan:
     program, faults = make_safe(program)
     strategies = strategies_for(context.backend, context.device)
     allowance = (context.budget - result_bytes) // (KEPT_SHARE if context.differentiable else 2)
-    splitter = Splitter(context.slots, allowance, stays=lambda node: any(each.recomputes(node) for each in strategies))
+    splitter = Splitter(
+        context.slots, allowance, lambda node: any(s.recomputes(node) for s in strategies), context.differentiable
+    )
     results = tuple(splitter.result(output) for output in simplify(program, bool(context.differentiable)))
     groups = [(group, group.nest) for group in group_jobs(splitter.jobs)]
     held = sum(size_in_bytes(output) for _, nest in groups for output in nest.outputs)
@@ -86,7 +88,9 @@ def make_plan(program: Program, context: Context) -> Plan:
         peak = max(peak, held + executable.workspace)
         if moving and isinstance(executable, Dense):
             held += executable.workspace  # autograd keeps its intermediate values
-    return Plan(tuple(steps), peak, tuple(source.slot for source in results), tuple(faults.values()))
+    return Plan(
+        tuple(steps), peak, tuple(source.slot for source in results), tuple(faults.values()), frozenset(differentiable)
+    )
 
 
 def _choose(

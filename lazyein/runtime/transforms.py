@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from lazyein.formula.derivatives import pullback, pushforward
 from lazyein.formula.expr import Array, Expr, Program, Read, Scatter, Source, Var
+from lazyein.formula.radial import with_cancelled_slopes, with_steady_quotients
 from lazyein.formula.sides import join_sides
 from lazyein.formula.walk import compact, replace, rewrite, sources
 
@@ -32,8 +33,10 @@ def backward_program(
     first = len(wanted) + len(peaks_of(program))
     cotangents = [Source(first + n, out.shape, out.dtype) if given[n] else None for n, out in enumerate(program)]
     slots = {slot for slot, is_wanted in enumerate(wanted) if is_wanted}
-    terms = join_sides(pullback(reading_peaks(program, len(wanted)), cotangents, slots, is_discardable))
-    return *compact([term for _, term in terms]), tuple(slot for slot, _ in terms)
+    terms = join_sides(
+        pullback(with_steady_quotients(reading_peaks(program, len(wanted))), cotangents, slots, is_discardable)
+    )
+    return *compact(with_cancelled_slopes(tuple(term for _, term in terms))), tuple(slot for slot, _ in terms)
 
 
 @lru_cache(maxsize=512)
@@ -41,13 +44,14 @@ def forward_program(program: Program, given: tuple[bool, ...]) -> tuple[Program,
     """The outputs' tangents, and the operands that they read: inputs, peaks, then the tangent of each input."""
     first = len(given) + len(peaks_of(program))
     tangents = {s.slot: s._replace(slot=first + s.slot) for s in sources(program) if given[s.slot]}
-    return compact(pushforward(reading_peaks(program, len(given)), tangents))
+    derivatives = pushforward(with_steady_quotients(reading_peaks(program, len(given))), tangents)
+    return compact(with_cancelled_slopes(derivatives))
 
 
 @lru_cache(maxsize=512)
 def batched_program(program: Program, batched: tuple[bool, ...], size: int) -> Program:
     """The program with a new first axis on each output, and on the inputs that are `batched`."""
-    batch = Var("batch", 0, size)
+    batch = Var("batch", max((len(output.binds) for output in program), default=0), size)  # unlike an earlier one
 
     def widen(node: Expr) -> Expr:
         if isinstance(node, Read) and batched[node.source.slot]:

@@ -22,8 +22,8 @@ SPELLINGS = {
     "log_sigmoid": lambda a: F.logsigmoid(a),
     "gelu": lambda a: F.gelu(a) + F.gelu(a, approximate="tanh"),
 }
-# Ops that no user calls. The tests of indexing, log-sum-exp, detach, ties, the divider and masks reach them.
-INTERNAL = {"checked", "wrap", "guard", "shift", "detach", "contender", "times_sum", "drop_nan"}
+# Ops that no user calls. Tests of indexing, log-sum-exp, ties, the divider, masks and curvature reach them.
+INTERNAL = {"checked", "wrap", "guard", "shift", "detach", "contender", "times_sum", "drop_nan", "root"}
 BITWISE = {name for name in OPS if name.startswith("bitwise")}
 NAMES = sorted({*OPS, *COMPOSITES} - INTERNAL - BITWISE)
 
