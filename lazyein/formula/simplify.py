@@ -21,6 +21,7 @@ from lazyein.formula.expr import (
     Reduce,
     Var,
     apply,
+    free_in,
     where,
 )
 from lazyein.formula.ranges import Linear, bounds, linear, within
@@ -30,6 +31,8 @@ from lazyein.shapes.sizes import example, is_known
 
 # A longer sum is not searched for terms with structure.
 MAX_TERMS = 64
+# The square of a constant within this factor of 1 leaves float32 most of its range.
+MAX_SQUARED = 1e6
 
 
 def simplify(roots: Sequence[Expr], differentiable: bool) -> tuple[Any, ...]:
@@ -41,23 +44,23 @@ def simplify(roots: Sequence[Expr], differentiable: bool) -> tuple[Any, ...]:
         if isinstance(node, Reduce) and node.kind == "sum":
             result = _sum(node)
             return node if result is node else simplify([result], differentiable)[0]
-        return _pointwise(node)
+        return _pointwise(node, differentiable)
 
     return rewrite(roots, rule)
 
 
-def _pointwise(node: Expr) -> Expr:
+def _pointwise(node: Expr, differentiable: bool) -> Expr:
     match node:
         case Apply("mul", [a, b]) if a is b and node.dtype != torch.bool:
-            return _pointwise(apply("square", a))
+            return _pointwise(apply("square", a), differentiable)
         case Apply("sqrt", [s]) if is_sum_of_squares(s):
             return apply("distance", s)
         case Apply("square", [Apply("distance", [s])]) if _is_nonnegative(s):
-            return s  # (√s)² = s, which keeps second derivatives right at s = 0
+            return s  # (√s)² = s
         case Apply("square", [Apply("mul" | "div" as op, [Apply("distance", [s]), c])]) if _is_nonnegative(s):
-            return apply(op, s, _pointwise(apply("square", c))) if not c.free else node  # (√s c)² = s c²
-        case Apply("square", [Apply("mul", [c, Apply("distance", [s])])]) if _is_nonnegative(s) and not c.free:
-            return apply("square", c) * s
+            return _scaled_square(node, op, s, c, differentiable)
+        case Apply("square", [Apply("mul", [c, Apply("distance", [s])])]) if _is_nonnegative(s):
+            return _scaled_square(node, "mul", s, c, differentiable)
         case Apply("cast", [Apply("cast", [a])]) if a.dtype in HALF_TYPES and node.args[0].dtype == torch.float32:
             return a.to(node.dtype)  # widening loses nothing
         case Apply("floor_divide" | "remainder", [a, Const(divisor)]) if a.dtype == INDEX_TYPE and divisor > 0:
@@ -65,6 +68,18 @@ def _pointwise(node: Expr) -> Expr:
         case Apply(op, [a, b]) if op in COMPARISONS and a.dtype == INDEX_TYPE:
             return _comparison(node, a, b)
     return node
+
+
+def _scaled_square(node: Expr, op: str, s: Expr, c: Expr, differentiable: bool) -> Expr:
+    """(√s c)² = s c², and likewise for √s / c. Unless c is known, c² may be out of range, as may a derivative by s."""
+    if isinstance(c, Const) and 1 / MAX_SQUARED < abs(c.value) < MAX_SQUARED:
+        return apply(op, s, c.value**2)
+    if c.free or differentiable:
+        return node
+    if op == "mul":
+        return s * c * c
+    largest = torch.finfo(c.dtype).max
+    return s / abs(c) * apply("minimum", 1 / abs(c), largest)  # one division a pair, and 0 where s is 0
 
 
 @lru_cache(maxsize=1024)
@@ -159,17 +174,34 @@ def _sum(node: Reduce) -> Expr:
     if var.size == 0:
         return node
     for place, factor in enumerate(factors):
-        others = factors[:place] + factors[place + 1 :]
         match unrounded(factor):
             case Apply("div", [Apply("exp", [Apply("sub", [_, Apply("shift")])]) as weight, norm]) if (
                 var not in norm.free and norm.dtype == node.dtype
             ):
-                return total([var], reduce(mul, others, weight)) / norm  # Σ (eⱼ / z) vⱼ = (Σ eⱼ vⱼ) / z
+                return _weighted_mean(var, weight, norm, factors[:place] + factors[place + 1 :])
         if (delta := as_delta(factor, var)) is not None:
             position, value = delta
-            return _sift(var, position, reduce(mul, others, value))
+            return _sift(var, position, _with_factor(node.body, factor, value))
     distributed = _distribute(node)
     return reorder_chain(node) if distributed is node else distributed
+
+
+def _weighted_mean(var: Var, weight: Expr, norm: Expr, values: Sequence[Expr]) -> Expr:
+    """Σ (eⱼ / z) vⱼ = (Σ c eⱼ vⱼ) / (c z). Each eⱼ may be 1, so a power of two c below 1 / n keeps the sum in range."""
+    if all(value.label == "cast" and value.args[0].dtype == torch.float16 for value in values):
+        return total([var], reduce(mul, values, weight)) / norm  # float32 has room for any sum of these
+    scale = 2.0 ** -example(var.size).bit_length()
+    if set(free_in(values)) <= set(weight.free):
+        return total([var], reduce(mul, [*values[:-1], values[-1] * scale], weight)) / norm / scale
+    return total([var], reduce(mul, values, weight * scale)) / norm / scale  # a scaled matrix would be a copy
+
+
+def _with_factor(product: Expr, old: Expr, new: Expr) -> Expr:
+    """The product with one factor replaced, and still in its order, since another might overflow."""
+    if product is old:
+        return new
+    a, b = product.args
+    return _with_factor(a, old, new) * b if old in operands_of(a, "mul") else a * _with_factor(b, old, new)
 
 
 @lru_cache(maxsize=1024)

@@ -34,7 +34,7 @@ def matern32(r: Tensor) -> Tensor:
 
 
 def matern52(r: Tensor) -> Tensor:
-    return (1 + r + r * r * (1 / 3)) * torch.exp(-r)
+    return (1 + r * (1 + r * (1 / 3))) * torch.exp(-r)
 
 
 def rational_quadratic(t: Tensor, alpha: Tensor) -> Tensor:

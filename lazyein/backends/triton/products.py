@@ -79,6 +79,8 @@ def _may_round(weights: Expr, dtype: torch.dtype) -> bool:
     They lie in [0, 1] and the largest is 1, so even float16 has the range.
     """
     match weights:
+        case Apply("mul", [unscaled, Const()]) if dtype == torch.bfloat16:  # which has float32's range
+            return _may_round(unscaled, dtype)
         case Apply("exp", [Apply("sub", [scores, Apply("shift") as shift])]):
             return widened_from(scores) == dtype and any(node.label == "peak" for node in postorder([shift]))
     return False
