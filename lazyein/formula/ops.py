@@ -164,6 +164,15 @@ _op("atanh", lambda g, y, x: g / (1 - x * x), cost=36)
 # The node carries the dtype to cast to, so each backend spells this op itself.
 _op("cast", lambda g, y, x: g, spelling=Tensor.to)
 _op("detach", None, cost=0, spelling=torch.detach, expand=lambda x: x)
+# x, with no derivative where it is at most the limit.
+_op(
+    "detach_up_to",
+    lambda g, y, x, limit: where(x <= limit, 0, g),
+    None,
+    cost=0,
+    spelling=lambda x, limit: torch.where(x <= limit, x.detach(), x),
+    expand=lambda x, limit: x,
+)
 # A value that is compared with an extreme of itself. The planner has every step of a plan round it alike.
 _op("contender", None, cost=0, spelling=torch.detach, expand=lambda x: x)
 # x, with 0 for NaN where the test holds. See discarding.py.

@@ -160,7 +160,7 @@ def magnitude(formula: Expr, parts: Collection[Expr], least: bool) -> Expr:
             case Apply("log", [a]) if not least:  # log(1 + r) is small, but its error is not
                 found[node] = abs(node) + found[a] / abs(a)
             case Reduce("sum", body):
-                found[node] = Reduce("amin" if least and node.var.size else "sum", node.binds, found[body])
+                found[node] = Reduce("amin" if least and node.binds[0].size else "sum", node.binds, found[body])
             case _:
                 found[node] = Const(abs(node.value), node.dtype) if isinstance(node, Const) else abs(node)
     return found[formula]

@@ -60,7 +60,7 @@ def _multiplied_out(profile: Profile) -> _Polynomial:
     """The function as a sum of products. A product of two sums stays one factor, since (1 − r)⁴ would lose digits."""
     found: dict[Expr, _Polynomial] = {}
     for node in postorder([profile.function], lambda node: node.label in ("add", "sub", "mul", "div", "neg", "square")):
-        terms = None
+        terms: _Polynomial | None = None
         match node:
             case Const(value) if math.isfinite(value):
                 terms = {frozenset(): (value, abs(value))}

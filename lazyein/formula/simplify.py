@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache, reduce
 from operator import add, mul
 from typing import Any
@@ -26,7 +26,7 @@ from lazyein.formula.expr import (
 )
 from lazyein.formula.ranges import Linear, bounds, linear, within
 from lazyein.formula.reductions import reduce_over, total
-from lazyein.formula.walk import operands_of, operations, rewrite, substitute
+from lazyein.formula.walk import operands_of, operations, postorder, rewrite, substitute
 from lazyein.shapes.sizes import example, is_known
 
 # A longer sum is not searched for terms with structure.
@@ -37,30 +37,36 @@ MAX_SQUARED = 1e6
 
 def simplify(roots: Sequence[Expr], differentiable: bool) -> tuple[Any, ...]:
     """The formulas, simplified. `differentiable` says whether derivatives will be taken of them."""
+    roots = _simplified(roots, differentiable)
+    spared = _without_roots(roots, differentiable, ())
+    needed = {node for node in postorder(spared) if node.label == "distance"}
+    return _without_roots(roots, differentiable, needed) if needed else spared
 
+
+def _simplified(roots: Sequence[Expr], differentiable: bool) -> tuple[Any, ...]:
     def rule(node: Expr) -> Expr:
         if isinstance(node, Reduce) and len(node.binds) > 1:
             return _split_extremum(node, differentiable)
         if isinstance(node, Reduce) and node.kind == "sum":
             result = _sum(node)
-            return node if result is node else simplify([result], differentiable)[0]
-        return _pointwise(node, differentiable)
+            return node if result is node else _simplified([result], differentiable)[0]
+        return _pointwise(node)
 
     return rewrite(roots, rule)
 
 
-def _pointwise(node: Expr, differentiable: bool) -> Expr:
+def _pointwise(node: Expr) -> Expr:
     match node:
         case Apply("mul", [a, b]) if a is b and node.dtype != torch.bool:
-            return _pointwise(apply("square", a), differentiable)
+            return _pointwise(apply("square", a))
         case Apply("sqrt", [s]) if is_sum_of_squares(s):
             return apply("distance", s)
         case Apply("square", [Apply("distance", [s])]) if _is_nonnegative(s):
             return s  # (√s)² = s
-        case Apply("square", [Apply("mul" | "div" as op, [Apply("distance", [s]), c])]) if _is_nonnegative(s):
-            return _scaled_square(node, op, s, c, differentiable)
-        case Apply("square", [Apply("mul", [c, Apply("distance", [s])])]) if _is_nonnegative(s):
-            return _scaled_square(node, "mul", s, c, differentiable)
+        case Apply("square") if (scaled := _as_scaled_square(node)) is not None:
+            op, root, c = scaled
+            if isinstance(c, Const) and 1 / MAX_SQUARED < abs(c.value) < MAX_SQUARED:
+                return apply(op, root.args[0], c.value**2)  # (√s c)² = s c²
         case Apply("cast", [Apply("cast", [a])]) if a.dtype in HALF_TYPES and node.args[0].dtype == torch.float32:
             return a.to(node.dtype)  # widening loses nothing
         case Apply("floor_divide" | "remainder", [a, Const(divisor)]) if a.dtype == INDEX_TYPE and divisor > 0:
@@ -70,16 +76,29 @@ def _pointwise(node: Expr, differentiable: bool) -> Expr:
     return node
 
 
-def _scaled_square(node: Expr, op: str, s: Expr, c: Expr, differentiable: bool) -> Expr:
-    """(√s c)² = s c², and likewise for √s / c. Unless c is known, c² may be out of range, as may a derivative by s."""
-    if isinstance(c, Const) and 1 / MAX_SQUARED < abs(c.value) < MAX_SQUARED:
-        return apply(op, s, c.value**2)
-    if c.free or differentiable:
-        return node
-    if op == "mul":
-        return s * c * c
-    largest = torch.finfo(c.dtype).max
-    return s / abs(c) * apply("minimum", 1 / abs(c), largest)  # one division a pair, and 0 where s is 0
+def _as_scaled_square(node: Expr) -> tuple[str, Expr, Expr] | None:
+    """The op, √s and c, if the node is (√s c)² or (√s / c)² for a single number c."""
+    match node:
+        case Apply("square", [Apply("mul" | "div" as op, args)]):
+            for root, c in (args, args[::-1]) if op == "mul" else (args,):
+                if root.label == "distance" and _is_nonnegative(root.args[0]) and not c.free:
+                    return op, root, c
+    return None
+
+
+def _without_roots(roots: Sequence[Expr], differentiable: bool, needed: Collection[Expr]) -> tuple[Any, ...]:
+    """(√s c)² = s c c, and likewise for √s / c, unless √s is `needed` anyway. c² itself may be out of range."""
+
+    def rule(node: Expr) -> Expr:
+        if (scaled := _as_scaled_square(node)) is None or scaled[1] in needed:
+            return node
+        op, root, c = scaled
+        s, factor = root.args[0], c if op == "mul" else apply("minimum", 1 / abs(c), torch.finfo(c.dtype).max)
+        if differentiable:  # At s = 0, an infinite derivative by s would meet a difference of 0.
+            s = apply("detach_up_to", s, where(factor * factor < math.inf, Const(-1, c.dtype), 0))
+        return (s * c if op == "mul" else s / abs(c)) * factor
+
+    return rewrite(roots, rule)
 
 
 @lru_cache(maxsize=1024)

@@ -23,7 +23,7 @@ SPELLINGS = {
     "gelu": lambda a: F.gelu(a) + F.gelu(a, approximate="tanh"),
 }
 # Ops that no user calls. Tests of indexing, log-sum-exp, ties, the divider, masks and curvature reach them.
-INTERNAL = {"checked", "wrap", "guard", "shift", "detach", "contender", "times_sum", "drop_nan", "root"}
+INTERNAL = {"checked", "wrap", "guard", "shift", "detach", "contender", "times_sum", "drop_nan", "root", "detach_up_to"}
 BITWISE = {name for name in OPS if name.startswith("bitwise")}
 NAMES = sorted({*OPS, *COMPOSITES} - INTERNAL - BITWISE)
 

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
-from lazyein.lazy.linking import link
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
 import lazyein as le
+from lazyein.dag.linking import link
 from lazyein.formula.derivatives import pullback
 from lazyein.formula.expr import Source
 from lazyein.formula.sides import join_sides

@@ -54,3 +54,15 @@ def test_a_product_with_a_diagonal_keeps_its_order():
     big, small = torch.full((4,), 1e30), torch.full((4,), 1e-30)
     found = le.ein(lambda i, j: big[j] * small[j] * torch.where(i == j, big[i], 0)).sum(1)
     assert_close(found.evaluate(), big)
+
+
+@cases("scaled", SCALED)
+def test_a_squared_distance_takes_no_root_and_has_its_curvature(scaled, backend):
+    a, length = torch.zeros(1, 2, requires_grad=True), torch.tensor(0.5, requires_grad=True)
+    b = torch.zeros(3, 2)
+    means = le.ein(lambda i, j: torch.exp(-(scaled((a[i] - b[j]).norm(), length) ** 2))).mean(1)
+    assert "distance" not in "".join(map(str, means.explain().steps))
+    (slope,) = torch.autograd.grad(means.evaluate(), a, create_graph=True)
+    (curvature,) = torch.autograd.grad(slope[0, 0], a, create_graph=True)
+    assert_close(curvature, torch.tensor([[-8.0, 0]]))
+    assert_close(torch.autograd.grad(curvature.sum(), length)[0], torch.tensor(32.0))
