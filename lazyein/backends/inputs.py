@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from lazyein._torch import is_zero_tensor
 from lazyein.errors import StaleTensorError
 from lazyein.formula.expr import Source
 
@@ -13,7 +14,7 @@ from lazyein.formula.expr import Source
 def in_memory(tensor: Tensor, source: Source) -> Tensor:
     """The tensor for a kernel, with its values in memory. Torch has lazy negations and lazy zeros too."""
     require_intact(tensor, source)
-    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+    return tensor.clone() if tensor.is_neg() or is_zero_tensor(tensor) else tensor
 
 
 def require_intact(tensor: Tensor, source: Source) -> None:

@@ -23,8 +23,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
+from lazyein._torch import GLOBAL_HOOKS, MODULE_STATE, FakeTensor
 from lazyein.compiling import libraries
 from lazyein.compiling.bindings import PLAIN, Binding, bind, of_attributes, of_contents, of_slot, remembered
 from lazyein.compiling.bytecode import names_in
@@ -35,11 +35,7 @@ from lazyein.errors import TraceError
 # The search gives up after this many objects, which a model of some thousands of layers stays below.
 MAX_OBJECTS = 50_000
 # What calling a module or a wrapper reads, besides what its own code names.
-_CALLING = (
-    "forward", "__call__", "__wrapped__", "training", "_parameters", "_buffers", "_modules",
-    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks",
-)  # fmt: skip
-_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _CALLING if name.endswith("hooks"))
+_CALLING = ("forward", "__call__", "__wrapped__", "training", *MODULE_STATE)
 # Special methods count without being named, but for these, which count when something may call them.
 _MAKING = frozenset({"__new__", "__init__", "__post_init__"})
 _COPYING = frozenset({"__copy__", "__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"})
@@ -194,7 +190,7 @@ class CapturedState:
             is_installed = libraries.is_installed(getattr(sys.modules.get(base.__module__), "__dict__", {}))
             self._watch_attributes(base, set(hooks) - _ON_DEMAND - {"__dict__", "__weakref__"}, is_installed)
         if torch.nn.Module in kind.__mro__:
-            self._pending += [vars(torch.nn.modules.module)[name] for name in _GLOBAL_HOOKS]
+            self._pending += [vars(torch.nn.modules.module)[name] for name in GLOBAL_HOOKS]
         if not is_library(type(kind)):
             self._visit_class(type(kind))
 

@@ -10,21 +10,29 @@ import inspect
 import secrets
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import cache, lru_cache, reduce
-from operator import or_
+from functools import lru_cache
 from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import install_guard
-from torch._dynamo.source import GlobalStateSource
-from torch._dynamo.variables import BaseListVariable, NewGlobalVariable, SymNodeVariable, TensorVariable
-from torch.utils import _pytree as pytree
 
 from lazyein._options import current_options
+from lazyein._torch import (
+    BaseListVariable,
+    GlobalStateSource,
+    NewGlobalVariable,
+    SymNodeVariable,
+    TensorVariable,
+    compiler_output,
+    compiler_variable,
+    comptime,
+    dispatching,
+    install_guard,
+    is_autocast_on,
+    pytree,
+    set_grad_enabled,
+)
 from lazyein.compiling.arguments import Arguments, kind_of, patterns_of
 from lazyein.compiling.bindings import MISSING, is_same
 from lazyein.compiling.deferred import DeferredCall, Step
@@ -67,24 +75,21 @@ def call_in_graph(jitted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
             steps = [_step(handle, sizes) for handle in handles]
             grad_mode = torch.is_grad_enabled()
             leaves = recording.forward(tensors, recording.captured, sizes, steps)
-            torch._C._set_grad_enabled(grad_mode)
+            set_grad_enabled(grad_mode)
             return leaves[0] if recording.is_single else pytree.tree_unflatten(leaves, recording.structure)
     return jitted._call(args, kwargs)
 
 
 def _record(context: Any) -> None:
     """Runs while compiling, and finds or makes the recording for the compiler's example sizes."""
-    jitted, pattern, examples = (
-        _value_of(context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize())
-        for name in ("jitted", "pattern", "tensors")
-    )
+    jitted, pattern, examples = (_value_of(compiler_variable(context, n)) for n in ("jitted", "pattern", "tensors"))
     _latest[0] = None
     try:
         recording = jitted._recording_for(Arguments(pattern, examples, ()), may_change_state=False)
     except Exception:  # it then runs between two graphs, where it explains itself
         return
-    compiler = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    if recording is None or torch._C._is_any_autocast_enabled() or _has_pending_change(compiler, recording):
+    compiler = compiler_output(context)
+    if recording is None or is_autocast_on() or _has_pending_change(compiler, recording):
         return
     _guard_on(recording.is_current)
     known = [place for place, (other, _) in enumerate(_RECORDINGS) if other is recording]
@@ -166,16 +171,6 @@ def _sized(handle: int, sizes: tuple[Any, ...], kinds: Any, grad_mode: bool, thr
     return call.at(symbols, sizes)
 
 
-@cache
-def _key_set(names: tuple[str, ...]) -> Any:
-    return reduce(or_, (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)) for name in names))
-
-
-def _dispatching(*names: str) -> AbstractContextManager[Any]:
-    excluded = torch._C._dispatch_tls_local_exclude_set() - _key_set(names)
-    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
-
-
 def _run(handle: int, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     kinds = tuple(map(kind_of, tensors))
     return _sized(handle, tuple(sizes), kinds, torch.is_grad_enabled(), torch.get_num_threads())(*tensors)
@@ -185,7 +180,7 @@ def _run(handle: int, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> Sequen
     "lazyein::deferred", mutates_args=(), schema="(int handle, Scalar[] sizes, Tensor[] tensors) -> Tensor[]"
 )
 def _deferred(handle: int, sizes: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
-    with _dispatching(*_TRANSFORM_KEYS), torch.no_grad():
+    with dispatching(*_TRANSFORM_KEYS), torch.no_grad():
         return _fresh(_run(handle, sizes, tensors))
 
 
@@ -206,7 +201,7 @@ def _deferred_backward(
     handle: int, sizes: Sequence[Any], tensors: Sequence[Tensor], wanted: Sequence[bool], cotangents: Sequence[Tensor]
 ) -> list[Tensor]:
     """It runs the step again under autograd, since a compiled graph can save nothing but tensors."""
-    with _dispatching(*_TRANSFORM_KEYS, *_AUTOGRAD_KEYS), torch.enable_grad():
+    with dispatching(*_TRANSFORM_KEYS, *_AUTOGRAD_KEYS), torch.enable_grad():
         leaves = [tensor.detach().requires_grad_(is_wanted) for tensor, is_wanted in zip(tensors, wanted, strict=True)]
         results = [result for result in _run(handle, sizes, leaves) if is_inexact(result.dtype)]
         pairs = [pair for pair in zip(results, cotangents, strict=True) if pair[0].requires_grad]

@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.utils import _pytree as pytree
 
 from lazyein._options import current_options
+from lazyein._torch import count_function_modes, function_modes, is_autocast_on, is_transformed, pytree
 from lazyein.compiling.arguments import Arguments, split
 from lazyein.errors import TraceError
-from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.eager import entry_point
 from lazyein.shapes.fakes import is_recorded
 from lazyein.tracing.trace import current_trace
@@ -159,7 +158,7 @@ class Jitted:
 
 def _is_being_traced() -> bool:
     """Whether something else is following torch calls or changing them, and so must see the function's own."""
-    return is_recorded() or is_transformed() or torch._C._is_any_autocast_enabled() or current_trace() is not None
+    return is_recorded() or is_transformed() or is_autocast_on() or current_trace() is not None
 
 
 def _is_special(tensor: Tensor) -> bool:
@@ -173,7 +172,7 @@ def _contents(*containers: Any) -> Any:
 
 
 def _settings() -> Hashable:
-    modes = _function_modes() if torch._C._len_torch_function_stack() else ()
+    modes = _function_modes() if count_function_modes() else ()
     return (
         current_options(),
         torch.is_grad_enabled(),
@@ -185,7 +184,7 @@ def _settings() -> Hashable:
 
 def _function_modes() -> Hashable:
     """What changes torch's calls before a trace sees them. Most often that is a default device."""
-    return tuple(getattr(mode, "device", mode) for mode in torch.overrides._get_current_function_mode_stack())
+    return tuple(getattr(mode, "device", mode) for mode in function_modes())
 
 
 def _category_of(arguments: Arguments) -> Hashable:

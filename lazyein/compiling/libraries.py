@@ -19,6 +19,7 @@ from weakref import ref
 import numpy as np
 import torch
 
+from lazyein._torch import FUNCTIONS_CLASS, OperatorBase, OpOverloadPacket, TensorBase
 from lazyein.compiling.bindings import PLAIN
 
 _ARRAY_LIBRARIES = frozenset({"torch", "lazyein", "numpy"})
@@ -39,11 +40,11 @@ _FIXED = (
     types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType,
     type(threading.Lock()), type(threading.RLock()), np.ndarray, np.generic, torch.layout, torch.memory_format,
     torch.finfo, torch.iinfo, torch.Generator, torch.Stream, torch.ScriptFunction,
-    torch._ops.OperatorBase, torch._ops.OpOverloadPacket,
+    OperatorBase, OpOverloadPacket,
 )  # fmt: skip
-_FIXED_NAMES = ("_abc_data", "_tuplegetter", "ProcessGroup", "_VariableFunctionsClass")
+_FIXED_NAMES = ("_abc_data", "_tuplegetter", "ProcessGroup", FUNCTIONS_CLASS)
 # What they refer to cannot be replaced.
-FROZEN: tuple[type, ...] = (
+FROZEN: tuple[Any, ...] = (
     tuple, frozenset, slice, property, staticmethod, classmethod, functools.partial, operator.itemgetter,
     types.MethodType, types.MethodWrapperType, types.MappingProxyType,
     *(type(view) for table in ({0: 0}, OrderedDict()) for view in (table.keys(), table.values(), table.items())),
@@ -52,7 +53,7 @@ FROZEN: tuple[type, ...] = (
 _READABLE = frozenset({
     *FROZEN, object, type, dict, OrderedDict, defaultdict, list, deque, set, ContextVar, ref, threading.local,
     functools._lru_cache_wrapper, types.SimpleNamespace, types.FunctionType, types.ModuleType, torch.Size,
-    torch._C.TensorBase,
+    TensorBase,
 })  # fmt: skip
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 

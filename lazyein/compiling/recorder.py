@@ -9,18 +9,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from lazyein._options import current_options
+from lazyein._torch import (
+    FakeTensor,
+    FakeTensorMode,
+    Observer,
+    enable_python_dispatcher,
+    is_forward_grad_enabled,
+    is_func_active,
+    no_torch_function,
+    pytree,
+    set_grad_enabled,
+)
 from lazyein.compiling.deferred import DeferredCall, defer
 from lazyein.dag import deferral
 from lazyein.errors import TraceError
 from lazyein.shapes.env import ShapeEnv
 from lazyein.shapes.sizes import SYMBOLIC, hashable
-from lazyein.tracing.trace import Observer
 
 aten = torch.ops.aten
 
@@ -95,7 +102,7 @@ class Recorder(Observer):
             raise TraceError("it uses as_strided with an offset, which depends on where its input lies in memory.")
         spelled = self._spelled(args), self._spelled(kwargs)
         # A real tensor that the function changes must be changed by the replay alone.
-        with torch._C.DisableTorchFunction():
+        with no_torch_function():
             args, kwargs = pytree.tree_map_only(Tensor, self._blank_of, (args, kwargs))
         result = (aten.alias.default if func is aten.lift_fresh.default else func)(*args, **kwargs)
         if func is aten.lift_fresh.default:  # torch.tensor(...) is new in each call, and a NumPy array is not
@@ -124,19 +131,19 @@ class Recorder(Observer):
     def _paused(self) -> Iterator[None]:
         self._is_paused = True
         try:
-            with torch._C.DisableTorchFunction():
+            with no_torch_function():
                 yield
         finally:
             self._is_paused = False
 
     def _follow_autograd(self) -> None:
-        if torch._C._are_functorch_transforms_active():
+        if is_func_active():
             raise TraceError("it applies one of torch.func's transforms. Apply that around the jitted function.")
-        if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        if not (is_forward_grad_enabled() or torch.is_inference_mode_enabled()):
             raise TraceError("it applies a custom autograd.Function, whose backward a recording would lose.")
         if self._grad_mode != torch.is_grad_enabled():
             self._grad_mode = not self._grad_mode
-            self.graph.call_function(torch._C._set_grad_enabled, (self._grad_mode,))
+            self.graph.call_function(set_grad_enabled, (self._grad_mode,))
 
     def _blank_of(self, tensor: Tensor) -> Tensor:
         return tensor if isinstance(tensor, FakeTensor) else self._fake_mode.from_tensor(tensor, static_shapes=True)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from lazyein._options import current_options
+from lazyein._torch import pytree, set_grad_enabled
 from lazyein.compiling.arguments import kind_of
 from lazyein.compiling.bindings import Checker
 from lazyein.compiling.bytecode import noting_calls
@@ -79,7 +79,7 @@ class Recording:
             try:
                 leaves = forward(arguments, captured, sizes, steps)
             finally:
-                torch._C._set_grad_enabled(grad_mode)
+                set_grad_enabled(grad_mode)
             return leaves[0] if is_single else pytree.tree_unflatten(leaves, structure)
 
         return replay

@@ -13,11 +13,10 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 
+from lazyein._torch import get_unwrapped, is_transformed, is_wrapped
 from lazyein.dag.freshness import fingerprint
 from lazyein.dag.node import Node, mapped, walk
-from lazyein.runtime.autograd import is_transformed
 from lazyein.shapes.fakes import is_recorded
 
 T = TypeVar("T")
@@ -75,8 +74,8 @@ def _variable_children(node: Node) -> list[Node]:
 
 def _has_history(tensor: Tensor) -> bool:
     """Under `vmap` or `jvp`, only the tensor within the wrappers knows."""
-    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    while not tensor.requires_grad and is_wrapped(tensor):
+        tensor = get_unwrapped(tensor)
     return tensor.requires_grad
 
 

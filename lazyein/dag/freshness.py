@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein._torch import coo_indices, coo_values, no_func, no_torch_function, version_of
 from lazyein.shapes.fakes import unrecorded
-from lazyein.tracing.operands import version_of
 
 # A tensor's version, shape, dtype and place in memory.
 Fingerprint = tuple[int | None, torch.Size, torch.dtype, Any]
@@ -19,7 +19,7 @@ _COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 
 def fingerprint(tensor: Tensor) -> Fingerprint:
     """The version alone would miss a new `.data` and a resized storage, and an inference tensor has none."""
-    with torch._C.DisableTorchFunction():  # or a recorder would take this for a use of the memory
+    with no_torch_function():  # or a recorder would take this for a use of the memory
         try:
             if tensor.layout is not torch.strided:
                 memory: Any = [part.data_ptr() for part in _sparse_parts(tensor)]
@@ -31,9 +31,9 @@ def fingerprint(tensor: Tensor) -> Fingerprint:
 
 
 def _sparse_parts(tensor: Tensor) -> list[Tensor]:
-    with torch._C._DisableFuncTorch(), unrecorded(), torch.no_grad():
+    with no_func(), unrecorded(), torch.no_grad():
         if tensor.is_sparse:
-            return [tensor._indices(), tensor._values()]
+            return [coo_indices(tensor), coo_values(tensor)]
         if tensor.layout in _COMPRESSED_ROWS:
             return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]

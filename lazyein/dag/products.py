@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
+from lazyein._torch import is_transformed
 from lazyein.formula.expr import working_type
-from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.memory import budget_for, narrowed
 from lazyein.shapes.sizes import greatest, is_symbolic
 

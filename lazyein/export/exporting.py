@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
 
+from lazyein._torch import pytree
 from lazyein.errors import LazyEinError, TraceError
 from lazyein.export.scalars import SymToTensorPass
 from lazyein.lazy.base import LazyTensor
@@ -64,7 +64,7 @@ def _spell_out_sums(module: fx.GraphModule) -> None:
     """Torch records a sum of sizes as `sym_sum`, which it then cannot save."""
     graph = module.graph
     for node in graph.find_nodes(op="call_function", target=torch.sym_sum):
-        total, *terms = tree_leaves(node.args)
+        total, *terms = pytree.tree_leaves(node.args)
         for term in terms:
             left, right = (part.meta["val"] if isinstance(part, fx.Node) else part for part in (total, term))
             with graph.inserting_before(node):
@@ -78,7 +78,7 @@ def _spell_out_sums(module: fx.GraphModule) -> None:
 def _as_module(fn: Callable[..., Any], count: int) -> torch.nn.Module:
     def forward(*args: Any) -> Any:
         result = fn(*args)
-        if any(isinstance(leaf, LazyTensor) for leaf in tree_leaves(result)):
+        if any(isinstance(leaf, LazyTensor) for leaf in pytree.tree_leaves(result)):
             raise TraceError("an exported function must return tensors, not lazy ones. Call .evaluate().")
         return result
 

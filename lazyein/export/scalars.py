@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
-from torch.fx.passes.shape_prop import _extract_tensor_metadata
-from torch.utils._pytree import tree_leaves
+
+from lazyein._torch import SCHEMA, TO_COPY, pytree, tensor_metadata
 
 aten = torch.ops.aten
 
@@ -77,7 +77,7 @@ class _Rewriter:
     def rewrite(self, user: Node) -> None:
         name, slots = _name(user), _slots(user)
         contents = map_arg([slot.content for slot in slots if not slot.is_output], _value)
-        operands = [operand for operand in tree_leaves(contents) if operand is not None]
+        operands = [operand for operand in pytree.tree_leaves(contents) if operand is not None]
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
         common = _common_dtype(user, operands)
         # Only arithmetic and copies take a CPU number beside tensors of any device.
@@ -103,7 +103,7 @@ class _Rewriter:
             tensor = self.convert(user, slot, aten.scalar_tensor.default, node, dtype, device)
             if promotes(node) and not needs_axis:
                 # A cast wraps or overflows as the operator would have, where scalar_tensor would raise.
-                return self.convert(user, slot, aten._to_copy.default, tensor, common, device)
+                return self.convert(user, slot, TO_COPY, tensor, common, device)
             return tensor
 
         for slot in slots:
@@ -131,15 +131,15 @@ class _Rewriter:
         """A new node before `user`. Its example is made, not computed, so that no size gains a guard."""
         node = self.graph.call_function(op, args, kwargs)
         node.meta.update({key: user.meta[key] for key in _PROVENANCE if key in user.meta})
-        examples = tree_leaves([other.meta.get("val") for other in (like, *like.all_input_nodes)])
+        examples = pytree.tree_leaves([other.meta.get("val") for other in (like, *like.all_input_nodes)])
         example = next((leaf for leaf in examples if isinstance(leaf, Tensor)), torch.empty(()))
         node.meta["val"] = example.new_empty(shape, **facts)
-        node.meta["tensor_meta"] = _extract_tensor_metadata(node.meta["val"])
+        node.meta["tensor_meta"] = tensor_metadata(node.meta["val"])
         return node
 
 
 def _schema(node: Node) -> Any:
-    return getattr(node.target, "_schema", None) if node.op == "call_function" else None
+    return getattr(node.target, SCHEMA, None) if node.op == "call_function" else None
 
 
 def _name(node: Node) -> str:
@@ -157,7 +157,7 @@ def _slots(node: Node) -> list[_Slot]:
 
 
 def _nodes_in(slots: Sequence[_Slot]) -> list[Node]:
-    return [leaf for slot in slots for leaf in tree_leaves(slot.content) if isinstance(leaf, Node)]
+    return [leaf for slot in slots for leaf in pytree.tree_leaves(slot.content) if isinstance(leaf, Node)]
 
 
 def _value(operand: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lazyein._torch import is_autocast_on
 from lazyein.dag.blueprint import Blueprint, take_apart
 from lazyein.dag.keys import own_batch
 from lazyein.frontend.ein import ein
@@ -65,7 +66,7 @@ def to_lazy(tree: Formula | Read, sizes: Sequence[int], batch: Sequence[int] = (
         return tree.array
     if is_repeatable:
         facts = tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
-        memory = _memory_of(key, shape, facts, torch.get_default_dtype(), torch._C._is_any_autocast_enabled())
+        memory = _memory_of(key, shape, facts, torch.get_default_dtype(), is_autocast_on())
         if memory.blueprint is not None:
             return memory.blueprint.build([tensors[place] for place in memory.places])
     lazy = ein(lambda *indices: _entry(tree, indices[: -len(sizes)], indices[-len(sizes)], indices[-1]), shape)

@@ -35,7 +35,7 @@ class Posterior(Covariance):
     """prior − cross A⁻¹ crossᵀ, where A is the training covariance. Nothing is solved until entries are wanted."""
 
     # The posterior that this one is a noisy form of, whose solves it shares.
-    _base: Posterior | None = None
+    _before_noise: Posterior | None = None
 
     def __init__(self, prior: Covariance, variances: Tensor, cross: LazyTensor, train: Conditioning) -> None:
         """`variances` is the prior's diagonal, taken before the kernel can change."""
@@ -70,7 +70,7 @@ class Posterior(Covariance):
     def _plus_diagonal(self, entries: Tensor) -> Covariance:
         with self._as_when_made():
             posterior = Posterior(self.prior.add_diagonal(entries), self.variances + entries, self.cross, self.train)
-        posterior._base = self._base or self
+        posterior._before_noise = self._before_noise or self
         return posterior
 
     def _blocks(self, kept: int) -> tuple[list[LazyTensor], int]:
@@ -90,8 +90,8 @@ class Posterior(Covariance):
 
     @cached_property
     def _explained_variance(self) -> Tensor:
-        if self._base is not None:
-            return self._base._explained_variance
+        if self._before_noise is not None:
+            return self._before_noise._explained_variance
         (blocks, room), settings = self._blocks(0), current_options()
 
         def explained(block: LazyTensor) -> Tensor:
@@ -109,8 +109,8 @@ class Posterior(Covariance):
     @cached_property
     def _factors(self) -> tuple[Tensor, Tensor]:
         """L and R, of shape (train, test), with Lᵀ R = cross A⁻¹ crossᵀ."""
-        if self._base is not None:
-            return self._base._factors
+        if self._before_noise is not None:
+            return self._before_noise._factors
         blocks, room = self._blocks(2 * self._cross_bytes)
         halves = [self._halves(block, room, current_options()) for block in blocks]
         left, right = zip(*halves, strict=True)

@@ -10,6 +10,7 @@ from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrateg
 from linear_operator.operators import LinearOperator, ZeroLinearOperator
 from torch import Tensor
 
+from lazyein._torch import base_of
 from lazyein.gp.conditioning import Conditioning
 from lazyein.gp.covariance import Covariance
 from lazyein.gp.errors import advising_on_points, require_finite
@@ -88,7 +89,7 @@ class PredictionStrategy(DefaultPredictionStrategy):
         start = test_mean.storage_offset() - self.num_train * step
         if start < 0 or self._sees_train_mean is False or not test_mean.numel():
             return first
-        whole = test_mean if test_mean._base is None else test_mean._base
+        whole = test_mean if base_of(test_mean) is None else base_of(test_mean)
         joint = whole.as_strided((*test_mean.shape[:-1], self.num_train), test_mean.stride(), start)
         current = _without_test_batch(joint, first.shape)
         if self._sees_train_mean is None:

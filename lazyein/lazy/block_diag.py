@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein._torch import base_of, is_transformed
 from lazyein.dag.keys import count_of, own_batch
 from lazyein.dag.products import Route, route_of
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.cat import concatenate, share_of
 from lazyein.lazy.composite import Change, Composite, as_matrices, submatrix
 from lazyein.lazy.non_lazy import NonLazyTensor, value_of
-from lazyein.runtime.autograd import is_transformed
 from lazyein.shapes.sizes import greatest
 from lazyein.tracing.arrays import broadcast_shapes
 
@@ -50,12 +50,12 @@ class BlockDiagLazyTensor(Composite):
         if len(tensors) < max(len(self.parts), 2) or is_transformed() or self.batch_shape or not self.numel():
             return None
         first, step = tensors[0], tensors[1].storage_offset() - tensors[0].storage_offset()
-        if step < 0 or type(first) is not Tensor or first._base is None:
+        if step < 0 or type(first) is not Tensor or base_of(first) is None:
             return None
 
         def layout(tensor: Tensor, place: int) -> tuple[Any, ...]:
             start = tensor.storage_offset() - place * step
-            return id(tensor._base), tensor.shape, tensor.stride(), start, tensor.is_conj(), tensor.is_neg()
+            return id(base_of(tensor)), tensor.shape, tensor.stride(), start, tensor.is_conj(), tensor.is_neg()
 
         expected = layout(first, 0)
         if any(tensor.requires_grad or layout(tensor, place) != expected for place, tensor in enumerate(tensors)):

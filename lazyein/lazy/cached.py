@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
+from lazyein._torch import is_transformed
 from lazyein.dag.dispatch import operation
 from lazyein.dag.linking import link
 from lazyein.dag.products import Route
 from lazyein.formula.expr import Array, Program
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.non_lazy import NonLazyTensor
-from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.execution import run
 from lazyein.shapes.fakes import is_recorded

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein._torch import is_wrapped
 from lazyein.dag.dispatch import operation
 from lazyein.dag.products import Route, ThroughParts
 from lazyein.formula.expr import HALF_TYPES
@@ -86,7 +87,7 @@ def is_inspectable(item: Any) -> bool:
     """Whether it is a tensor whose values Python can read."""
     if not isinstance(item, Tensor) or item.is_meta or is_recorded():
         return False
-    return not torch._C._functorch.is_functorch_wrapped_tensor(item)
+    return not is_wrapped(item)
 
 
 @operation("_getitem")

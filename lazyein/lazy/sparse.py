@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein._torch import coo_indices, coo_values
 from lazyein.dag.keys import count_of, is_whole
 from lazyein.dag.products import Route, carries_derivatives
 from lazyein.dag.sparse_product import Layout, room_on, sparse_product, uncompressed
@@ -31,7 +32,7 @@ class SparseLazyTensor(LazyTensor):
             raise TypeError("expected a sparse tensor. For anything else, use le.lazify.")
         super().__init__(tensor)
         self.tensor = tensor
-        stored = (tensor._values() if tensor.is_sparse else tensor.detach().values()).numel()
+        stored = (coo_values(tensor) if tensor.is_sparse else tensor.detach().values()).numel()
         self._route = _route_for(stored, tensor.shape)
 
     def _size(self) -> Sequence[int]:
@@ -228,7 +229,8 @@ def _as_coordinates(tensor: Tensor) -> CoordinateLazyTensor:
     if is_plain and tensor.ndim == 2 and tensor.layout == torch.sparse_csc:
         return CoordinateLazyTensor((tensor.row_indices(), tensor.ccol_indices()), tensor.values(), shape, 1, False)
     if is_plain and tensor.is_sparse and tensor.ndim and not carries_derivatives(tensor):
-        return CoordinateLazyTensor(tensor._indices().unbind(), tensor._values(), shape, None, tensor.is_coalesced())
+        places, values = coo_indices(tensor), coo_values(tensor)
+        return CoordinateLazyTensor(places.unbind(), values, shape, None, tensor.is_coalesced())
     places, values = _coordinates(tensor)
     return CoordinateLazyTensor(places.unbind(), values, shape)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein._torch import count_dispatch_modes, is_func_active
 from lazyein.dag.constants import as_built_now
 from lazyein.dag.keys import count_of, whole
 from lazyein.dag.products import Route, carries_derivatives
@@ -155,7 +156,7 @@ def _leading(vector: LazyTensor, reach: int) -> Tensor:
 
 def _is_constant(values: Tensor) -> bool:
     """Whether a route may depend on these values: not while a graph is recorded, nor at the cost of a GPU's wait."""
-    is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+    is_traced = torch.compiler.is_compiling() or count_dispatch_modes()
     return type(values) is Tensor and values.is_cpu and not is_traced and not carries_derivatives(values)
 
 
@@ -221,7 +222,7 @@ def _by_padded_shifts(column: Tensor, row: Tensor, rhs: Tensor, height: int) -> 
 
 
 def _add_product(target: Tensor, a: Tensor, b: Tensor) -> None:
-    if torch._C._are_functorch_transforms_active():  # vmap has no rule for addcmul_
+    if is_func_active():  # vmap has no rule for addcmul_
         target.add_(a * b)
     else:
         target.addcmul_(a, b)

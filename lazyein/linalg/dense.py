@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from lazyein._options import options
+from lazyein._torch import is_transformed
 from lazyein.lazy import LazyTensor, NonLazyTensor
 from lazyein.linalg.costs import bytes_of
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.structure import value_of
 from lazyein.linalg.symmetry import is_symmetric_to_rounding
 from lazyein.linalg.vectors import with_batch_as_columns
-from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.eager import entry_point
 
 # With this many columns for each row, as a Kronecker factor has, inverting and multiplying took about half as long as

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein._torch import forward_grad_mode, is_func_active, is_transformed
 from lazyein.dag.node import walk
 from lazyein.lazy.base import LazyTensor
-from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.eager import entry_point
 
 
 @contextmanager
 def undifferentiated() -> Iterator[None]:
     """As `torch.no_grad`, which alone would let forward-mode derivatives through."""
-    with torch.no_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(False):
+    with torch.no_grad(), forward_grad_mode(False):
         yield
 
 
@@ -49,7 +49,7 @@ def reads_other_parameters(A: LazyTensor) -> bool:
 
 def pullback(function: Callable[..., Tensor], inputs: Sequence[Tensor], cotangent: Tensor) -> Sequence[Tensor]:
     """The partial derivatives of `function` by its arguments alone, even if they or its closure share a history."""
-    if torch._C._are_functorch_transforms_active():
+    if is_func_active():
         return torch.func.vjp(function, *inputs)[1](cotangent)
     is_recorded = torch.is_grad_enabled()
     with torch.enable_grad():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein._torch import is_transformed, no_autocast
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
 from lazyein.lazy import LazyTensor, NonLazyTensor
@@ -21,7 +22,6 @@ from lazyein.linalg.solving import request_for, solve_system
 from lazyein.linalg.symmetry import require_finite
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import is_finite
-from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.memory import advising, current_budget
 
 METHODS = ("auto", "exact", "estimate")
@@ -122,7 +122,7 @@ def _logdet(
         if isinstance(solver, IterativeSolver):
             solver.passenger = passenger
         try:
-            with torch._C._DisableAutocast():
+            with no_autocast():
                 return _as_torch_gives_it(solver.slogdet(generator), A.batch_shape)
         except Unsuitable as reason:
             causes.append(str(reason))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein._torch import is_transformed
 from lazyein.dag.constants import as_built_now
 from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
@@ -22,7 +23,6 @@ from lazyein.linalg.solving import FEWER_COLUMNS, request_for, solve_system
 from lazyein.linalg.structure import Inverse, is_square, is_too_deep, value_of
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import is_finite, with_batch_as_columns
-from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import advising
 from lazyein.tracing.arrays import broadcast_shapes

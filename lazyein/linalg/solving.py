@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import Options, current_options, use_options
+from lazyein._torch import base_of, is_transformed, is_wrapped, no_autocast
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
@@ -27,7 +28,6 @@ from lazyein.linalg.iterative import IterativeSolver
 from lazyein.linalg.selection import Request
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import default_tolerance, dot, nonzero, norm
-from lazyein.runtime.autograd import is_transformed
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import advising, budget_for, current_budget, over_budget
 
@@ -110,7 +110,7 @@ class _Task:
     guess: Tensor | None = None
 
     def run(self, b: Tensor) -> Tensor:
-        with use_options(self.options), torch._C._DisableAutocast():
+        with use_options(self.options), no_autocast():
             spare = budget_for(self.options, b.device) - self.system.request.room
             if COPIES_OF_B * b.numel() * b.itemsize > max(spare, self.system.request.room // 16):
                 return self._in_groups(b, spare - b.numel() * b.itemsize)
@@ -145,10 +145,10 @@ class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(task: _Task, b: Tensor, *tensors: Tensor) -> Tensor:
         A = task.system.A
-        if any(map(torch._C._functorch.is_functorch_wrapped_tensor, A._tensors())):  # `tensors` are the plain ones
+        if any(map(is_wrapped, A._tensors())):  # `tensors` are the plain ones
             task = replace(task, system=System(rebuilt(A, tensors), task.system.request))
         x = task.run(b)
-        return x.clone() if x._base is not None or x is task.guess else x  # a view could not be changed in place
+        return x.clone() if base_of(x) is not None or x is task.guess else x  # a view could not be changed in place
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

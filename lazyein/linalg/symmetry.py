@@ -7,6 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from lazyein._torch import is_transformed
 from lazyein.dag.linking import link
 from lazyein.dag.node import walk
 from lazyein.errors import ConvergenceError
@@ -22,7 +23,6 @@ from lazyein.lazy.toeplitz import ToeplitzLazyTensor
 from lazyein.linalg.derivatives import undifferentiated
 from lazyein.linalg.structure import Inverse, has_cheap_entries, is_square, is_too_deep
 from lazyein.linalg.vectors import default_tolerance, eps_of, fixed_generator, gaussian, holds, is_finite, norm
-from lazyein.runtime.autograd import is_transformed
 
 # How many roundings two entries may differ by. Products such as Q D Qᵀ, computed whole, differ by up to about 3.
 ENTRY_ROUNDINGS = 16

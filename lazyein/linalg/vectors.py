@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from lazyein._torch import no_func, unwrapped
+
 Operator = Callable[[Tensor], Tensor]
 
 # Any fixed number would do. It is not one that a user is likely to have drawn their own data with.
@@ -35,9 +37,7 @@ def nonzero(divisor: Tensor) -> Tensor:
 
 def holds(condition: Tensor) -> bool:
     """Whether it is true everywhere, which under `vmap` means in every call."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(condition):
-        condition = torch._C._functorch.get_unwrapped(condition)
-    return bool(condition.all())
+    return bool(unwrapped(condition).all())
 
 
 def is_finite(a: Tensor) -> bool:
@@ -58,7 +58,7 @@ def fixed_generator(stream: int = 0) -> torch.Generator:
 
 
 def gaussian(shape: Sequence[int], dtype: torch.dtype, device: torch.device, generator: torch.Generator) -> Tensor:
-    with torch._C._DisableFuncTorch():  # `vmap` has no say in a solver's own draws
+    with no_func():  # `vmap` has no say in a solver's own draws
         return torch.randn(tuple(shape), dtype=dtype, device=generator.device, generator=generator).to(device)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from lazyein._torch import is_transformed
 from lazyein.lazy.non_lazy import NonLazyTensor
 from lazyein.linalg.dense import Factors
 from lazyein.linalg.derivatives import first_order, may_vary, undifferentiated
@@ -15,7 +16,6 @@ from lazyein.linalg.elementary import DiagonalSolver
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.structure import Term, diagonal_column, sum_of, value_of
 from lazyein.linalg.vectors import default_tolerance, eps_of, holds, is_finite, joined, with_batch_as_columns
-from lazyein.runtime.autograd import is_transformed
 
 # A determinant has no residual to check, so the formula is refused if rounding could change it by more than this share.
 MAX_DETERMINANT_ERROR = 1e-3

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
+from lazyein._torch import no_autocast
 from lazyein.dag import deferral
 from lazyein.dag.dispatch import operation
 from lazyein.dag.linking import resolve
@@ -95,7 +96,7 @@ def matmul(left: Any, right: Any) -> Any:
 def _by_route(node: LazyTensor, multiply: Callable[[Tensor], Tensor], rhs: Tensor, transposed: bool) -> Tensor | None:
     """None if the node's own route does not fit the budget, and its formula may."""
     shape = (*broadcast_shapes(node.batch_shape, rhs.shape[:-2]), node.shape[-1 if transposed else -2], rhs.shape[-1])
-    with torch._C._DisableAutocast():  # as for a formula, every dtype is fixed already
+    with no_autocast():  # as for a formula, every dtype is fixed already
         return within_budget(node, multiply, rhs, shape)
 
 

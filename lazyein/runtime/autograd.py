@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from lazyein._options import Options
 from lazyein._progress import showing
+from lazyein._torch import forward_grad_mode, is_legacy_batched, is_transformed, no_autocast
 from lazyein.backends.inputs import require_intact
 from lazyein.backends.skipping.order import keeping_orders, kept_orders
 from lazyein.backends.tiled.recompute import can_recompute, recomputed_gradients
@@ -27,11 +27,6 @@ from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import advising, backward_budget, budget_for
 from lazyein.runtime.transforms import backward_program, batched_program, forward_program, peaks_of, reading_peaks
 from lazyein.shapes.fakes import is_recorded
-
-
-def is_transformed() -> bool:
-    """Whether this runs under torch.func or forward-mode autograd, where `requires_grad` does not tell all."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 class Looped(torch.autograd.Function):
@@ -64,7 +59,7 @@ class Looped(torch.autograd.Function):
             require_intact(saved[source.slot], source)
         wanted, operands = ctx.needs_input_grad[1:], [*saved, *cotangents]
         # The batched gradients of torch.autograd.functional's `vectorize` can pass only through plain torch.
-        is_batched = any(g is not None and _functorch.is_legacy_batchedtensor(g) for g in cotangents)
+        is_batched = any(g is not None and is_legacy_batched(g) for g in cotangents)
         options = ctx.options._replace(backend="dense") if is_batched else ctx.options
         gradients = None if is_batched else _by_recomputing(ctx, saved, wanted, cotangents)
         if gradients is None:
@@ -86,7 +81,7 @@ class Looped(torch.autograd.Function):
         program, slots = forward_program(_differentiated(ctx), tuple(tangent is not None for tangent in tangents))
         operands = [*ctx.saved_tensors, *tangents]
         # Torch calls this with forward mode off, which would hide plain torch steps from any outer jvp.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with forward_grad_mode(True):
             primals = [forward_ad.unpack_dual(operands[slot], level=0).primal for slot in slots]
             results = ctx.run(program, primals, options=ctx.options)
         return tuple(None if number in ctx.constant else result for number, result in enumerate(results))
@@ -148,7 +143,7 @@ def _by_recomputing(
     tiled = Tiled(nest, ctx.device, room, keeps_all=True)
     if tiled.workspace > room:
         return None
-    with showing("differentiating", ctx.options.progress), torch._C._DisableAutocast():
+    with showing("differentiating", ctx.options.progress), no_autocast():
         gradients = recomputed_gradients(tiled, tensors, slots, [g for _, g in given])
     # Autograd can make a NaN of what a `where` discards, which derivative formulas do not.
     return None if _has_nan(gradients) else gradients

@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from torch import Tensor
-from torch._C import _functorch
-from torch._functorch import pyfunctorch
 
+from lazyein._torch import add_batch_dim, unbatched, vmaps
 from lazyein.formula.expr import Array, Pick, Program
 from lazyein.formula.walk import postorder
 from lazyein.runtime.transforms import batched_program
@@ -22,26 +21,23 @@ def run_as_one_batch(
 
     Its plan sees the true sizes, and so can order a product and place an intermediate value to suit them.
     """
-    innermost = _functorch.peek_interpreter_stack()
-    if innermost is None or innermost.key() != _functorch.TransformType.Vmap or _has_stored_arrays(program):
+    vmap = (vmaps() or [None])[-1]
+    if vmap is None or _has_stored_arrays(program):
         return None
-    vmap, level = pyfunctorch.coerce_cinterpreter(innermost), innermost.level()
-    found = [_functorch._unwrap_batched(_functorch.unwrap_if_dead(tensor), level) for tensor in tensors]
+    level = vmap.level()
+    found = [unbatched(tensor, level) for tensor in tensors]
     batched = tuple(dim is not None for _, dim in found)
     if not any(batched):
         return None
     whole = batched_program(program, batched, vmap.batch_size())
     with vmap.lower():
         results = run(whole, [tensor if dim is None else tensor.movedim(dim, 0) for tensor, dim in found])
-    return [_functorch._add_batch_dim(result, 0, level) for result in results]
+    return [add_batch_dim(result, 0, level) for result in results]
 
 
 def batch_size() -> int:
     """How many members the `vmap`s around this call have, all together."""
-    levels = (
-        level for level in _functorch.get_interpreter_stack() or () if level.key() == _functorch.TransformType.Vmap
-    )
-    return math.prod(pyfunctorch.coerce_cinterpreter(level).batch_size() for level in levels)
+    return math.prod(vmap.batch_size() for vmap in vmaps() if vmap is not None)
 
 
 @lru_cache(maxsize=512)

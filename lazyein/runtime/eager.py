@@ -6,12 +6,10 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
 
-from torch._C._dynamo import eval_frame
+from lazyein._torch import hide_from_compiler
 
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
-
-_SKIP = eval_frame._FrameAction.SKIP
 
 
 def entry_point(function: F) -> F:
@@ -19,8 +17,7 @@ def entry_point(function: F) -> F:
 
     `torch.compiler.disable` has that effect too, but imports the compiler, which takes seconds, and slows each call.
     """
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    hide_from_compiler(function)
     return function
 
 

@@ -7,11 +7,11 @@ from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 
 from lazyein._options import Options
 from lazyein._options import options as set_options
 from lazyein._progress import showing, tracked
+from lazyein._torch import is_autocast_on, is_transformed, no_autocast, unwrapped
 from lazyein.backends.nest import Nest
 from lazyein.backends.openmp import avoiding_dead_threads
 from lazyein.backends.skipping.order import keeping_orders
@@ -23,7 +23,7 @@ from lazyein.formula.discarding import in_branches, may_spoil
 from lazyein.formula.expr import FALSE, TRUE, Array, Call, Expr, Program, Read, is_inexact, where
 from lazyein.formula.radial import has_radial_function, has_slopes, has_stored_squares, with_steady_slopes
 from lazyein.formula.reductions import finds_ties, reduce_over
-from lazyein.runtime.autograd import Looped, is_transformed
+from lazyein.runtime.autograd import Looped
 from lazyein.runtime.batching import batch_size, run_as_one_batch
 from lazyein.runtime.graphs import run_in_graph
 from lazyein.runtime.jobs import size_in_bytes
@@ -81,7 +81,7 @@ def _needs_care(tensors: Sequence[Tensor], device: torch.device) -> bool:
     for tensor in tensors:
         if (is_recording and tensor.requires_grad) or tensor.device != device:
             return True
-    return is_transformed() or torch._C._is_any_autocast_enabled()
+    return is_transformed() or is_autocast_on()
 
 
 def run_steps(
@@ -99,7 +99,7 @@ def run_steps(
     # The formula has already fixed every dtype, so autocast has no say.
     with (
         showing("evaluating", options.progress),
-        torch._C._DisableAutocast(),
+        no_autocast(),
         avoiding_dead_threads(),
         keeping_orders(),
     ):
@@ -116,8 +116,7 @@ def first_fault(
 ) -> Fault | None:
     def ever(condition: Expr) -> bool:
         (found,) = run(_search(condition), tensors, device, options._replace(backend="auto"))
-        while _functorch.is_functorch_wrapped_tensor(found):
-            found = _functorch.get_unwrapped(found)
+        found = unwrapped(found)
         return not found.is_meta and bool(found.any())
 
     for fault in faults:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein._torch import assert_async, no_autocast
 from lazyein.backends.tiled.program import TorchProgram
 from lazyein.formula.checks import make_safe
 from lazyein.formula.expr import Array, Expr, Pick, Program, Read, Source
@@ -34,11 +35,11 @@ def run_in_graph(program: Program, tensors: Sequence[Tensor], device: torch.devi
     def prepared(arrays: Sequence[Any]) -> Sequence[Any]:
         return rewrite(simplify(arrays, differentiable=True), store)
 
-    with torch._C._DisableAutocast():
+    with no_autocast():
         program, faults = make_safe(program)
         for fault in faults.values():
             condition = fault.occurs & fault.is_used
             (occurs,) = prepared([Array(condition.free, condition)])
-            torch._assert_async(~compute(occurs).any(), str(fault.error()))
+            assert_async(~compute(occurs).any(), str(fault.error()))
         results = TorchProgram([canonical(array) for array in prepared(program)], device)(values)
         return [result.clone(memory_format=torch.contiguous_format) for result in results]

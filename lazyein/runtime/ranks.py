@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _functorch
 
+from lazyein._torch import no_func, unwrapped
 from lazyein.errors import GroupError
 from lazyein.formula.expr import Call, Program
 from lazyein.formula.walk import postorder
@@ -69,7 +69,7 @@ class Ranks:
 
     def require_agreement(self, programs: tuple[Program, ...], tensors: Sequence[Tensor]) -> None:
         """Raise on every rank unless all are about to run these programs on the same inputs."""
-        with torch._C._DisableFuncTorch(), torch.no_grad(), torch.device("cpu"):
+        with no_func(), torch.no_grad(), torch.device("cpu"):
             samples = sum(
                 ((slot + 1) * _sample(tensor) for slot, tensor in enumerate(tensors)), torch.zeros(2).double()
             )
@@ -105,8 +105,7 @@ def _digest(programs: tuple[Program, ...]) -> int:
 
 def _sample(tensor: Tensor) -> Tensor:
     """The size of some of its entries, and a signed mix of them."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    tensor = unwrapped(tensor)
     count = min(tensor.numel(), SAMPLED_ENTRIES)
     places = torch.arange(count) * (tensor.numel() - 1) // max(count - 1, 1)
     picked = (

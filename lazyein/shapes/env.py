@@ -88,8 +88,9 @@ class ShapeEnv:
         return name
 
     def _size(self, name: str, value: int, place: str) -> SymInt | int:
-        from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        from lazyein._torch import ConstantSource
 
         if value < LEAST_SYMBOLIC:
             self._fixed.append((f"{place} == {value}", f"{name} == {value}"))

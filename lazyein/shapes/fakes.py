@@ -7,15 +7,22 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from lazyein._torch import (
+    FAKE_MODE,
+    PROXY_MODE,
+    FakeTensorMode,
+    dispatch_mode,
+    enable_python_dispatcher,
+    no_dispatch_modes,
+    no_torch_function,
+)
 from lazyein.errors import TraceError
 
 
 def is_recorded() -> bool:
     """Whether torch calls are being recorded into a graph, and not run."""
-    modes, active = torch._C._TorchDispatchModeKey, torch._C._get_dispatch_mode
-    return active(modes.FAKE) is not None or active(modes.PROXY) is not None
+    return dispatch_mode(FAKE_MODE) is not None or dispatch_mode(PROXY_MODE) is not None
 
 
 def refuse_jit_trace() -> None:
@@ -34,24 +41,20 @@ def unrecorded() -> AbstractContextManager[Any]:
 
 @contextmanager
 def _without_modes() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with no_dispatch_modes(), no_torch_function():
         yield
 
 
 @contextmanager
 def faking(size: Any) -> Iterator[None]:
     """Within this, torch calls make tensors without data, which can have this symbolic size and others of its kind."""
-    from torch._dispatch.python import enable_python_dispatcher
-    from torch._subclasses import FakeTensorMode
-
     with FakeTensorMode(shape_env=size.node.shape_env, allow_non_fake_inputs=True), enable_python_dispatcher():
         yield
 
 
 def show_to_recorder(sizes: Iterable[Any]) -> None:
     """Compute symbolic numbers again from their symbols. A graph can use only those that it has seen computed."""
-    from torch.utils._sympy.interp import sympy_interp
-    from torch.utils._sympy.reference import PythonReferenceAnalysis
+    from lazyein._torch import PythonReferenceAnalysis, sympy_interp
 
     for size in sizes:
         create = size.node.shape_env.create_symintnode

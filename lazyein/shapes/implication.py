@@ -8,7 +8,8 @@ from itertools import chain, combinations
 from typing import Any
 
 import sympy
-from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+
+from lazyein._torch import FloorDiv, Mod, PythonMod
 
 # An integer expression that is at least 0, as the coefficient of each of its terms.
 Margin = dict[Any, Any]

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lazyein._torch import UNSAFE_VIEW, Observer
 from lazyein.errors import TraceError
 from lazyein.formula.expr import ZERO, Array, Call, Pick, Source, Var
 from lazyein.formula.opaque import Autocast, Hole, TorchCall, freeze, tensors_in
@@ -21,7 +22,6 @@ from lazyein.shapes.fakes import faking
 from lazyein.shapes.sizes import hashable, shape_of
 from lazyein.tracing.arrays import build, scalar
 from lazyein.tracing.rules.registry import Invocation, ones
-from lazyein.tracing.trace import Observer
 
 # A larger stand-in is one number, expanded, which a few functions refuse.
 MAX_PROBE_ENTRIES = 2**20
@@ -64,7 +64,7 @@ class _Tally(Observer):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not func.is_view and func is not torch.ops.aten._unsafe_view.default:
+        if not func.is_view and func is not UNSAFE_VIEW:
             parts = result if isinstance(result, tuple | list) else [result]
             self.allocated += sum(part.numel() * part.element_size() for part in parts if isinstance(part, Tensor))
         return result

@@ -8,7 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+
+from lazyein._torch import pytree
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -41,5 +42,5 @@ class _Copying(TorchFunctionMode):
         except RuntimeError as error:
             if not _is_refusal(error):
                 raise
-        args, kwargs = tree_map_only(Tensor, lambda t: t.clone() if t.is_inference() else t, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        args, kwargs = pytree.tree_map_only(Tensor, lambda t: t.clone() if t.is_inference() else t, (args, kwargs))
+        return func(*args, **(kwargs or {}))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lazyein._torch import OperatorBase, is_autocast_on, no_autocast
 from lazyein.formula.expr import Array, Call, Pick
 from lazyein.formula.opaque import Autocast, thaw
 from lazyein.formula.resizing import symbols_in
@@ -57,7 +58,7 @@ class Meaning(NamedTuple):
 
 def autocast_of(device: torch.device) -> Autocast | None:
     kind = device.type
-    is_on = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(kind)
+    is_on = is_autocast_on() and torch.is_autocast_enabled(kind)
     return Autocast(kind, torch.get_autocast_dtype(kind)) if is_on else None
 
 
@@ -69,7 +70,7 @@ def python_operator(name: str) -> Callable[..., Any]:
 def meaning_of(function: Callable[..., Any]) -> Meaning:
     name = getattr(function, "__name__", repr(function))
     module = getattr(function, "__module__", None) or "torch"
-    if not module.startswith(("torch", "_operator", "lazyein")) or module.startswith("torch._ops"):
+    if not module.startswith(("torch", "_operator", "lazyein")) or module.startswith(OperatorBase.__module__):
         return Meaning(f"{module}.{name}", is_torch=False)
     swapped = in_place = False
     if name.startswith("__"):
@@ -94,7 +95,7 @@ def lower(
 
     Raises Unsupported if it would have to be called on whole operands, and `whole_ok` is false.
     """
-    with torch._C._DisableAutocast(), unrecorded():
+    with no_autocast(), unrecorded():
         result = _lower(function, arguments, whole_ok, autocast)
     if is_recorded():
         show_to_recorder(symbols_in(result))

@@ -68,8 +68,3 @@ def from_numpy(array: np.ndarray) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # nothing here writes to an input
         return torch.from_numpy(array)
-
-
-def version_of(tensor: Tensor) -> int | None:
-    """The counter that in-place changes advance. Inference tensors have none."""
-    return None if tensor.is_inference() else tensor._version

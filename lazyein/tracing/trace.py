@@ -11,13 +11,13 @@ from weakref import ref
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from lazyein._torch import Observer, is_forward_grad_enabled, set_forward_grad_enabled, set_grad_enabled, version_of
 from lazyein.errors import TraceError
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Array, Source, Var
 from lazyein.formula.walk import sources
-from lazyein.tracing.operands import Operands, Readable, version_of
+from lazyein.tracing.operands import Operands, Readable
 
 
 class _Stack(threading.local):
@@ -79,7 +79,7 @@ class Trace(Operands):
         self._outer, _stack.current = _stack.current, self
         # The function is traced as differentiable, whatever mode it is later evaluated in. That also shows when it
         # turns gradients off itself, and when it enters a custom autograd.Function, which turns off both kinds.
-        self._modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+        self._modes = torch.is_grad_enabled(), is_forward_grad_enabled()
         _set_modes(True, True)
         self._watcher.__enter__()
         return self
@@ -88,21 +88,13 @@ class Trace(Operands):
         self._watcher.__exit__(None, None, None)
         _set_modes(*self._modes)
         _stack.current = self._outer
-        if kind is None and any(v is not None and v != self.items[s]._version for s, v in self.versions.items()):
+        if kind is None and any(v is not None and v != version_of(self.items[s]) for s, v in self.versions.items()):
             raise TraceError("the function changes a tensor in place after reading it. Compute a new tensor instead.")
 
 
 def _set_modes(backward: bool, forward: bool) -> None:
-    torch._C._set_grad_enabled(backward)
-    torch._C._set_fwd_grad_enabled(forward)
-
-
-class Observer(TorchDispatchMode):
-    """A dispatch mode that starts quickly."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping would import the compiler, which takes seconds
+    set_grad_enabled(backward)
+    set_forward_grad_enabled(forward)
 
 
 class _Watcher(Observer):

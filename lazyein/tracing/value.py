@@ -12,6 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
 
+from lazyein._torch import (
+    IS_ALL_TRUE,
+    TO_COPY,
+    is_autocast_on,
+    is_forward_grad_enabled,
+    make_wrapper_subclass,
+    no_subclass_function,
+)
 from lazyein.errors import TraceError
 from lazyein.formula.expr import Array
 from lazyein.formula.opaque import freeze
@@ -45,7 +53,6 @@ _ON_THE_GRAPH = frozenset({
 })  # fmt: skip
 _FACTORIES = frozenset({"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"})
 _CONVERSIONS = frozenset({"to", "type", "type_as", "as_tensor", "contiguous", "dropout", *CASTS})
-_TO_COPY = torch.ops.aten._to_copy.default
 _NEEDS_NUMBERS = (
     "a value that depends on an index was used as a Python number, as by .item(), float(), range(), math.exp(), or "
     "indexing a list or a NumPy array. Use torch functions and tensors: torch.as_tensor(data)[i], torch.stack([a, b])."
@@ -64,7 +71,7 @@ class Value(Tensor):
 
     @staticmethod
     def __new__(cls: type[Value], array: Array, trace: Trace, is_aliased: bool = False) -> Value:
-        value = Tensor._make_wrapper_subclass(cls, array.shape, dtype=array.dtype, device=trace.device)
+        value = make_wrapper_subclass(cls, array.shape, dtype=array.dtype, device=trace.device)
         value.array, value.trace_of, value.is_aliased = array, trace, is_aliased
         return value
 
@@ -158,16 +165,16 @@ def trace_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     """Apply a torch function to traced values, tensors and lazy tensors."""
     if not kwargs and _is_ordinary(function) and (result := _apply_quickly(function, args)) is not None:
         return result
-    if function is _TO_COPY:  # what torch.as_tensor arrives as
+    if function is TO_COPY:  # what torch.as_tensor arrives as
         function = Tensor.to
     meaning = meaning_of(function)
     name = meaning.name
     if name in _FACTS:
-        with torch._C.DisableTorchFunctionSubclass():
+        with no_subclass_function():
             return function(*args, **kwargs)
     if name in _ON_THE_GRAPH:
         raise _no_graph("setting an attribute" if name == "set" else function.__name__)
-    if name == "_is_all_true":  # how torch.distributions validates its arguments, which have no values yet
+    if name == IS_ALL_TRUE:  # how torch.distributions validates its arguments, which have no values yet
         return torch.tensor(True)
     if name in _FACTORIES and not has_values(args[1:]):
         return function(torch.empty((), dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
@@ -198,7 +205,7 @@ def _is_ordinary(function: Callable[..., Any]) -> bool:
 def _apply_quickly(function: Callable[..., Any], args: tuple[Any, ...]) -> Value | None:
     """What `_apply` does for plain operands, in a third of its time. Nearly all of a warm `ein` is such calls."""
     trace = current_trace()
-    if trace is None or not torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+    if trace is None or not torch.is_grad_enabled() or is_autocast_on():
         return None
     parts: list[Any] = []
     for arg in args:
@@ -282,7 +289,7 @@ def _no_graph(what: str) -> TraceError:
 
 def _is_detaching() -> bool:
     """With gradients off: whether that is a no_grad block. A custom Function also turns forward mode off."""
-    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+    if is_forward_grad_enabled() or torch.is_inference_mode_enabled():
         return True
     raise TraceError(
         "a custom autograd.Function, or a module with a backward hook, was applied to a value that depends on an "
