@@ -78,7 +78,7 @@ class Expr:
     def _summarise(self) -> None:
         self.free = tuple(var for var in free_in(self.args) if var not in self.binds)
         self.height = max((child.height for child in (*self.args, *self.binds)), default=0)
-        self.index_only = isinstance(self, Apply | Const | Symbol) and all(arg.index_only for arg in self.args)
+        self.index_only = isinstance(self, Apply | Const | SymbolicNumber) and all(arg.index_only for arg in self.args)
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
         """The same node over other children."""
@@ -173,7 +173,7 @@ class Const(Expr):
     def __new__(cls, value: Number | torch.SymInt | torch.SymFloat, dtype: torch.dtype = INDEX_TYPE) -> Any:
         if isinstance(value := hashable(value), SYMBOLIC) and dtype != torch.bool:
             is_index = dtype == INDEX_TYPE and isinstance(value, torch.SymInt)
-            return (cls if is_index else Symbol).make(_Unknown(value), (), (), dtype)
+            return (cls if is_index else SymbolicNumber).make(_Unknown(value), (), (), dtype)
         value = _rounded(value, dtype)
         # The text tells 0.0 from -0.0, and makes NaN equal to itself.
         return cls.make(_Literal(repr(value), value), (), (), dtype)
@@ -183,7 +183,7 @@ class Const(Expr):
         return self.label.value
 
 
-class Symbol(Expr):
+class SymbolicNumber(Expr):
     """Any other number that depends on symbolic sizes. It is no `Const`, so that no rewrite looks at its value."""
 
     __slots__ = ()

@@ -14,7 +14,7 @@ from lazyein.formula.expr import (
     Reduce,
     Scatter,
     Source,
-    Symbol,
+    SymbolicNumber,
     TopK,
     Var,
     free_in,
@@ -50,7 +50,7 @@ def _line(node: Expr, text: dict[Expr, str], name_of: Callable[[Source], str]) -
     match node:
         case Const(value):
             return f"{value:.6g}" if isinstance(value, float) else str(value)
-        case Symbol():
+        case SymbolicNumber():
             return str(node.value)
         case Read(source, indices):
             return f"{name_of(source)}[{listed(indices)}]" if indices else name_of(source)

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from lazyein.formula.expr import Const, Expr, Symbol, Var
+from lazyein.formula.expr import Const, Expr, SymbolicNumber, Var
 from lazyein.formula.walk import postorder
 from lazyein.shapes.sizes import SYMBOLIC, hashable
 
@@ -28,7 +28,7 @@ def resized(value: Any, size_of: Callable[[Any], Any]) -> Any:
         for node in postorder([root], lambda node: node not in done):
             if node in done:
                 continue
-            if isinstance(node, Const | Symbol):
+            if isinstance(node, Const | SymbolicNumber):
                 done[node] = Const(resize(node.value), node.dtype)
             else:
                 binds = tuple(Var(*resize(var.label)) for var in node.binds)

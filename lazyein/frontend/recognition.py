@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lazyein.formula.expr import HALF_TYPES, Apply, Array, Const, Expr, Read, Reduce, Symbol, Var, where
+from lazyein.formula.expr import HALF_TYPES, Apply, Array, Const, Expr, Read, Reduce, SymbolicNumber, Var, where
 from lazyein.formula.simplify import as_delta, unrounded
 from lazyein.formula.walk import body_at, compact, operands_of, postorder, substitute
 from lazyein.frontend import differences, kronecker_factors
@@ -228,7 +228,7 @@ def _combination(array: Array, routed: Slots) -> Structure | None:
 
     def factor(operand: Expr) -> Any:
         """A number or a 0-d formula, or else one that broadcasts as a row, a column or a batch of numbers."""
-        if isinstance(operand, Const | Symbol):
+        if isinstance(operand, Const | SymbolicNumber):
             return operand.value
         return over(_used(array.binds, operand) if operand.free else [], operand)
 

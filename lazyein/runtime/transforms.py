@@ -7,7 +7,7 @@ from functools import lru_cache
 from lazyein.formula.derivatives import pullback, pushforward
 from lazyein.formula.expr import Array, Expr, Program, Read, Scatter, Source, Var
 from lazyein.formula.radial import with_cancelled_slopes, with_steady_quotients
-from lazyein.formula.sides import join_sides
+from lazyein.formula.symmetric_gradients import join_symmetric_terms
 from lazyein.formula.walk import compact, replace, rewrite, sources
 
 
@@ -33,7 +33,7 @@ def backward_program(
     first = len(wanted) + len(peaks_of(program))
     cotangents = [Source(first + n, out.shape, out.dtype) if given[n] else None for n, out in enumerate(program)]
     slots = {slot for slot, is_wanted in enumerate(wanted) if is_wanted}
-    terms = join_sides(
+    terms = join_symmetric_terms(
         pullback(with_steady_quotients(reading_peaks(program, len(wanted))), cotangents, slots, is_discardable)
     )
     return *compact(with_cancelled_slopes(tuple(term for _, term in terms))), tuple(slot for slot, _ in terms)

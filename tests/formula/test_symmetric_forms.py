@@ -11,7 +11,7 @@ from lazyein.formula.checks import make_safe
 from lazyein.formula.derivatives import pullback
 from lazyein.formula.expr import Array, Read, Source, Var, apply
 from lazyein.formula.ops import OPS
-from lazyein.formula.sides import join_sides
+from lazyein.formula.symmetric_gradients import join_symmetric_terms
 from lazyein.formula.symmetry import Forms, exchanged, reusing
 from lazyein.formula.walk import postorder
 
@@ -82,7 +82,7 @@ def test_the_gradients_by_both_sides_join_where_they_share_work(entry, terms):
     program, tensors = link([le.ein(lambda i, j: entry(x, i, j)) @ le.lazify(v)])
     program = make_safe(program)[0]
     (slot,) = (slot for slot, tensor in enumerate(tensors) if tensor is x)
-    joined = join_sides(pullback(program, [Source(len(tensors), v.shape, v.dtype)], {slot}))
+    joined = join_symmetric_terms(pullback(program, [Source(len(tensors), v.shape, v.dtype)], {slot}))
     assert [type(term) for _, term in joined] == [Array] * terms
 
     places = torch.arange(9)

@@ -11,7 +11,7 @@ import lazyein as le
 from lazyein.dag.linking import link
 from lazyein.formula.derivatives import pullback
 from lazyein.formula.expr import Source
-from lazyein.formula.sides import join_sides
+from lazyein.formula.symmetric_gradients import join_symmetric_terms
 from tests.support.checks import cases, grid, points, randn
 
 
@@ -138,6 +138,6 @@ def test_a_nan_in_a_kept_branch_shows(backend):
 def test_a_condition_on_data_stays_around_the_joined_gradient():
     x = points(50)
     (array,), _ = link([inverse_squares(x, within_cutoff).sum(1)])
-    ((_, term),) = join_sides(pullback((array,), [Source(1, array.shape, array.dtype)], {0}))
+    ((_, term),) = join_symmetric_terms(pullback((array,), [Source(1, array.shape, array.dtype)], {0}))
     assert term.body.body.label == "where"
     assert not term.body.body.args[0].index_only

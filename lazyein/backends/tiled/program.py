@@ -25,7 +25,7 @@ from lazyein.formula.expr import (
     Read,
     Reduce,
     Scatter,
-    Symbol,
+    SymbolicNumber,
     TopK,
     Var,
     is_inexact,
@@ -121,7 +121,7 @@ class TorchProgram:
         raise NotImplementedError(type(node))
 
     @_translate.register
-    def _constant(self, node: Const | Symbol) -> Instruction:
+    def _constant(self, node: Const | SymbolicNumber) -> Instruction:
         value, dtype = node.value, node.dtype
         return Instruction(node, lambda frame: torch.scalar_tensor(value, dtype=dtype, device=frame.device), ())
 

@@ -23,7 +23,7 @@ MAX_NODES = 300
 MAX_SHARE = 0.8
 
 
-def join_sides(terms: Sequence[tuple[int, Output]]) -> list[tuple[int, Output]]:
+def join_symmetric_terms(terms: Sequence[tuple[int, Output]]) -> list[tuple[int, Output]]:
     """The (slot, array) terms of a gradient, each added to the slot's previous one where that saves work."""
     joined: list[tuple[int, Output]] = []
     last: dict[int, int] = {}
