@@ -2,8 +2,8 @@
 
 import sys
 
-from lazyein.dag import blueprint, columns, node, products
+from lazyein.dag import blueprint, columns, pickling, products
 
 # The names under which the pickles of 0.1.0 know these modules.
-for _name, _module in {"blueprint": blueprint, "columns": columns, "node": node, "routes": products}.items():
+for _name, _module in {"blueprint": blueprint, "columns": columns, "node": pickling, "routes": products}.items():
     sys.modules[f"lazyein.lazy.{_name}"] = _module

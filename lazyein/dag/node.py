@@ -30,6 +30,8 @@ FREE_VISITS, MAX_VISITS_PER_NODE = 1024, 16
 class Node(Readable):
     """Refers to tensors and other nodes, its operands."""
 
+    # The attributes that are its constructor's arguments, and all that a pickle holds. A `*` spreads one out.
+    _fields: ClassVar[tuple[str, ...]]
     # The node that this one was made from by a rule, and that must be as fresh as its own operands.
     _origin: Node | None = None
     # Whether the rules treat a nest of such nodes as one list, without recursion.
@@ -150,19 +152,27 @@ class Node(Readable):
         return {name: value for name, value in self.__dict__.items() if name not in _TRANSIENT}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._own_state()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A flat list of nodes, children first, since pickle and deepcopy would recurse on a tree."""
-        self._check_fresh()
-        nodes = list(walk([self]))
-        places = {id(node): Place(number) for number, node in enumerate(nodes)}
-        return _restore, ([(type(n), mapped(n.__getstate__(), lambda x: places.get(id(x), x))) for n in nodes],)
+        """The shape and dtype are kept, since the hooks that give them may read objects that are unpickled later."""
+        state = {name: value for name, value in self._own_state().items() if name not in _OF_THE_TREE}
+        return state | {"shape": self.shape, "dtype": self.dtype, "_is_constant": self._is_constant}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._versions = ()
         self._watch(self._operands)
+
+    @classmethod
+    def _from_state(cls, state: Any) -> Self:
+        node = object.__new__(cls)
+        node.__setstate__(state)
+        for name in _OF_THE_TREE:
+            vars(node).pop(name, None)
+        Node.__init__(node, node._operands)
+        return node
+
+    @classmethod
+    def _from_fields(cls, *fields: Any, **keywords: Any) -> Node:
+        return cls(*fields, **keywords)
 
     def _label(self) -> str:
         return type(self).__name__
@@ -185,8 +195,10 @@ def _stale(shape: torch.Size, change: str, kind: str) -> StaleTensorError:
     )
 
 
-# What is recomputed, and so is neither stored nor carried over to a tree of other tensors.
+# What is recomputed, and so is not carried over to a tree of other tensors.
 _TRANSIENT = ("_versions", "_origin", "shape", "dtype", "device", "_is_tangled", "_is_constant")
+# What `_adopt` works out.
+_OF_THE_TREE = ("_depth", "_visits", "_has_shortcut_below", "_needs_preparing")
 
 
 @dataclass(frozen=True)
@@ -194,15 +206,6 @@ class Place:
     """Stands for a node, in a flat list of them."""
 
     number: int
-
-
-def _restore(records: list[tuple[type[Node], dict[str, Any]]]) -> Node:
-    nodes: list[Node] = []
-    for kind, state in records:
-        node = object.__new__(kind)
-        node.__setstate__(mapped(state, lambda value: nodes[value.number] if isinstance(value, Place) else value))
-        nodes.append(node)
-    return nodes[-1]
 
 
 def mapped(value: Any, function: Callable[[Any], Any]) -> Any:

@@ -198,7 +198,7 @@ def _toeplitz(array: Array, routed: Slots) -> Structure | None:
 
 
 def _toeplitz_node(reach: tuple[int, int], column: LazyTensor, row: LazyTensor | None, entries: LazyTensor) -> Any:
-    return ToeplitzLazyTensor(column, row)._knowing(reach, entries)
+    return ToeplitzLazyTensor._from_fields(column, row, reach, entries)
 
 
 def _kronecker(array: Array, routed: Slots) -> Structure | None:

@@ -40,6 +40,8 @@ def to_lazy(value: Any) -> LazyTensor | None:
 class ScipyLazyTensor(LazyTensor):
     """A SciPy linear operator. Its transpose, and a gradient through it, need its `rmatvec`."""
 
+    _fields = ("operator",)
+
     def __init__(self, operator: LinearOperator) -> None:
         super().__init__()
         self.operator = operator

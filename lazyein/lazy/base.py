@@ -19,6 +19,7 @@ from torch import Tensor
 
 from lazyein._html import card
 from lazyein._options import current_options, format_bytes, options
+from lazyein.dag import pickling
 from lazyein.dag.columns import entry_by_products
 from lazyein.dag.constants import constant, following_gradient_mode
 from lazyein.dag.deferral import deferrable, refuse_to_record
@@ -231,6 +232,14 @@ class LazyTensor(Node, Members["LazyTensor"]):
 
     def __iter__(self) -> Iterator[LazyTensor]:
         return (self[place] for place in range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._check_fresh()
+        return pickling.load, (pickling.FORMAT, pickling.dump(self))
+
+    def __getstate__(self) -> dict[str, Any]:
+        is_default = self._route == LazyTensor._route.func(self)
+        return {name: value for name, value in super().__getstate__().items() if name != "_route" or not is_default}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"

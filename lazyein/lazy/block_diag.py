@@ -23,6 +23,7 @@ from lazyein.tracing.arrays import broadcast_shapes
 class BlockDiagLazyTensor(Composite):
     """Matrices of any shapes, corner to corner, with zeros elsewhere. Their batch axes broadcast."""
 
+    _fields = ("*parts",)
     _copies_entries = _assembles = True
 
     def __init__(self, *blocks: LazyTensor | Tensor) -> None:

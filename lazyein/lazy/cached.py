@@ -39,6 +39,7 @@ class _Memory:
 class CachedLazyTensor(LazyTensor):
     """`base`, computed whole when it is first needed, and read from memory after that."""
 
+    _fields = ("base",)
     _needs_preparing = _is_alias = True
 
     def __init__(self, base: LazyTensor) -> None:

@@ -27,6 +27,7 @@ MAX_MERGED = 256
 class CatLazyTensor(ThroughParts, LazyTensor):
     """`torch.cat(parts, dim)`, for parts of one dtype. `dim` counts from the end."""
 
+    _fields = ("parts", "dim_from_end")
     _assembles = True
 
     def __init__(self, parts: Sequence[LazyTensor], dim: int) -> None:

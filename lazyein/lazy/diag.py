@@ -20,6 +20,7 @@ from lazyein.runtime.eager import entry_point
 class DiagLazyTensor(Composite):
     """A matrix that is zero off its diagonal. The last axis of `entries` is the diagonal; the others are a batch."""
 
+    _fields = ("entries",)
     _copies_entries = True
 
     def __init__(self, entries: LazyTensor | Tensor) -> None:

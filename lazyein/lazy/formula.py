@@ -44,12 +44,16 @@ class ExpressionLazyTensor(LazyTensor):
 class FormulaLazyTensor(ExpressionLazyTensor):
     """An index function in which `le.ein` recognised no structure. Only `le.ein` makes these."""
 
+    _fields = ("_array", "_operands", "_home")
+
     def _label(self) -> str:
         return f"{type(self).__name__} {describe(self._array)} of shape"
 
 
 class DerivedLazyTensor(ExpressionLazyTensor):
     """A torch operation on lazy tensors: elementwise, a reduction, or a change of shape."""
+
+    _fields = ("_name", "_array", "_operands")
 
     def __init__(self, name: str, array: Array, operands: Sequence[Any]) -> None:
         super().__init__(array, operands)

@@ -21,6 +21,8 @@ from lazyein.tracing.keys import as_integer
 class IdentityLazyTensor(DiagLazyTensor):
     """The n × n identity, in constant memory."""
 
+    _fields = ("entries",)
+
     def __init__(self, n: int, dtype: torch.dtype | None = None, device: Any = None) -> None:
         try:
             n = as_integer(n)
@@ -30,11 +32,12 @@ class IdentityLazyTensor(DiagLazyTensor):
             raise ShapeError(f"the size of an identity cannot be negative, but is {n}.")
         super().__init__(torch.ones((), dtype=dtype, device=device).expand(n))
 
+    @classmethod
+    def _from_fields(cls, ones: LazyTensor) -> LazyTensor:
+        return DiagLazyTensor(ones) if ones.ndim > 1 else cls(ones.shape[0], ones.dtype, ones.device)
+
     def _rebuilt(self, change: Change) -> LazyTensor:
-        entries = change(self.entries, 1)
-        if entries.ndim > 1:
-            return DiagLazyTensor(entries)
-        return IdentityLazyTensor(entries.shape[0], entries.dtype, entries.device)
+        return self._from_fields(change(self.entries, 1))
 
     def _product(self, rhs: Tensor) -> Tensor:
         return rhs.clone()

@@ -26,6 +26,8 @@ from lazyein.tracing.rules.indexing import items_by_axis
 class IndexLazyTensor(ThroughParts, ExpressionLazyTensor):
     """`base[indices]`, with torch's meaning. Only the selected entries of `base` are computed."""
 
+    _fields = ("base", "*indices")
+
     def __init__(self, base: LazyTensor | Tensor, *indices: Any) -> None:
         self.base = lazify(base)
         self.indices = tuple(checked_key(self.base.shape, indices))

@@ -29,6 +29,7 @@ MIN_COLUMNS_IN_PLACE = 16
 class KroneckerLazyTensor(Composite):
     """`factors[0] ⊗ factors[1] ⊗ ...`, for matrices of any shapes. Their batch axes broadcast."""
 
+    _fields = ("*factors",)
     _assembles = True
 
     def __init__(self, *factors: LazyTensor | Tensor) -> None:

@@ -26,6 +26,7 @@ from lazyein.tracing.rules.products import product_shape
 class MatmulLazyTensor(Composite):
     """`left @ right`. Their batch axes broadcast."""
 
+    _fields = ("left", "right")
     _is_associative = True
 
     def __init__(self, left: LazyTensor | Tensor, right: LazyTensor | Tensor) -> None:

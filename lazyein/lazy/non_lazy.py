@@ -28,6 +28,7 @@ CONVERTERS: list[Callable[[Any], LazyTensor | None]] = []
 class NonLazyTensor(LazyTensor):
     """A dense tensor, not copied."""
 
+    _fields = ("tensor",)
     _is_stored = _is_alias = True
 
     def __init__(self, tensor: Tensor) -> None:

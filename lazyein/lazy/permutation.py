@@ -17,6 +17,8 @@ from lazyein.tracing.arrays import broadcast_shapes
 class PermutationLazyTensor(LazyTensor):
     """Row i has its 1 in column `order[i]`. The last axis of `order` holds 0 to n - 1; the others are a batch."""
 
+    _fields = ("order", "_type")
+
     def __init__(self, order: Tensor, dtype: torch.dtype | None = None) -> None:
         if not order.ndim or order.dtype != torch.int64:
             raise ShapeError(f"an order is an int64 tensor with an axis, not {order.dtype} of shape {order.shape}.")

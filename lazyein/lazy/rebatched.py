@@ -15,15 +15,16 @@ from lazyein.tracing.arrays import broadcast_shapes
 
 
 class RebatchedLazyTensor(ThroughParts, ExpressionLazyTensor):
-    """`base` without its axis `dropped`, of size 1, if that is given, and otherwise expanded to `batch_shape`."""
+    """`base` without its axis `dropped`, of size 1 and counted from the end, or else expanded to `batch_shape`."""
+
+    _fields = ("base", "batch_shape", "_dropped")
 
     def __init__(self, base: LazyTensor, batch_shape: Sequence[int] = (), dropped: int | None = None) -> None:
         if dropped is None:
             super().__init__(*lower_call(Tensor.expand, base, (*batch_shape, *base.matrix_shape)))
         else:
             super().__init__(*lower_call(Tensor.squeeze, base, dropped))
-        self.base, self._route = base, base._route
-        self._dropped = None if dropped is None else dropped - base.ndim
+        self.base, self._dropped, self._route = base, dropped, base._route
 
     def _route_for(self, transposed: bool = False) -> Route | None:
         return None if self._is_tangled else self.base._route_for(transposed)
@@ -60,4 +61,6 @@ def expand_batch(base: LazyTensor, batch_shape: Sequence[int]) -> LazyTensor:
 
 @operation("_squeeze_batch")
 def squeeze_batch(base: LazyTensor, dim: int) -> LazyTensor:
-    return RebatchedLazyTensor(base, dropped=dim) if is_hidden(base._route_for()) else derive(Tensor.squeeze, base, dim)
+    if is_hidden(base._route_for()):
+        return RebatchedLazyTensor(base, dropped=dim - base.ndim)
+    return derive(Tensor.squeeze, base, dim)

@@ -16,6 +16,8 @@ from lazyein.shapes.sizes import greatest
 class RescaledLazyTensor(ThroughParts, ExpressionLazyTensor):
     """`base * weights`, of one dtype, where the weights are one row or one column."""
 
+    _fields = ("base", "weights")
+
     def __init__(self, base: LazyTensor, weights: LazyTensor) -> None:
         self.base, self.weights = base, weights if weights.ndim > 1 else weights[None]
         super().__init__(*lower_call(operator.mul, self.base, self.weights))

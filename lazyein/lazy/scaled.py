@@ -26,6 +26,8 @@ class ScaledLazyTensor(LinearCombination):
     The factor is a Python number, or is 0-d or of shape (*batch, 1, 1). `base` has the dtype of the result.
     """
 
+    _fields = ("base", "factor", "divides")
+
     def __init__(self, base: LazyTensor | Tensor, factor: Any, divides: bool = False) -> None:
         self.base, self.divides = lazify(base), divides
         self.factor: Any = factor if isinstance(factor, NUMBERS) else lazify(factor)

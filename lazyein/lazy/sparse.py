@@ -25,6 +25,7 @@ LISTING_BYTES = 96
 class SparseLazyTensor(LazyTensor):
     """A sparse tensor of any layout, not copied. Its gradient is sparse too, with the entries that it has."""
 
+    _fields = ("tensor",)
     _assembles = _is_alias = True
 
     def __init__(self, tensor: Tensor) -> None:
@@ -81,6 +82,7 @@ class CoordinateLazyTensor(LazyTensor):
         is_sorted: Whether the places are distinct and in row-major order. Values at the same place add up.
     """
 
+    _fields = ("places", "values", "_shape", "compressed", "is_sorted")
     _assembles = True
     compressed: int | None = None
     is_sorted = True

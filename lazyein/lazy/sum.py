@@ -25,6 +25,7 @@ from lazyein.tracing.operands import Operands
 class SumLazyTensor(LinearCombination):
     """The sum of matrices of one shape, whose batch axes broadcast. Adding to a sum takes constant time."""
 
+    _fields = ("*_addends",)
     _is_associative = True
 
     def __init__(self, *terms: LazyTensor | Tensor) -> None:

@@ -35,6 +35,7 @@ class ToeplitzLazyTensor(Composite):
     it is complex. The last axis of each is the vector; the others are a batch.
     """
 
+    _fields = ("column", "row", "_reach", "_entries")
     _copies_entries = True
 
     def __init__(self, column: LazyTensor | Tensor, row: LazyTensor | Tensor | None = None) -> None:
@@ -71,13 +72,15 @@ class ToeplitzLazyTensor(Composite):
         bits = max(map(example, self.matrix_shape)).bit_length()
         return not is_symbolic(diagonals) and diagonals <= DIAGONALS_PER_BIT * bits
 
-    def _knowing(self, reach: tuple[int, int], entries: LazyTensor | None) -> ToeplitzLazyTensor:
-        """This new node, told its band and a formula of its entries in which the planner can see the masks."""
-        self._set_reach(*reach)
+    @classmethod
+    def _from_fields(cls, column: Any, row: Any, reach: tuple[int, int], entries: LazyTensor | None) -> LazyTensor:
+        """A node that knows its band, and a formula of its entries in which the planner can see the masks."""
+        node = cls(column, row)
+        node._set_reach(*reach)
         if entries is not None:
-            self._entries = as_built_now(entries)
-            self._adopt(self._entries)
-        return self
+            node._entries = as_built_now(entries)
+            node._adopt(node._entries)
+        return node
 
     def _first_row(self) -> LazyTensor:
         return self.column if self.row is None else self.row
@@ -107,7 +110,7 @@ class ToeplitzLazyTensor(Composite):
     def _rebuilt(self, change: Change) -> LazyTensor:
         row = None if self.row is None else change(self.row, 1)
         entries = None if self._entries is None else change(self._entries, 2)
-        return ToeplitzLazyTensor(change(self.column, 1), row)._knowing(self._reach, entries)
+        return ToeplitzLazyTensor._from_fields(change(self.column, 1), row, self._reach, entries)
 
     def _transposed(self) -> LazyTensor:
         if self.row is None:
@@ -116,7 +119,7 @@ class ToeplitzLazyTensor(Composite):
             return super()._transposed()
         column = concatenate([self.column[..., :1], self.row[..., 1:]], -1)
         entries = None if self._entries is None else self._entries.mT
-        return ToeplitzLazyTensor(column, self.column)._knowing(self._reach[::-1], entries)
+        return ToeplitzLazyTensor._from_fields(column, self.column, self._reach[::-1], entries)
 
     def _submatrix(self, rows: Key, cols: Key) -> LazyTensor | None:
         if not (isinstance(rows, slice) and isinstance(cols, slice) and rows.step == cols.step):
@@ -130,7 +133,9 @@ class ToeplitzLazyTensor(Composite):
             row = LazyTensor._getitem(self, *batch, slice(rows.start, rows.start + 1, 1), cols).squeeze(-2)
         reach = (self._reach[0] - 1 - shift) // step + 1, (self._reach[1] - 1 + shift) // step + 1
         entries = None if self._entries is None else submatrix(self._entries, rows, cols)
-        return ToeplitzLazyTensor(column, None if self.row is None and rows == cols else row)._knowing(reach, entries)
+        return ToeplitzLazyTensor._from_fields(
+            column, None if self.row is None and rows == cols else row, reach, entries
+        )
 
     def _main_diagonal(self) -> LazyTensor:
         return self.column[..., :1]
@@ -142,7 +147,7 @@ class ToeplitzLazyTensor(Composite):
             column, reach = column.unsqueeze(-1).triu().squeeze(-1), (1, self._reach[1])
         else:
             row, reach = row.unsqueeze(-2).tril().squeeze(-2), (self._reach[0], 1)
-        return ToeplitzLazyTensor(column, row)._knowing(reach, None)
+        return ToeplitzLazyTensor._from_fields(column, row, reach, None)
 
 
 def _leading(vector: LazyTensor, reach: int) -> Tensor:

@@ -14,6 +14,8 @@ from lazyein.lazy.base import LazyTensor
 
 @operation("_transpose_nonbatch")
 class TransposedLazyTensor(LazyTensor):
+    _fields = ("base",)
+
     def __init__(self, base: LazyTensor) -> None:
         super().__init__(base)
         self.base = base

@@ -22,6 +22,7 @@ PANEL = 256
 class TriangularLazyTensor(Composite, ExpressionLazyTensor):
     """The upper or lower triangle of a square `base`, its diagonal included. The rest of `base` is never used."""
 
+    _fields = ("base", "upper")
     _copies_entries = True
 
     def __init__(self, base: LazyTensor | Tensor, upper: bool = False) -> None:

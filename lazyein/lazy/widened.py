@@ -15,6 +15,8 @@ from lazyein.lazy.formula import ExpressionLazyTensor, lower_call
 class WidenedLazyTensor(ThroughParts, ExpressionLazyTensor):
     """`base.to(dtype)`. Its entries are rounded as those of `base` are, and its products keep the structure."""
 
+    _fields = ("base", "dtype")
+
     def __init__(self, base: Composite, dtype: torch.dtype) -> None:
         super().__init__(*lower_call(Tensor.to, base, dtype))
         self.base, self._route = base, base._route

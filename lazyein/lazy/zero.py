@@ -20,6 +20,8 @@ from lazyein.tracing.rules.products import product_shape
 class ZeroLazyTensor(ExpressionLazyTensor):
     """Zeros, in constant memory."""
 
+    _fields = ("shape", "dtype", "device")
+
     def __init__(self, shape: Sequence[int], dtype: torch.dtype | None = None, device: Any = None) -> None:
         zero = Const(0, dtype or torch.get_default_dtype())
         super().__init__(Array(axes_of(shape), zero), [], torch.empty(0, device=device).device)

@@ -31,6 +31,7 @@ from lazyein.tracing.arrays import broadcast_shapes
 class InverseLazyTensor(Inverse):
     """Each product is a checked solve, and reuses the factors or the preconditioner of the one before."""
 
+    _fields = ("base",)
     _system: System | None = None
 
     def __init__(self, base: LazyTensor) -> None:

@@ -32,7 +32,7 @@ def hadamard(plain: LazyTensor, a: LazyTensor, b: LazyTensor) -> LazyTensor | No
     if isinstance(a, ToeplitzLazyTensor) and isinstance(b, ToeplitzLazyTensor):
         row = None if a.row is None and b.row is None else a._first_row() * b._first_row()
         reach = least(a._reach[0], b._reach[0]), least(a._reach[1], b._reach[1])
-        return ToeplitzLazyTensor(a.column * b.column, row)._knowing(reach, plain)
+        return ToeplitzLazyTensor._from_fields(a.column * b.column, row, reach, plain)
     if isinstance(a, KroneckerLazyTensor) and isinstance(b, KroneckerLazyTensor) and _factors_align(a, b):
         return KroneckerLazyTensor(*map(mul, a.factors, b.factors))  # (A ⊗ B) ∘ (C ⊗ D) = (A ∘ C) ⊗ (B ∘ D)
     return None

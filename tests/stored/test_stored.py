@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from lazyein.lazy.node import walk
 
 import lazyein as le
 import lazyein.linalg
+from lazyein.dag.node import walk
 from tests.support.checks import assert_matches
 
 FILES = sorted(Path(__file__).parent.glob("*.pkl"))
