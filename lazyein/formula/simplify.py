@@ -26,6 +26,7 @@ from lazyein.formula.expr import (
 )
 from lazyein.formula.ranges import Linear, bounds, linear, within
 from lazyein.formula.reductions import reduce_over, total
+from lazyein.formula.rounding import delicate_values
 from lazyein.formula.walk import operands_of, operations, postorder, rewrite, substitute
 from lazyein.shapes.sizes import example, is_known
 
@@ -88,9 +89,10 @@ def _as_scaled_square(node: Expr) -> tuple[str, Expr, Expr] | None:
 
 def _without_roots(roots: Sequence[Expr], differentiable: bool, needed: Collection[Expr]) -> tuple[Any, ...]:
     """(√s c)² = s c c, and likewise for √s / c, unless √s is `needed` anyway. c² itself may be out of range."""
+    delicate = delicate_values(roots) if needed else ()  # whose bits must not depend on the rest of the program
 
     def rule(node: Expr) -> Expr:
-        if (scaled := _as_scaled_square(node)) is None or scaled[1] in needed:
+        if (scaled := _as_scaled_square(node)) is None or (scaled[1] in needed and node not in delicate):
             return node
         op, root, c = scaled
         s, factor = root.args[0], c if op == "mul" else apply("minimum", 1 / abs(c), torch.finfo(c.dtype).max)

@@ -38,6 +38,7 @@ from lazyein.formula.expr import (
 from lazyein.formula.radial import split_by_hoisting
 from lazyein.formula.ranges import linear
 from lazyein.formula.reductions import running_peak, total
+from lazyein.formula.rounding import is_distance
 from lazyein.formula.symmetry import Forms
 from lazyein.formula.walk import body_at, canonical, postorder, rebind, replace, rewrite, sources
 from lazyein.runtime.loops import choose_channels, choose_pair
@@ -143,7 +144,7 @@ class Splitter:
             stored = self._stored(Array(body.free, body), body.free, 0)  # computed once, then broadcast
             body = body if stored is None else stored
         reduced = None
-        if is_array and isinstance(body, Reduce | TopK):
+        if is_array and isinstance(body, Reduce | TopK) and not is_distance(body):
             reduced = Var("row", 0, body.var.size)
             opened = rebind(body, [reduced])
         rank = body.rank if is_array and isinstance(body, TopK) else None
@@ -202,7 +203,7 @@ def _is_plain(node: Expr) -> bool:
 
 def _is_a_nest_itself(node: Expr, within_reduction: bool) -> bool:
     """Whether an inner reduction's own loop is one of its best two, as opposed to a loop over features."""
-    if not isinstance(node, Reduce):
+    if not isinstance(node, Reduce) or is_distance(node):
         return False
     # Even a very long sum over features stays inside a reduction, whose point is not to store the pairs.
     is_long = node.var.size > INNER_LIMIT and not within_reduction

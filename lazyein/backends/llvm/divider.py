@@ -16,6 +16,7 @@ from lazyein.backends.template import Template
 from lazyein.formula.expr import Apply, Const, Expr, Var, apply, where
 from lazyein.formula.ops import OPS
 from lazyein.formula.reductions import finds_ties
+from lazyein.formula.rounding import delicate_values
 from lazyein.formula.walk import postorder
 
 # Measured on Ice Lake, for one register: the cycles that an op keeps the divider busy...
@@ -37,10 +38,11 @@ def with_reciprocals(template: Template, target: Target) -> Template:
     nest = template.nest
     if finds_ties(nest.outputs):  # Another kernel, with lanes and rows exchanged, must find the same.
         return template
+    delicate = delicate_values(nest.formulas)
 
     def visit(node: Expr) -> Expr:
         match node:
-            case Apply("div", [a, b]) if _is_pairwise(node, nest) and nest.row not in b.free:
+            case Apply("div", [a, b]) if _is_pairwise(node, nest) and nest.row not in b.free and node not in delicate:
                 if not isinstance(b, Const) and (target.divides_slowly or _times_a_pair(node, nest) > 1):
                     return _quotient(a, b)
         return node

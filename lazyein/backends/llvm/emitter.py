@@ -22,14 +22,11 @@ from lazyein.formula.expr import Apply, Const, Expr, Read, Reduce, Var
 from lazyein.formula.ops import OPS
 from lazyein.formula.ranges import linear
 from lazyein.formula.reductions import REDUCTIONS, start_of
+from lazyein.formula.rounding import factors_of, is_distance, sum_blocks
 from lazyein.formula.walk import postorder
 
 # The value of each variable. The lane's is a vector; all others are scalars.
 Point = Mapping[Var, Vec]
-
-# A long sum is added up in nested blocks of these lengths, the outermost in float64. The inner length halves the
-# rounding error of a 64-term distance, for about 5% of its time.
-SUM_BLOCKS = (1024, 32)
 
 
 class Emitter:
@@ -236,7 +233,7 @@ class Emitter:
             return [total]
         is_float_sum = node.kind == "sum" and node.dtype.is_floating_point
         length = self.schedule.rows if var is self.nest.row else var.size
-        blocks = [size for size in SUM_BLOCKS if is_float_sum and not 0 < length <= size * 3 // 2]
+        blocks = sum_blocks(length) if is_float_sum else ()
         return self._fold_in_blocks(node, points, *self.range_of(var), blocks)
 
     def _fold_in_blocks(
@@ -269,16 +266,17 @@ class Emitter:
 
     def factors(self, term: Expr, point: Point) -> list[Vec]:
         """The two factors of a term of a sum, if it is a product still to be computed. Otherwise its value alone."""
-        is_product = term.label in ("mul", "square") and not self._is_stored(term)
-        return [self.value(part, point) for part in ((term.args[0], term.args[-1]) if is_product else (term,))]
+        return [self.value(part, point) for part in ((term,) if self._is_stored(term) else factors_of(term))]
 
     def _step(self, node: Reduce, total: Vec | None, point: Point) -> Vec:
         """One more term. A product is fused with a sum only in a reduction, so results repeat exactly."""
         body = node.body
         if total is None:
             return self.value(body, point)
-        if node.kind == "sum" and len(factors := self.factors(body, point)) == 2:
-            return fma(factors[0], factors[1], total)
+        # Whether a term has a buffer depends on the rest of the kernel, and a distance's bits must not.
+        factors = factors_of(body) if not self._is_stored(body) or is_distance(node) else ()
+        if node.kind == "sum" and len(factors) == 2:
+            return fma(self.value(factors[0], point), self.value(factors[1], point), total)
         return self._formula_of(REDUCTIONS[node.kind].merge, [total, self.value(body, point)])
 
 

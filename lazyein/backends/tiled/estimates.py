@@ -68,7 +68,7 @@ def seconds(program: TorchProgram, lengths: Lengths) -> float:
     for instruction in program.instructions:
         node, made = instruction.node, _allocations(instruction, lengths)
         points = _count((*node.free, *node.binds), lengths)
-        calls += 4 if instruction.is_product else 1
+        calls += instruction.calls
         if instruction.is_product:
             made = made[:1]
             work += points * rates.multiply_add * node.dtype.itemsize / 4

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import singledispatchmethod
+from functools import partial, singledispatchmethod
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lazyein.backends.tiled.blas import matrix_product
 from lazyein.backends.tiled.reads import Dims, Reader, Window, aligner, extent, flat_places, span, spread
+from lazyein.backends.tiled.rounding import calls_to_sum, ordered_sum, rounded_root
 from lazyein.formula.checks import in_range
 from lazyein.formula.expr import (
     HALF_TYPES,
@@ -34,7 +35,9 @@ from lazyein.formula.expr import (
 from lazyein.formula.opaque import Derivative, Opaque
 from lazyein.formula.ops import OPS
 from lazyein.formula.reductions import REDUCTIONS
+from lazyein.formula.rounding import ROOTS, delicate_values, factors_of, sum_blocks
 from lazyein.formula.walk import postorder
+from lazyein.shapes.fakes import is_recorded
 from lazyein.shapes.sizes import example
 
 # Torch's loops are slow along a last axis this short, so such axes are laid out first.
@@ -61,6 +64,7 @@ class Instruction(NamedTuple):
     operands: Sequence[Expr]
     makes: Sequence[tuple[Sequence[Var], int]] = ()
     is_product: bool = False
+    calls: int = 1
 
 
 class TorchProgram:
@@ -71,7 +75,9 @@ class TorchProgram:
         nodes = list(postorder(outputs))
         axes = dict.fromkeys(var for output in outputs for var in output.binds)
         inner = dict.fromkeys(var for node in reversed(nodes) for var in node.binds if var not in axes)
-        self._short = [var for var in inner if example(var.size) <= SHORT_AXIS]
+        self._delicate = set() if is_recorded() else delicate_values(outputs)
+        features = {var for node in self._delicate if node.label == "sum" for var in node.binds}
+        self._short = [var for var in inner if example(var.size) <= SHORT_AXIS or var in features]
         self._rank = {var: rank for rank, var in enumerate(dict.fromkeys((*self._short, *axes, *inner)))}
         self.instructions = self._schedule()
         place = {instruction.node: n for n, instruction in enumerate(self.instructions)}
@@ -174,6 +180,8 @@ class TorchProgram:
         if node.op == "cast":
             to_real = node.args[0].dtype.is_complex and dtype.is_floating_point
             function = (lambda x: x.real.to(dtype)) if to_real else (lambda x: x.to(dtype))
+        if node.op in ROOTS and node in self._delicate and dtype not in HALF_TYPES:
+            function = partial(rounded_root, function)
         changes = [(place, change) for place, arg in enumerate(node.args) if (change := self._fitter(arg, dims))]
 
         def run(frame: Frame, *operands: Tensor) -> Tensor:
@@ -193,11 +201,28 @@ class TorchProgram:
 
     @_translate.register
     def _reduce(self, node: Reduce) -> Instruction:
+        if node.kind == "sum" and node in self._delicate:
+            return self._distance(node)
         if (factors := self._as_product(node)) is not None:
             return self._product(node, *factors)
         own, full = self._dims(node.body), self._order({*node.free, node.var})
         reduce, dim = REDUCTIONS[node.kind].spelling, full.index(node.var)
         return Instruction(node, lambda f, x: reduce(spread(x, own, full, f.window), dim), node.args, [_size_of(node)])
+
+    def _distance(self, node: Reduce) -> Instruction:
+        factors, full = factors_of(node.body), (node.var, *self._dims(node))
+        dims = {factor: self._dims(factor) for factor in factors}
+
+        def run(frame: Frame, *operands: Tensor) -> Tensor:
+            terms = {part: spread(x, dims[part], full, frame.window) for part, x in zip(dims, operands, strict=True)}
+            return ordered_sum([terms[factor] for factor in factors])
+
+        # The partial sums of blocks, and padded copies of the factors to fill the last one.
+        blocks, length = sum_blocks(node.var.size), node.var.size
+        partial_sums = (node.free, node.dtype.itemsize * (4 * -(-length // blocks[-1]) if blocks else 1))
+        padded = [(node.free, node.dtype.itemsize * (length + blocks[-1]))] if blocks and length % blocks[-1] else []
+        makes = [_size_of(node), partial_sums, *padded * len(dims)]
+        return Instruction(node, run, list(dims), makes, calls=calls_to_sum(length))
 
     def _product(self, node: Reduce, left: Expr, right: Expr) -> Instruction:
         dims, left_dims, right_dims = self._dims(node), self._dims(left), self._dims(right)
@@ -220,7 +245,7 @@ class TorchProgram:
             return spread(product.view([extent(var, window) for var in found]), found, dims, window)
 
         copies = [_size_of(factor) for factor in (left, right) if len(factor.free) > 2]
-        return Instruction(node, run, (left, right), [_size_of(node), *copies], is_product=True)
+        return Instruction(node, run, (left, right), [_size_of(node), *copies], is_product=True, calls=4)
 
     def _as_product(self, node: Reduce) -> tuple[Expr, ...] | None:
         """The two factors, if BLAS should do this sum."""

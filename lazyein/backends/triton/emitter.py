@@ -31,13 +31,12 @@ from lazyein.formula.expr import (
     working_type,
 )
 from lazyein.formula.reductions import REDUCTIONS, start_of
+from lazyein.formula.rounding import factors_of, sum_blocks
 from lazyein.formula.walk import postorder
 
 # The value of each variable, and of each symbol that changes as the kernel runs.
 Point = Mapping[Any, Value]
 
-# A longer inner sum is added up in blocks of this length, as on the CPU.
-SUM_BLOCK = 32
 # Products without tensor cores hold their operands in registers. Wider slices than this spilled.
 MAX_FLOAT32_DOT_WIDTH = 16
 
@@ -197,9 +196,8 @@ class Emitter:
 
     def _step(self, node: Reduce, total: Value, point: Point) -> Value:
         """One more term. This is the only place where a product and a sum are fused, so results repeat exactly."""
-        body = node.body
-        if node.kind == "sum" and body.label in ("mul", "square") and body.dtype.is_floating_point:
-            factors = [self.value(body.args[place], point) for place in (0, -1)]
+        if node.kind == "sum" and node.dtype.is_floating_point and len(parts := factors_of(node.body)) == 2:
+            factors = [self.value(part, point) for part in parts]
             axes = axes_of([*factors, total])
             return self.code.map("tl.fma({}, {}, {})", *(self.code.broadcast(x, axes) for x in (*factors, total)))
         merge = REDUCTIONS[node.kind].merge
@@ -218,19 +216,23 @@ class Emitter:
         code, var = self.code, node.var
         start = code.constant(start_of(node).value, working_type(node.dtype))
 
-        def fold(first: Value, stop: Value) -> Value:
-            total = Variable(code, start, axes)
-            with code.loop(first, stop, self.index_type) as place:
-                total.set(self._step(node, total.get(), {**point, var: place}))
-            return total.get()
+        def fold(first: Value, stop: Value, blocks: Sequence[int]) -> Value:
+            if not blocks:
+                total = Variable(code, start, axes)
+                with code.loop(first, stop, self.index_type) as place:
+                    total.set(self._step(node, total.get(), {**point, var: place}))
+                return total.get()
+            size, dtype = blocks[0], torch.float64 if len(blocks) > 1 else start.dtype
+            total = Variable(code, code.constant(0.0, dtype), axes)
+            count = code.map(f"({{}} - {{}} + {size - 1}) // {size}", stop, first)
+            with code.loop(self.index(0), count, self.index_type) as number:
+                low = code.map(f"{{}} + {{}} * {size}", first, number)
+                part = fold(low, code.map(f"tl.minimum({{}} + {size}, {{}})", low, stop), blocks[1:])
+                total.set(code.map("{} + {}", total.get(), code.cast(part, dtype)))
+            return code.cast(total.get(), start.dtype)
 
-        def block(number: Value) -> Value:
-            first = code.map(f"{{}} * {SUM_BLOCK}", number)
-            return fold(first, code.map(f"tl.minimum({{}} + {SUM_BLOCK}, {{}})", first, self.extent(var)))
-
-        if node.kind != "sum" or not node.dtype.is_floating_point or 0 < var.size <= 2 * SUM_BLOCK:
-            return fold(self.index(0), self.extent(var))
-        return self._sum_of_slices(node, SUM_BLOCK, axes, block)
+        is_float_sum = node.kind == "sum" and node.dtype.is_floating_point
+        return fold(self.index(0), self.extent(var), sum_blocks(var.size) if is_float_sum else ())
 
     def _sum_of_slices(self, node: Reduce, width: int, axes: Sequence[Axis], part: Callable[[Value], Value]) -> Value:
         code = self.code

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from lazyein.formula.composites import clamp
-from lazyein.formula.expr import Array, Const, apply, volume, working_type
+from lazyein.formula.expr import HALF_TYPES, Array, Const, apply, volume, working_type
 from lazyein.formula.reductions import total
-from lazyein.tracing.arrays import broadcast_shapes, stretched
+from lazyein.tracing.arrays import at, axes_of, broadcast_shapes, indices_of, over, stretched
 from lazyein.tracing.rules.reductions import Dims, chosen_axes, norm_over, without_axes
 from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
 
@@ -40,6 +40,18 @@ def _pairwise(call: Invocation, x1: Array, x2: Array, p: float = 2, eps: float =
     dtype, (a, b) = _aligned(call, x1, x2)
     axes = chosen_axes(a, -1)
     return without_axes(a, axes, keepdim, norm_over(axes, a.body - b.body + eps, p).to(dtype))
+
+
+@rule("cdist")
+def _cdist(call: Invocation, x1: Array, x2: Array, p: float = 2, compute_mode: object = None) -> Array:
+    if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1] or x1.dtype in HALF_TYPES:
+        raise Unsupported
+    if compute_mode == "use_mm_for_euclid_dist":  # which asks for another rounding
+        raise Unsupported
+    call.on_tiny()
+    *axes, k = axes_of([*broadcast_shapes(x1.shape[:-2], x2.shape[:-2]), x1.shape[-2], *x2.shape[-2:]])
+    *batch, i, j, feature = indices_of([*axes, k])
+    return over(axes, norm_over([k], at(x1, [*batch, i, feature]) - at(x2, [*batch, j, feature]), p))
 
 
 @rule("normalize")

@@ -75,6 +75,8 @@ def test_a_slow_divider_gets_help_and_the_same_bits(profile, compile_for):
 @pytest.fixture
 def quotients(monkeypatch):
     monkeypatch.setattr(Target, "divides_slowly", True)
+    # A quotient that is itself the result would be divided, as the last test of quotients shows.
+    monkeypatch.setattr("lazyein.backends.llvm.divider.delicate_values", lambda formulas: set())
 
     def by_a_kernel_that_multiplies(a, b):
         lazy = le.ein(lambda i, j: a[i, j] / b[j])
@@ -107,6 +109,14 @@ def test_a_shared_divisor_nearly_always_rounds_as_torch_does(compile_for, quotie
     actual, expected = quotients(a, b), a / b
     assert (actual != expected).sum() <= 10
     torch.testing.assert_close(actual, expected, rtol=1.2e-7, atol=0)
+
+
+def test_a_quotient_whose_last_bit_shows_is_divided(compile_for, monkeypatch):
+    monkeypatch.setattr(Target, "divides_slowly", True)
+    a, b = torch.randn(300, 200), torch.randn(200)
+    lazy = le.ein(lambda i, j: a[i, j] / b[j])
+    assert "llvm.fma" not in lazy.explain().steps[-1].code()
+    assert torch.equal(lazy.evaluate(), a / b)
 
 
 def test_points_exactly_one_radius_apart_are_not_inside_it(compile_for):
