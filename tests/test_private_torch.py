@@ -28,7 +28,7 @@ def defined_in(tree):
                 yield name
 
 
-TORCHS = set(filter(is_private, [*dir(torch), *dir(torch.Tensor), *vars(torch.nn.Module())]))
+TORCHS = set(filter(is_private, [*dir(torch), *dir(torch.Tensor), *vars(torch.nn.Module()), "_schema"]))
 NOT_TORCHS = OTHER_LIBRARIES.union(*map(defined_in, TREES.values())) - TORCHS
 
 
@@ -60,6 +60,7 @@ def test_private_interfaces_are_named_in_one_module():
         "forward_ad._current_level",
         "self.tensor._version",
         "x._base",
+        "operator._schema",
         "x._indices()",
         "getattr(module, '_parameters')",
         "import_module('torch._dynamo')",

@@ -15,7 +15,7 @@ from lazyein.shapes.sizes import example
 
 
 @dataclass(frozen=True)
-class Reduction:
+class Reducer:
     spelling: Callable[[Tensor, int], Tensor]
     start: Callable[[torch.dtype], Number]
     merge: Callable[[Expr, Expr], Expr] | None = None  # None for a position, which merges beside its value
@@ -63,14 +63,14 @@ def _times_the_others(g: Expr, node: Reduce) -> Expr:
 
 
 REDUCTIONS = {
-    "sum": Reduction(lambda x, dim: x.sum(dim, dtype=x.dtype), lambda _: 0, lambda a, b: a + b, lambda g, node: g),
-    "prod": Reduction(lambda x, dim: x.prod(dim, dtype=x.dtype), lambda _: 1, lambda a, b: a * b, _times_the_others),
-    "amax": Reduction(torch.amax, _lowest, lambda a, b: apply("maximum", a, b), _among_ties),
-    "amin": Reduction(torch.amin, _highest, lambda a, b: apply("minimum", a, b), _among_ties),
-    "argmax": Reduction(torch.argmax, _highest, value="amax"),
-    "argmin": Reduction(torch.argmin, _highest, value="amin"),
+    "sum": Reducer(lambda x, dim: x.sum(dim, dtype=x.dtype), lambda _: 0, lambda a, b: a + b, lambda g, node: g),
+    "prod": Reducer(lambda x, dim: x.prod(dim, dtype=x.dtype), lambda _: 1, lambda a, b: a * b, _times_the_others),
+    "amax": Reducer(torch.amax, _lowest, lambda a, b: apply("maximum", a, b), _among_ties),
+    "amin": Reducer(torch.amin, _highest, lambda a, b: apply("minimum", a, b), _among_ties),
+    "argmax": Reducer(torch.argmax, _highest, value="amax"),
+    "argmin": Reducer(torch.argmin, _highest, value="amin"),
     # The maximum that keeps exponentials in range. It cancels, so it has no derivative and may overlook a NaN.
-    "peak": Reduction(lambda x, dim: x.detach().amax(dim), _lowest, lambda a, b: where(b > a, b, a)),
+    "peak": Reducer(lambda x, dim: x.detach().amax(dim), _lowest, lambda a, b: where(b > a, b, a)),
 }
 # An entry with a merge and a derivative is torch's function of its name, and needs no code outside this table.
 PLAIN_REDUCTIONS = tuple(kind for kind, entry in REDUCTIONS.items() if entry.merge and entry.partial)

@@ -13,7 +13,7 @@ from lazyein.formula.walk import postorder, replace
 from lazyein.shapes.sizes import example, is_known
 
 # A factor of a Kronecker product: its row and column, and its entry.
-Side = tuple[tuple[Var, Var], Expr]
+Factor = tuple[tuple[Var, Var], Expr]
 
 
 class Digit(NamedTuple):
@@ -37,7 +37,7 @@ class Digit(NamedTuple):
         return var // stride if is_known(stride * self.size == var.size) else var // stride % self.size
 
 
-def split(factors: Sequence[Expr], row: Var, col: Var) -> tuple[Side, Side] | None:
+def split(factors: Sequence[Expr], row: Var, col: Var) -> tuple[Factor, Factor] | None:
     """The factors as one that depends on the block, and one that depends on the place within it."""
     uses = [_digits_in(factor, (row, col)) for factor in factors]
     digits = [digit for use in uses for digit in use.values()]
@@ -55,12 +55,12 @@ def split(factors: Sequence[Expr], row: Var, col: Var) -> tuple[Side, Side] | No
         is_outer = [a and (not b or not all(above)) for a, b in zip(above, below, strict=True)]
         if any(is_outer) and not all(is_outer):
             groups = [[pair for *pair, side in zip(factors, uses, is_outer, strict=True) if side == s] for s in (1, 0)]
-            outer = _side(groups[0], {var: (var.size // size, size) for var, size in block.items()})
-            return outer, _side(groups[1], {var: (size, 1) for var, size in block.items()})
+            outer = _factor(groups[0], {var: (var.size // size, size) for var, size in block.items()})
+            return outer, _factor(groups[1], {var: (size, 1) for var, size in block.items()})
     return None
 
 
-def _side(group: Sequence[Sequence], layout: dict[Var, tuple[int, int]]) -> Side:
+def _factor(group: Sequence[Sequence], layout: dict[Var, tuple[int, int]]) -> Factor:
     """The group's product over new indices. `layout` has each one's size, and its stride in the old index."""
     new = {var: Var("digit", place, size) for place, (var, (size, _)) in enumerate(layout.items())}
     factors = [

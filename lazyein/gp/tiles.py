@@ -24,7 +24,7 @@ from lazyein.gp.views import plain
 from lazyein.lazy import LazyTensor
 from lazyein.runtime.memory import current_budget
 from lazyein.tracing.arrays import scalar
-from lazyein.tracing.fallback import _Tally
+from lazyein.tracing.fallback import AllocationTally
 from lazyein.tracing.trace import current_trace
 from lazyein.tracing.value import Value
 
@@ -84,7 +84,7 @@ class _Code:
         """Many kernels compute a square to get its diagonal. Two sizes tell the linear part of the cost from that."""
 
         def allocated(points: int) -> int:
-            with suppress(Exception), _Tally() as tally:  # a kernel that takes only the whole set gets it
+            with suppress(Exception), AllocationTally() as tally:  # a kernel that takes only the whole set gets it
                 self.diagonal(x1[..., :points, :], x2[..., :points, :])
             return tally.allocated
 
@@ -103,7 +103,7 @@ def own_entries(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dic
     values, budget = list(kernel.parameters()), current_budget(x1.device)
     a, b = x1[..., :PROBE_ROWS, :].detach(), x2[..., :PROBE_COLUMNS, :].detach()
     try:
-        with torch.enable_grad(), _Tally() as tally:
+        with torch.enable_grad(), AllocationTally() as tally:
             probe = code.block_with([value.detach() for value in values], a, b)
     except Exception:  # it may take only the whole set, as one with a parameter for each point does
         if x1.shape[:-1].numel() * x2.shape[-2] * x1.itemsize > budget:

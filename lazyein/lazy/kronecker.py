@@ -56,7 +56,7 @@ class KroneckerLazyTensor(Composite):
 
     def _get_indices(self, *indices: Any) -> Tensor:
         *batch, row, col = indices
-        rows, cols = (_digits(i, [f.shape[axis] for f in self.factors]) for i, axis in ((row, -2), (col, -1)))
+        rows, cols = (_factor_indices(i, [f.shape[axis] for f in self.factors]) for i, axis in ((row, -2), (col, -1)))
         places = zip(self.factors, rows, cols, strict=True)
         return reduce(mul, (factor[*own_batch(factor.batch_shape, batch), i, j] for factor, i, j in places))
 
@@ -104,13 +104,13 @@ class KroneckerLazyTensor(Composite):
         return KroneckerLazyTensor(*(factor._diagonal().unsqueeze(-2) for factor in self.factors)).squeeze(-2)
 
 
-def _digits(index: Any, sizes: Sequence[int]) -> list[Any]:
+def _factor_indices(index: Any, sizes: Sequence[int]) -> list[Any]:
     """An index into the product, as one into each factor."""
-    digits = []
+    indices = []
     for size in reversed(sizes[1:]):
-        digits.append(index % (size or 1))
+        indices.append(index % (size or 1))
         index = index // (size or 1)
-    return [index, *reversed(digits)]
+    return [index, *reversed(indices)]
 
 
 def _along_middle(factor: LazyTensor, x: Tensor) -> Tensor:

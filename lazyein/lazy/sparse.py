@@ -34,7 +34,7 @@ class SparseLazyTensor(LazyTensor):
         super().__init__(tensor)
         self.tensor = tensor
         stored = (coo_values(tensor) if tensor.is_sparse else tensor.detach().values()).numel()
-        self._route = _route_for(stored, tensor.shape)
+        self._route = _sparse_route(stored, tensor.shape)
 
     def _size(self) -> Sequence[int]:
         return self.tensor.shape
@@ -98,7 +98,7 @@ class CoordinateLazyTensor(LazyTensor):
         super().__init__(places, values)
         self.places, self.values, self._shape = tuple(places), values, tuple(shape)
         self.compressed, self.is_sorted = compressed, is_sorted
-        self._route = _route_for(len(values), shape)
+        self._route = _sparse_route(len(values), shape)
 
     def _size(self) -> Sequence[int]:
         return self._shape
@@ -206,7 +206,7 @@ class CoordinateLazyTensor(LazyTensor):
         return CoordinateLazyTensor(places, values.to(dtype), self.shape, self.compressed, self.compressed != 1)
 
 
-def _route_for(stored: int, shape: Sequence[int]) -> Route | None:
+def _sparse_route(stored: int, shape: Sequence[int]) -> Route | None:
     """A product may copy its operand and its result, and for a batch it makes two 64-bit indices for each entry."""
     if len(shape) < 2:
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -82,7 +82,7 @@ def make_plan(program: Program, context: Context) -> Plan:
         strategy, executable, reason = _choose(own, context, given, is_core, fused)
         executable, skips = _with_skipping(executable, own, strategy, given, context.is_addressable)
         if has_ties:
-            ties_are_fused = executable.strategy == "fused"
+            ties_are_fused = strategy.compiles
         targets = tuple((job.target.slot, nest.outputs.index(job.nest.outputs[0])) for job in group.jobs)
         steps.append(Step(reason, strategy.backend, skips, executable, outputs, inputs, targets))
         peak = max(peak, held + executable.workspace)
@@ -97,13 +97,13 @@ def _choose(
     nest: Nest, context: Context, given: Resources, is_core: bool, fused: bool | None
 ) -> tuple[Strategy, Executable, str]:
     """A strategy, its executable and the reason. `fused` says whether it must be a kernel, or is None."""
-    room, dense = given.budget, DENSE.offer(nest, given)
+    room, dense = given.budget, cast(Dense, DENSE.offer(nest, given))
     if any(not volume(node.binds) for node in postorder(nest.outputs)):
         return DENSE, dense, "its range is empty"
-    if dense.strategy == "structured" and dense.workspace <= room:
+    if dense.is_structured and dense.workspace <= room:
         return DENSE, dense, "its operands are stored, and it fits"
 
-    is_forced = is_core and context.backend != "auto" and dense.strategy != "structured"
+    is_forced = is_core and context.backend != "auto" and not dense.is_structured
     offers, verdicts = _offers(nest, context, given._replace(is_forced=is_forced))
     fitting = {}
     for each, offer in offers.items():

@@ -57,7 +57,7 @@ def call_whole(
     return type(returned)([None if part is None else arrays.pop(0) for part in returned])
 
 
-class _Tally(Observer):
+class AllocationTally(Observer):
     """Adds up the tensors that a function makes on its way to its result."""
 
     allocated = 0
@@ -104,7 +104,7 @@ def _try_out(function: TorchCall, tensors: Sequence[Tensor]) -> tuple[Any, int]:
     if not all(isinstance(part, Tensor) and part.layout == torch.strided for part in parts):
         raise TraceError(f"{function.name} gives a Python value or a sparse tensor, which cannot depend on an index.")
     try:
-        with _Tally() as tally:
+        with AllocationTally() as tally:
             batched = torch.vmap(lambda *entry: tensors_in(function.call(*entry)))(*(t[None] for t in tensors))
     except Exception as error:
         raise TraceError(f"{function.name} cannot run on many entries at once: {error}") from None

@@ -12,7 +12,14 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from lazyein._torch import Observer, is_forward_grad_enabled, set_forward_grad_enabled, set_grad_enabled, version_of
+from lazyein._torch import (
+    SCHEMA,
+    Observer,
+    is_forward_grad_enabled,
+    set_forward_grad_enabled,
+    set_grad_enabled,
+    version_of,
+)
 from lazyein.errors import TraceError
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Array, Source, Var
@@ -118,6 +125,6 @@ class _Watcher(Observer):
 
 def _draws(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Attention, recurrent layers and dropout count as random, but draw nothing in evaluation mode."""
-    schema = func._schema.arguments
+    schema = getattr(func, SCHEMA).arguments
     given = {p.name: p.default_value for p in schema} | {p.name: a for p, a in zip(schema, args, strict=False)} | kwargs
     return not any(given.get(switch, True) == 0 for switch in ("train", "training", "dropout", "dropout_p"))

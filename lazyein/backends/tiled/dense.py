@@ -26,9 +26,10 @@ class Dense:
         steps = program.instructions
         is_blas = any(step.is_product for step in steps) and all(step.is_product or _is_view(step) for step in steps)
         routes = [s.node.function.name for s in steps if isinstance(s.node, Call) and not s.node.function.is_formula]
-        self.strategy = "structured" if is_blas or routes else "dense"
+        self.is_structured = is_blas or bool(routes)
+        self.strategy = "structured" if self.is_structured else "dense"
         self.summary = f"{len(steps)} torch calls"
-        if is_blas or routes:
+        if self.is_structured:
             self.summary = "a matrix product in BLAS" if is_blas else f"the own route of {' and '.join(routes)}"
         self.seconds = estimates.seconds(program, {})
         self.flops = nest.operations
