@@ -11,6 +11,7 @@ import torch
 
 from lazyein.backends.nest import Executable, Nest, Refusal
 from lazyein.backends.skipping.criteria import Criterion
+from lazyein.backends.skipping.lists import Lists
 from lazyein.backends.skipping.points import SortedNest
 from lazyein.backends.skipping.search import Search
 from lazyein.backends.tiled.dense import Dense
@@ -67,6 +68,20 @@ def _descent(given: Resources, points: SortedNest, criterion: Criterion, budget:
     return Descent(points, criterion, budget, given.threads)
 
 
+def _lists(given: Resources, points: SortedNest, criterion: Criterion, budget: int) -> Search:
+    return Lists(points, criterion, given.device, budget, lambda nest, room: Tiled(nest, given.device, room))
+
+
+def _gpu_lists(given: Resources, points: SortedNest, criterion: Criterion, budget: int) -> Search:
+    def offer(nest: Nest, room: int) -> Executable:
+        try:
+            return _gpu_kernel(nest, given._replace(budget=room))
+        except Refusal:
+            return Tiled(nest, given.device, room)
+
+    return Lists(points, criterion, given.device, budget, offer)
+
+
 def _is_widened_half(node: Expr) -> object:
     """Tensor cores take a half-precision value as it is, so on a GPU no float32 copy of one is stored."""
     from lazyein.backends.triton.products import widened_from
@@ -87,10 +102,17 @@ DENSE = Strategy("dense", lambda nest, given: Dense(nest, given.device, given.is
 # Of one backend's strategies, the first that makes an offer stands for them all.
 STRATEGIES = (
     DENSE,
-    Strategy("tiled", lambda nest, given: Tiled(nest, given.device, given.budget)),
+    Strategy("tiled", lambda nest, given: Tiled(nest, given.device, given.budget), search=_lists),
     Strategy("llvm", _mirrored_kernel, _is_cpu, compiles=True, search=_descent),
     Strategy("llvm", _cpu_kernel, _is_cpu, compiles=True, search=_descent),
-    Strategy("triton", _gpu_kernel, lambda device: not _is_cpu(device), compiles=True, recomputes=_is_widened_half),
+    Strategy(
+        "triton",
+        _gpu_kernel,
+        lambda device: not _is_cpu(device),
+        compiles=True,
+        search=_gpu_lists,
+        recomputes=_is_widened_half,
+    ),
 )
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import torch
 
 from lazyein.backends.nest import INNER_LIMIT, Nest
-from lazyein.formula.expr import HALF_TYPES, INDEX_TYPE, Apply, Const, Expr, Number, Read, Scatter, Source, Var
+from lazyein.formula.expr import HALF_TYPES, INDEX_TYPE, Apply, Const, Expr, Listing, Number, Read, Scatter, Source, Var
 from lazyein.formula.ranges import may_hold
 from lazyein.formula.walk import postorder, rewrite
 
@@ -72,7 +72,7 @@ def generalise(nest: Nest) -> tuple[Template, Arguments]:
         if isinstance(node, Read):
             blank = Source(len(inputs), (Var.UNSIZED,) * len(node.args), node.dtype)
             return Read(inputs.setdefault(node.source, blank), node.args)
-        label = (Var.UNSIZED,) * len(node.shape) if isinstance(node, Scatter) else node.label
+        label = (Var.UNSIZED,) * len(node.shape) if isinstance(node, Scatter | Listing) else node.label
         return node.make(label, node.args, tuple(renamed.get(var, var) for var in node.binds), node.dtype)
 
     *formulas, is_live = rewrite([*nest.formulas, is_live], general)

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Sequence
 from functools import cache, partial, wraps
 from numbers import Number
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, cast, overload
 
 import numpy as np
 import torch
@@ -142,6 +142,16 @@ class Members(Generic[L]):
     def topk(self, k: Int, dim: Int = -1, largest: Flag = True, sorted: Flag = True) -> torch.return_types.topk: ...
     @_method
     def diag(self, diagonal: Int = 0) -> Tensor: ...
+    @overload
+    def nonzero(self, as_tuple: Literal[False] = False) -> Tensor: ...
+    @overload
+    def nonzero(self, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
+    @_method
+    def nonzero(self, as_tuple: Flag = False) -> Any: ...
+    @_method
+    def to_sparse(self) -> Tensor: ...
+    @_method
+    def to_sparse_csr(self) -> Tensor: ...
 
     # Operators. The indices of an index function are `Value`s, and read one entry.
 

@@ -357,6 +357,19 @@ class Scatter(Binder):
         return self.label
 
 
+class Listing(Binder):
+    """How often the body, a condition, holds. Then the `key` of each such case, in any order, while there is room."""
+
+    __slots__ = ()
+
+    def __new__(cls, variables: Iterable[Var], body: Expr, key: Expr, room: int) -> Self:
+        return cls.make((1 + room,), (body, key, Const(room)), tuple(variables), INDEX_TYPE)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.label
+
+
 class Call(Expr):
     """A function outside the op table, applied to arrays. `Pick` reads its results."""
 
@@ -391,7 +404,7 @@ class Pick(Expr):
         return self.args[1:]
 
 
-Output = Array | Scatter
+Output = Array | Scatter | Listing
 Program = tuple[Output, ...]
 
 _FOLDS: dict[str, Callable[..., Any]] = {

@@ -64,6 +64,8 @@ def _propagate(node: Expr) -> Expr:
             return Const(-a, node.dtype)
         case Apply("add" | "sub", [Const(a), _]) | Apply("add", [_, Const(a)]) if _is_infinite(a):
             return node if all(isinstance(arg, Const) for arg in node.args) else Const(a, node.dtype)
+        case Apply("eq" | "ne" as op, [Const(a), Const(b)]):
+            return Const((a == b) == (op == "eq"), torch.bool)
         case Apply("exp", [Const(a)]) if a == -math.inf:
             return Const(0, node.dtype)
     return node

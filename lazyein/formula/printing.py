@@ -9,6 +9,7 @@ from lazyein.formula.expr import (
     Call,
     Const,
     Expr,
+    Listing,
     Pick,
     Read,
     Reduce,
@@ -71,6 +72,8 @@ def _line(node: Expr, text: dict[Expr, str], name_of: Callable[[Source], str]) -
             return f"{node.function.name}({listed(node.args)})"
         case Pick():
             return f"{text[node.whole]}[{listed(node.indices)}]" if node.indices else text[node.whole]
+        case Listing():
+            return f"list({listed(node.binds)} where {text[node.body]})"
         case Scatter():
             return f"[{listed(node.targets)}] += {text[node.body]}"
     return f"[{listed(node.binds)}] -> {text[node.args[0]]}" if node.binds else text[node.args[0]]

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from itertools import permutations
 from typing import Any
 
+import torch
+
 from lazyein.backends.nest import INNER_LIMIT, Nest
 from lazyein.formula.checks import conditions_of_use, in_range
 from lazyein.formula.derivatives import varying
@@ -187,6 +189,8 @@ class Splitter:
                 return node
             if node in kept or isinstance(node, Array | Call) or (self._stays is not None and self._stays(node)):
                 return None
+            if node.label == "cast" and node.args[0].dtype == torch.bool and len(loops) == 2:
+                return None  # A product with a boolean stays visible as a condition.
             if any(var not in node.free for var in loops) or _is_a_nest_itself(node, within_reduction=reduces):
                 return self._stored(Array(node.free, _zero_where_discarded(node)), node.free, lane.size * row.size)
             return None

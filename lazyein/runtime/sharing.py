@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lazyein.backends.tiled.merging import Merger, merge_all
 from lazyein.formula.accumulator import Accumulator
-from lazyein.formula.expr import Array, Call, Program, Reduce, Scatter, Var
+from lazyein.formula.expr import Array, Call, Listing, Program, Reduce, Scatter, Var
 from lazyein.formula.walk import operations, postorder
 from lazyein.runtime.jobs import size_in_bytes
 from lazyein.runtime.ranks import Ranks
@@ -30,7 +30,8 @@ def split_of(program: Program, ranks: int) -> Var | None:
     """The variable whose range the ranks divide, if sharing the step is worth it."""
     entries = sum(math.prod(output.shape) for output in program)
     has_own_route = any(isinstance(node, Call) and not node.function.is_formula for node in postorder(program))
-    if ranks == 1 or has_own_route or operations(program) < max(MIN_OPERATIONS, OPERATIONS_PER_ENTRY * entries):
+    is_slight = operations(program) < max(MIN_OPERATIONS, OPERATIONS_PER_ENTRY * entries)
+    if ranks == 1 or has_own_route or is_slight or isinstance(program[0], Listing):
         return None
     axes = [var for var in program[0].binds if var.role in ("lane", "row", "outer")]
     axis = max((var for var in axes if all(var in output.binds for output in program)), key=_size, default=None)

@@ -59,3 +59,8 @@ def forced(**settings):
 
 def never():
     return watching(MIN_OPERATIONS=math.inf, MIN_DEVICE_SECONDS=math.inf)
+
+
+def sized(backend):
+    """Enough points for a tree to leave most of them out. Triton's interpreter gets fewer."""
+    return 517 if backend == "triton" else 1201

@@ -13,7 +13,7 @@ from torch import Tensor
 from lazyein._progress import tracked
 from lazyein.backends.tiled.merging import State
 from lazyein.backends.tiled.reads import Window, span
-from lazyein.formula.expr import TRUE, Array, Expr, Output, Program, Var
+from lazyein.formula.expr import TRUE, Array, Expr, Output, Program, Reduce, TopK, Var
 
 
 class Kind:
@@ -22,6 +22,7 @@ class Kind:
     Attributes:
         terms: (formula, blank) pairs. A pair at which each formula equals its blank need not be visited.
         tile_formulas: What torch computes for each tile.
+        dense_formulas: What it computes for the nest in one piece.
         shapes: Those of the buffers that a CPU kernel fills.
         whole: The axes of the outputs that are never cut.
         standings: What a lane knows from some of its rows that lets it pass over others, such as its best value.
@@ -40,6 +41,7 @@ class Kind:
         self.outputs, self.row = outputs, row
         self.terms: Sequence[tuple[Expr, Expr]] = ()
         self.tile_formulas: Sequence[Expr] = outputs
+        self.dense_formulas: Sequence[Expr] = outputs
         self.shapes = [output.shape for output in outputs]
         self.whole: tuple[Var, ...] = ()
         self.standings: Sequence[Array] = ()
@@ -56,6 +58,14 @@ class Kind:
         """A value that is high for the pairs which raise the standings most."""
         return None
 
+    def standings_from(self, stored: Callable[[Array], Expr], position: Expr) -> Sequence[Expr]:
+        """The standings, from arrays that were computed over some of the rows. `stored` asks for one, and reads it."""
+        return ()
+
+    def combined(self, total: Tensor, part: Tensor) -> Tensor:
+        """For an output that is no `Array`, the result over two sets of pairs."""
+        return total.to(torch.float64).add_(part)
+
     def merged(self, parts: Sequence[Tensor]) -> State:
         """One set of buffers, from several along a first axis."""
         return parts
@@ -63,6 +73,10 @@ class Kind:
     def finish(self, buffers: State) -> Sequence[Tensor]:
         """The outputs."""
         return buffers
+
+    def from_dense(self, values: State) -> Sequence[Tensor]:
+        """The outputs, from the values of `dense_formulas`."""
+        return values
 
     def tile_bytes(self, lengths: dict[Var, int]) -> int:
         """What `from_tiles` allocates besides the outputs and the tiles."""
@@ -86,6 +100,13 @@ class Kind:
 
 def cut_to(output: Output, window: Window) -> tuple[slice, ...]:
     return tuple(slice(part.start, part.stop) for part in (span(var, window) for var in output.binds))
+
+
+def finds_rows(output: Output) -> bool:
+    """Whether its values are the numbers of rows."""
+    body = output.body
+    is_choice = isinstance(body, TopK) or (isinstance(body, Reduce) and body.kind.startswith("arg"))
+    return is_choice and body.binds[0].role == "row"
 
 
 def lower_first(value: Expr) -> Expr:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lazyein._progress import tracked
-from lazyein.backends.kinds.base import Kind, lower_first
+from lazyein.backends.kinds.base import Kind, finds_rows, lower_first
 from lazyein.backends.tiled.merging import State, merge_all, merger_of, states_bytes
 from lazyein.backends.tiled.reads import Window
 from lazyein.formula.accumulator import Accumulator
@@ -33,7 +33,7 @@ class Reduction(Kind):
         # Torch's argmax counts from the start of the tile, where a state needs the place in the whole range.
         self.tile_formulas = by_values(fields)
         reductions = [cast(Reduce, output.body) for output in outputs]
-        if not any(node.kind.startswith("arg") for node in reductions):  # even a blank has a position
+        if not any(map(finds_rows, outputs)):  # even a blank has a position
             self.terms = [(node.body, start_of(node)) for node in reductions]
 
     @staticmethod
@@ -50,6 +50,12 @@ class Reduction(Kind):
         if node.kind in ("sum", "prod"):
             return abs(node.body) if node.kind == "sum" and node.dtype.is_floating_point else None
         return lower_first(node.body) if node.kind == "amin" else node.body
+
+    def standings_from(self, stored: Callable[[Array], Expr], position: Expr) -> Sequence[Expr]:
+        return [
+            replace([position], {self.row: stored(field)})[0] if finds_rows(field) else stored(field)
+            for field in self.standings
+        ]
 
     def merged(self, parts: Sequence[Tensor]) -> State:
         return merge_all(zip(*parts, strict=True), merger_of(self.accumulator, parts[0].device))

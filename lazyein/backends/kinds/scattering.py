@@ -36,6 +36,10 @@ class Scattering(Kind):
     def finish(self, buffers: State) -> Sequence[Tensor]:
         return [buffers[0].to(self.output.dtype)]
 
+    def from_dense(self, values: State) -> Sequence[Tensor]:
+        ((terms, places),) = values
+        return [terms.new_zeros(math.prod(self.output.shape)).index_add(0, places, terms).view(self.output.shape)]
+
     def tile_bytes(self, lengths: dict[Var, int]) -> int:
         return 8 * math.prod(self.output.shape)
 

@@ -13,7 +13,8 @@ from lazyein._progress import tracked
 from lazyein.backends.kinds.base import Kind, lower_first
 from lazyein.backends.tiled.merging import State, merge_all, states_bytes
 from lazyein.backends.tiled.reads import Window
-from lazyein.formula.expr import Array, Expr, Output, Program, Reduce, TopK, Var
+from lazyein.formula.expr import Array, Const, Expr, Output, Program, Reduce, TopK, Var
+from lazyein.formula.walk import replace
 
 
 class Selection(Kind):
@@ -42,6 +43,10 @@ class Selection(Kind):
 
     def promise(self) -> Expr | None:
         return self.score if self.largest else lower_first(self.score)
+
+    def standings_from(self, stored: Callable[[Array], Expr], position: Expr) -> Sequence[Expr]:
+        (last,) = replace([stored(cast(Array, self.outputs[0]))], {self.rank: Const(self.rank.size - 1)})
+        return replace([self.score], {self.row: last})
 
     def merged(self, parts: Sequence[Tensor]) -> State:
         keys, rows = (part.movedim((0, self._axis + 1), (-2, -1)).flatten(-2) for part in parts)

@@ -24,7 +24,7 @@ from lazyein.backends.llvm.kernel import Kernel
 from lazyein.backends.llvm.topk import select_for_few_rows
 from lazyein.backends.llvm.vector import Vec, where
 from lazyein.backends.nest import Nest, Pairs, Refusal
-from lazyein.backends.skipping.boxes import Boxes
+from lazyein.backends.skipping.boxes import BOX, LEAF
 from lazyein.backends.skipping.criteria import Criterion, standings_of
 from lazyein.backends.skipping.order import CELL
 from lazyein.backends.skipping.points import SortedNest
@@ -34,9 +34,6 @@ from lazyein.formula.expr import Expr, Reduce, Var
 from lazyein.formula.walk import postorder
 from lazyein.formula.walk import replace as replace_nodes
 
-BOX = Var("box", 0)
-# Rows in a leaf.
-LEAF = 32
 # A stack holds at most one box for each level of the tree.
 MAX_DEPTH = 64
 # Inner loops this long need several registers of lanes to run at speed. Otherwise few lanes share more of their boxes.
@@ -135,9 +132,7 @@ def _leading_zeros(x: Vec) -> Vec:
 
 
 def _count(mask: Vec) -> Vec:
-    builder = mask.builder
-    bits = builder.zext(builder.bitcast(mask.value, ir.IntType(mask.lanes)), ir.IntType(64))
-    return Vec(builder, builder.ctpop(bits), torch.int64)
+    return Vec(mask.builder, mask.builder.ctpop(mask.bits().value), torch.int64)
 
 
 class Descent(Fused):
@@ -146,12 +141,12 @@ class Descent(Fused):
     _kernel_type = DescentKernel
 
     def __init__(self, points: SortedNest, criterion: Criterion, budget: int, threads: int) -> None:
-        tests, nest = Tests.of(points, criterion), points.nest
+        tests, nest = Tests.of(points, criterion, CPU), points.nest
         if nest.row.size >= 2**31:
             raise Refusal("it has too many rows")
         self._by_size = criterion.by_size
-        self._boxes = Boxes(tests.row_features(), nest.row, LEAF, BOX, points.slots, CPU)
-        pairs = Branches((points.position, *tests.over([self._boxes])))
+        self._boxes = tests.boxes
+        pairs = Branches((points.position, *tests.bounds))
         super().__init__(replace(nest, pairs=pairs), CPU, budget - self._boxes.workspace, threads)
         if self.workspace + self._boxes.workspace > budget:
             raise Refusal("a tree does not fit the budget")

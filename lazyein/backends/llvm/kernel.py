@@ -17,9 +17,10 @@ from typing import ClassVar
 import torch
 from llvmlite import ir
 
-from lazyein.backends.kinds import Kind, Reduction, Scattering, Selection
+from lazyein.backends.kinds import Collection, Kind, Reduction, Scattering, Selection
 from lazyein.backends.llvm.control import Variable, counting_from, divide, index, loop_range, loop_while, smaller
 from lazyein.backends.llvm.emitter import Emitter, Point
+from lazyein.backends.llvm.listing import Append
 from lazyein.backends.llvm.memory import POINTER, Memory, Strided
 from lazyein.backends.llvm.schedule import TILE, Schedule
 from lazyein.backends.llvm.sinks import Accumulate, Add, Sink, Store
@@ -58,6 +59,7 @@ class Kernel:
         Reduction: Accumulate,
         Selection: Select,
         Scattering: Add,
+        Collection: Append,
     }
 
     def __init__(self, template: Template, lanes: int) -> None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
+from llvmlite import ir
 
 from lazyein.backends.kinds.reduction import Reduction
-from lazyein.backends.llvm.control import index, loop_range, smaller
+from lazyein.backends.llvm.control import Variable, index, loop_range, loop_while, smaller
 from lazyein.backends.llvm.emitter import Emitter, Point, flip
 from lazyein.backends.llvm.math.floats import fabs
 from lazyein.backends.llvm.memory import Strided, spill
@@ -68,6 +70,17 @@ def for_each_lane(emit: Emitter) -> Any:
     """A loop over the lanes that exist."""
     count = emit.range_of(emit.nest.lane)[1] - emit.first_lane
     return loop_range(emit.builder, 0, smaller(count, emit.schedule.lanes))
+
+
+@contextmanager
+def for_each_lane_in(mask: Vec) -> Iterator[Vec]:
+    """A loop over the lanes at which a condition holds."""
+    builder = mask.builder
+    pending = Variable(mask.bits())
+    with loop_while(builder, lambda: pending.get().ne(0)):
+        left = pending.get()
+        pending.set(left & (left - 1))
+        yield Vec(builder, builder.cttz(left.value, ir.IntType(1)(True)), torch.int64)
 
 
 def store(emit: Emitter, tensor: Strided, axes: Sequence[Expr], point: Point, value: Vec, add: bool = False) -> None:

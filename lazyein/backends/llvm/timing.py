@@ -7,7 +7,7 @@ import math
 from lazyein.backends.llvm.schedule import Schedule
 from lazyein.backends.llvm.target import Target
 from lazyein.backends.nest import INNER_LIMIT, Nest
-from lazyein.formula.expr import Apply, Expr, Read, Reduce, TopK, volume
+from lazyein.formula.expr import Apply, Array, Expr, Read, Reduce, TopK, volume
 from lazyein.formula.ops import OPS
 from lazyein.formula.walk import postorder
 
@@ -54,7 +54,7 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
             instructions += runs(node) * schedule.lanes * (0.5 if is_run else INSTRUCTIONS_PER_GATHERED_LANE)
     instructions += sum(runs(term) * (registers(term) + INSTRUCTIONS_PER_MIRRORED_ROW) for term in schedule.grouped)
     for output in nest.outputs:
-        is_run = not nest.kind.adds_anywhere and output.binds[-1:] == (nest.lane,)
+        is_run = not nest.kind.adds_anywhere and (output.binds[-1:] == (nest.lane,) or not isinstance(output, Array))
         instructions += volume(output.binds) * (2 if is_run else INSTRUCTIONS_PER_GATHERED_LANE)
     return instructions * SECONDS_PER_INSTRUCTION
 

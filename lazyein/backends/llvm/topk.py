@@ -11,14 +11,13 @@ from collections.abc import Sequence
 from typing import cast
 
 import torch
-from llvmlite import ir
 
 from lazyein.backends.kinds.selection import Selection
 from lazyein.backends.llvm.control import Variable, index, loop_range, loop_while, smaller
 from lazyein.backends.llvm.emitter import Emitter, Point
 from lazyein.backends.llvm.memory import Strided, spill
 from lazyein.backends.llvm.schedule import Schedule
-from lazyein.backends.llvm.sinks import Sink, for_each_lane
+from lazyein.backends.llvm.sinks import Sink, for_each_lane, for_each_lane_in
 from lazyein.backends.llvm.vector import Vec, where
 from lazyein.backends.nest import Nest
 from lazyein.backends.template import Symbol
@@ -60,14 +59,9 @@ class Select(Sink):
             key, seen = self._key(emit.value(self.roots[0], entry)).splat(lanes), self._seen.get()
             self._seen.set(seen + 1)
             improves = (key < self._worst.load(index(builder, 0), lanes)) | (seen < k)
-            bits = builder.zext(builder.bitcast(improves.value, ir.IntType(lanes)), ir.IntType(64))
-            pending = Variable(Vec(builder, bits, torch.int64))
-            with builder.if_then(pending.get().ne(0).value, likely=False):
+            with builder.if_then(improves.any().value, likely=False):
                 key_of = spill(key)
-                with loop_while(builder, lambda: pending.get().ne(0)):
-                    left = pending.get()
-                    lane = Vec(builder, builder.cttz(left.value, ir.IntType(1)(True)), torch.int64)
-                    pending.set(left & (left - 1))
+                with for_each_lane_in(improves) as lane:
                     self._insert(lane, key_of(lane), emit.value(self._position, entry), smaller(seen, k - 1))
 
     def standings(self, emit: Emitter, point: Point) -> Sequence[Expr]:

@@ -160,6 +160,11 @@ class Vec:
         bits = self.builder.bitcast(mask.value, ir.IntType(self.lanes))
         return mask._like(self.builder.icmp_unsigned("!=", bits, bits.type(0)))
 
+    def bits(self) -> Vec:
+        """A mask as one integer, with a bit for each lane."""
+        bits = self.builder.bitcast(self.value, ir.IntType(self.lanes))
+        return Vec(self.builder, self.builder.zext(bits, ir.IntType(64)), torch.int64)
+
     # Conversions
 
     def bitcast(self, dtype: torch.dtype) -> Vec:

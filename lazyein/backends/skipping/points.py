@@ -134,7 +134,7 @@ class SortedNest:
     def restored(self, results: Sequence[Tensor], orders: dict[Var, Tensor | None]) -> Sequence[Tensor]:
         """The results with their lanes in the user's order."""
         side, order = self._sides[self.nest.lane], orders[self.nest.lane]
-        if order is None or self.nest.kind.adds_anywhere:
+        if order is None or not isinstance(self.nest.outputs[0], Array):
             return results
         inverse = side.inverse(order)
         return [side.take(x, out.binds, inverse) for x, out in zip(results, self.nest.outputs, strict=True)]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-from lazyein.backends.nest import Nest
 from lazyein.backends.skipping.boxes import Boxes
 from lazyein.backends.skipping.criteria import Criterion, one_sided, over_channels, standings_of
 from lazyein.backends.skipping.points import SortedNest
@@ -26,27 +26,21 @@ class Search(Protocol):
 
 
 class Tests(NamedTuple):
-    """What a search asks of each pair, with `standings_of` the nest for what each lane knows."""
+    """What a search asks of each lane and box, with `standings_of` the nest for what the lane knows.
 
-    nest: Nest
-    needed: Expr
-    promise: Expr | None
+    Attributes:
+        bounds: Whether the lane may need a row of the box BOX. Then, if the order matters, how promising the box is.
+    """
+
+    boxes: Boxes
+    bounds: list[Expr]
 
     @classmethod
-    def of(cls, points: SortedNest, criterion: Criterion) -> Tests:
+    def of(cls, points: SortedNest, criterion: Criterion, device: torch.device) -> Tests:
         nest = points.nest
-        needed = criterion.needs(nest, standings_of(nest), points.position)
-        return cls(nest, needed, nest.kind.promise() if criterion.by_size else None)
-
-    @property
-    def formulas(self) -> list[Expr]:
-        return [self.needed] if self.promise is None else [self.needed, self.promise]
-
-    def row_features(self) -> list[Expr]:
-        return one_sided(self.formulas, self.nest.row, self.nest.lane)
-
-    def over(self, boxes: Sequence[Boxes]) -> list[Expr]:
-        """The formulas' upper bounds over these boxes, and over the channels."""
-        leaves = {feature: interval for each in boxes for feature, interval in each.intervals.items()}
-        bounds = Bounds(leaves, tuple(each.side for each in boxes))
-        return [over_channels(bounds[formula].high, self.nest) for formula in self.formulas]
+        formulas = [criterion.needs(nest, standings_of(nest), points.position)]
+        if criterion.by_size and (promise := nest.kind.promise()) is not None:
+            formulas.append(promise)
+        boxes = Boxes(one_sided(formulas, nest.row, nest.lane), nest.row, points.slots, device)
+        bounds = Bounds(boxes.intervals, (nest.row,))
+        return cls(boxes, [over_channels(bounds[formula].high, nest) for formula in formulas])

@@ -11,7 +11,7 @@ from torch import Tensor
 from lazyein.backends.nest import Nest
 from lazyein.backends.tiled import estimates
 from lazyein.backends.tiled.program import Instruction, TorchProgram
-from lazyein.formula.expr import Array, Call, Pick, Read, Scatter
+from lazyein.formula.expr import Array, Call, Pick, Read
 from lazyein.formula.printing import describe
 
 
@@ -21,8 +21,8 @@ class Dense:
     compile_seconds = 0.0
 
     def __init__(self, nest: Nest, device: torch.device, differentiable: bool) -> None:
-        self._outputs = nest.outputs
-        self._program = program = TorchProgram(nest.outputs, device)
+        self._outputs, self._kind = nest.outputs, nest.kind
+        self._program = program = TorchProgram(nest.kind.dense_formulas, device)
         steps = program.instructions
         is_blas = any(step.is_product for step in steps) and all(step.is_product or _is_view(step) for step in steps)
         routes = [s.node.function.name for s in steps if isinstance(s.node, Call) and not s.node.function.is_formula]
@@ -36,22 +36,19 @@ class Dense:
         # A result that an instruction has just made is handed over as it is. Anything else may be a view of an input.
         made = {step.node for step in steps if step.makes and not isinstance(step.node, Read | Pick)}
         bodies = [output.body for output in nest.outputs]
-        self._is_fresh = [body in made and body.label != "detach" and bodies.count(body) == 1 for body in bodies]
+        self._is_fresh = [
+            not isinstance(output, Array) or (body in made and body.label != "detach" and bodies.count(body) == 1)
+            for output, body in zip(nest.outputs, bodies, strict=True)
+        ]
         self.workspace = estimates.peak_bytes(program, {}, keeps_all=differentiable and not is_blas)
         if is_blas and all(len(out.binds) <= 2 and out.body.free == out.binds for out in nest.outputs):
             self.workspace -= sum(math.prod(output.shape) * output.dtype.itemsize for output in nest.outputs)
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        results = []
-        for output, value, is_fresh in zip(self._outputs, self._program(tensors), self._is_fresh, strict=True):
-            if isinstance(output, Scatter):
-                values, places = value
-                results.append(
-                    values.new_zeros(math.prod(output.shape)).index_add(0, places, values).view(output.shape)
-                )
-            else:
-                results.append(value.contiguous() if is_fresh else value.clone(memory_format=torch.contiguous_format))
-        return results
+        return [
+            value.contiguous() if is_fresh else value.clone(memory_format=torch.contiguous_format)
+            for value, is_fresh in zip(self._kind.from_dense(self._program(tensors)), self._is_fresh, strict=True)
+        ]
 
     def code(self) -> str:
         return "\n".join(describe(output) for output in self._outputs)

@@ -1,0 +1,80 @@
+"""The nonzero entries of a lazy tensor, as indices or as a sparse tensor. These are computed at once."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from lazyein._options import current_options
+from lazyein.backends.skipping.order import keeping_orders
+from lazyein.dag.deferral import refuse_to_record
+from lazyein.dag.dispatch import operation
+from lazyein.formula.expr import ZERO, Listing
+from lazyein.lazy.base import LazyTensor, program_of
+from lazyein.runtime.execution import run
+from lazyein.runtime.memory import advising, require_room
+
+# A list's room is rounded up to this many significant bits, so that similar counts share a plan.
+ROOM_BITS = 5
+
+_advising = advising("Count the entries with (A != 0).sum(), take those of a slice at a time")
+
+
+@operation("nonzero")
+@_advising
+def nonzero(input: LazyTensor, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
+    indices = _indices(input if input.ndim or not as_tuple else input[None], "nonzero()")
+    return indices.unbind() if as_tuple else indices.mT
+
+
+@operation("to_sparse")
+@_advising
+def to_sparse(input: LazyTensor) -> Tensor:
+    indices = _indices(input, "to_sparse()", input.dtype.itemsize)
+    values = input[indices.unbind()].evaluate() if input.ndim else input.evaluate().expand(indices.shape[1])
+    return torch.sparse_coo_tensor(indices, values, input.shape, check_invariants=False, is_coalesced=True)
+
+
+@operation("to_sparse_csr")
+def to_sparse_csr(input: LazyTensor) -> Tensor:
+    """By way of coordinates, since the gradient of torch's own CSR constructor is dense."""
+    if input.ndim != 2:
+        raise RuntimeError(f"to_sparse_csr takes a matrix, not shape {tuple(input.shape)}. Use to_sparse().")
+    return to_sparse(input).to_sparse_csr()
+
+
+def _indices(input: LazyTensor, call: str, value_bytes: int = 0) -> Tensor:
+    """Of shape (axes, count), in row-major order. The indices of an entry are the bit fields of one sorted key."""
+    refuse_to_record(f"{call}, whose size depends on the data,")
+    widths = [max(size - 1, 0).bit_length() for size in input.shape]
+    if sum(widths) > 63:
+        raise RuntimeError(f"{call} cannot number the entries of shape {tuple(input.shape)}. Take a slice at a time.")
+    shifts = [sum(widths) - end for end in accumulate(widths)]
+    keys = _keys(input != 0, shifts, 8 * (1 + input.ndim) + value_bytes)
+    if keys.device.type == "cpu":
+        keys.numpy().sort()  # several times as fast as torch's, and in place
+    else:
+        keys = keys.sort().values
+    indices = keys.new_empty(input.ndim, len(keys))
+    for index, shift, width in zip(indices, shifts, widths, strict=True):
+        torch.bitwise_right_shift(keys, shift, out=index).bitwise_and_((1 << width) - 1)
+    return indices
+
+
+def _keys(condition: LazyTensor, shifts: list[int], entry_bytes: int) -> Tensor:
+    options = current_options()
+    options = options._replace(backend="tiled") if options.backend == "triton" else options  # which cannot list
+    with torch.no_grad(), keeping_orders():
+        count, room = int(condition.sum(-1).sum() if condition.ndim else condition), 0
+        listing = torch.zeros(1, dtype=torch.int64, device=condition.device)
+        while count > room:  # a second time only if the listing rounded an entry differently
+            require_room(f"a result of {count:,} nonzero entries", count * entry_bytes, condition.device)
+            room = count + -count % (1 << max(count.bit_length() - ROOM_BITS, 0))
+            (array,), tensors = program_of([condition])
+            fields = (axis * (1 << shift) for axis, shift in zip(array.binds, shifts, strict=True) if axis.size > 1)
+            key = sum(fields, ZERO)
+            (listing,) = run((Listing(array.binds, array.body, key, room),), tensors, condition.device, options)
+            count = int(listing[0])
+    return listing[1 : 1 + count]
