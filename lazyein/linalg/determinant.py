@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lazyein._torch import is_transformed, no_autocast
+from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
 from lazyein.lazy import LazyTensor, NonLazyTensor
@@ -30,6 +31,7 @@ _REMEDY = 'Take fewer columns or matrices at a time, use method="estimate" if A 
 
 @deferrable(results.determinant)
 @advising(_REMEDY)
+@keeping_orders()
 def logdet(
     A: Any,
     *,
@@ -56,6 +58,7 @@ def logdet(
 
 @deferrable(results.quadratic_and_determinant)
 @advising(_REMEDY)
+@keeping_orders()
 def inv_quad_logdet(
     A: Any,
     b: Any,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyein._torch import is_transformed
+from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.constants import as_built_now
 from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
@@ -51,6 +52,7 @@ class InverseLazyTensor(Inverse):
         return self._solve(rhs, transposed=True)
 
     @advising(FEWER_COLUMNS)
+    @keeping_orders()
     def _solve(self, rhs: Tensor, transposed: bool) -> Tensor:
         """Kept factors may predate a change that no version counter shows. The residual then sends it to new ones."""
         rhs = self._broadcast(rhs)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options, options, use_options
+from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.lazy import DiagLazyTensor, LazyTensor
@@ -52,6 +53,7 @@ POWER_STEPS, NORM_MARGIN = 10, 8
 
 @deferrable(results.solution)
 @advising("Pass fewer columns or matrices at a time")
+@keeping_orders()
 def sqrt_matmul(A: Any, b: Any, *, inverse: bool = False) -> Tensor:
     """A^½ b for a positive semidefinite `A`, or with `inverse` A^−½ b for a definite one. The root is symmetric.
 
@@ -66,6 +68,7 @@ def sqrt_matmul(A: Any, b: Any, *, inverse: bool = False) -> Tensor:
 
 @entry_point
 @advising("Draw fewer samples at a time")
+@keeping_orders()
 def sample(A: Any, n: int, *, generator: torch.Generator | None = None) -> Tensor:
     """`n` Gaussian draws with mean 0 and covariance `A`, of shape (*batch, n, size). `A` may be singular."""
     A = as_matrix(A, "sample", real=True)
@@ -201,6 +204,7 @@ class _RootDerivative(torch.autograd.Function):
     @staticmethod
     @entry_point
     @advising("Pass fewer columns or matrices at a time")
+    @keeping_orders()
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         root, g = ctx.root, gradients[0]
         by_b, solved = root.run(g.detach(), ctx.needs_input_grad[3])

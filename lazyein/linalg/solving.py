@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lazyein._options import Options, current_options, use_options
 from lazyein._torch import base_of, is_transformed, is_wrapped, no_autocast
+from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
@@ -39,6 +40,7 @@ FEWER_COLUMNS = "Solve for fewer columns or matrices at a time"
 
 @deferrable(results.solution)
 @advising(FEWER_COLUMNS)
+@keeping_orders()
 def solve(
     A: Any, b: Any, *, assume: str | None = None, tol: float | None = None, max_iter: int | None = None
 ) -> Tensor:
@@ -161,6 +163,7 @@ class _Solve(torch.autograd.Function):
     @staticmethod
     @entry_point
     @advising(FEWER_COLUMNS)
+    @keeping_orders()
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         task, (x, *tensors), g = ctx.task, ctx.saved_tensors, gradients[0].conj()
         guess = None if ctx.b is None or is_transformed() else _rescaled(ctx.b, x.detach(), g.detach())

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import Options, current_options, use_options
+from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
@@ -37,6 +38,7 @@ Pairs = tuple[Tensor, Tensor]
 
 @deferrable(results.eigenpairs)
 @advising(_REMEDY)
+@keeping_orders()
 def eigsh(A: Any, k: int, *, largest: bool = True) -> Pairs:
     """The `k` algebraically largest or smallest eigenvalues of a symmetric matrix, and their eigenvectors.
 
@@ -74,6 +76,7 @@ def eigsh(A: Any, k: int, *, largest: bool = True) -> Pairs:
 
 @deferrable(results.singular_triples)
 @advising(_REMEDY)
+@keeping_orders()
 def svds(A: Any, k: int) -> tuple[Tensor, Tensor, Tensor]:
     """The `k` largest singular triples, as `torch.linalg.svd` gives them: `U`, descending `S`, and `Vh`."""
     A = as_matrix(A, "svds", square=False, real=True)
@@ -174,6 +177,7 @@ class _Eigenvectors(torch.autograd.Function):
     @staticmethod
     @entry_point
     @advising(_REMEDY)
+    @keeping_orders()
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, None, None, _Eigenvectors.jvp(ctx, *gradients)  # the map is symmetric
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -27,22 +28,19 @@ class _State(threading.local):
 _state = _State()
 
 
-class keeping_orders:
+@contextmanager
+def keeping_orders(kept: Orders | None = None) -> Iterator[None]:
     """Within this scope, points that come again are not ordered again. An outer scope serves for the inner ones.
 
     An order is kept with a copy of its points, and compared with the new ones, so it never outlives a change.
     """
-
-    def __init__(self, kept: Orders | None = None) -> None:
-        self._kept = kept
-
-    def __enter__(self) -> None:
-        self._previous = _state.kept
-        if self._previous is None:
-            _state.kept = [] if self._kept is None else self._kept
-
-    def __exit__(self, *_: object) -> None:
-        _state.kept = self._previous
+    previous = _state.kept
+    if previous is None:
+        _state.kept = [] if kept is None else kept
+    try:
+        yield
+    finally:
+        _state.kept = previous
 
 
 def kept_orders() -> Orders | None:
