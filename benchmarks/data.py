@@ -10,6 +10,7 @@ from torch import Tensor
 PROTEIN_FILE, POL_FILE = "protein.csv.gz", "pol.csv.gz"  # No header; the target is the last column.
 PROTEIN_ROWS, PROTEIN_FEATURES = 45_730, 9
 SHAPES = {PROTEIN_FILE: (PROTEIN_ROWS, PROTEIN_FEATURES), POL_FILE: (15_000, 26)}
+BUNNY_FILE, BUNNY_ROWS = "bunny.csv.gz", 35_947
 CO2_FILE, CO2_ROWS = "co2.csv", 2_225  # A header, then "YYYYMMDD,ppm". Weeks without a reading are not counted.
 
 
@@ -17,6 +18,19 @@ def normal(*shapes: tuple[int, ...], dtype: torch.dtype = torch.float32) -> list
     """One independent standard normal tensor for each shape."""
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator, dtype=dtype) for shape in shapes]
+
+
+def uniform(*shapes: tuple[int, ...]) -> list[Tensor]:
+    """One independent tensor for each shape, uniform from 0 to 1."""
+    generator = torch.Generator().manual_seed(0)
+    return [torch.rand(shape, generator=generator) for shape in shapes]
+
+
+def bunny(folder: Path | None) -> Tensor:
+    """The vertices of the Stanford bunny, or as many points on a sphere without a folder."""
+    if folder is None:
+        return torch.nn.functional.normalize(normal((BUNNY_ROWS, 3))[0])
+    return torch.from_numpy(np.loadtxt(folder / BUNNY_FILE, delimiter=",")).float()
 
 
 def protein(folder: Path | None, rows: int) -> Tensor:
