@@ -21,12 +21,14 @@ import lazyein as le
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.backends import COMPILERS, prepare_triton  # noqa: E402
+from tests.support.verifier import verify_after_each_pass  # noqa: E402
 
 EXAMPLES = os.environ.get("LAZYEIN_EXAMPLES")
 # Triton's interpreter is slow, so the backend fixtures include it only here, unless LAZYEIN_EXAMPLES asks for more.
 ON_TRITON = ("tests/backends/", "tests/runtime/test_gradients.py")
 
 prepare_triton()
+verify_after_each_pass()
 collect_ignore = [] if "triton" in COMPILERS else ["backends/triton"]
 
 if importlib.util.find_spec("hypothesis"):
