@@ -238,7 +238,7 @@ class LazyTensor(Node, Members["LazyTensor"]):
         return pickling.load, (pickling.FORMAT, pickling.dump(self))
 
     def __getstate__(self) -> dict[str, Any]:
-        is_default = self._route == LazyTensor._route.func(self)
+        is_default = self._route == vars(LazyTensor)["_route"].func(self)
         return {name: value for name, value in super().__getstate__().items() if name != "_route" or not is_default}
 
     def __repr__(self) -> str:

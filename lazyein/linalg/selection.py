@@ -107,7 +107,9 @@ def _structured(A: LazyTensor, request: Request) -> Solver | None:
 
 
 def _by_node(A: LazyTensor, request: Request) -> Solver | None:
-    match None if is_too_deep(A) else A:
+    if is_too_deep(A):
+        return None
+    match A:
         case TriangularLazyTensor():
             return TriangularSolver(A.base, A.upper, request.room)
         case PermutationLazyTensor():
