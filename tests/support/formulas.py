@@ -2,12 +2,12 @@
 
 They are well conditioned by construction. Every term carries a bound on its magnitude and is scaled down when that
 grows; the arguments of `log`, `sqrt` and `/` stay away from 0; and a condition compares only integers or inputs as they
-were read, so that rounding never decides a branch.
+were read, so that rounding never decides a branch. Inputs of extreme magnitudes void those bounds: see `rounding.py`.
 """
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -105,6 +105,15 @@ INNER_REDUCTIONS = {
     "le.ein(lambda k: w[k] * {}).logsumexp(0)": lambda u, d: u + math.log(d),
 }
 
+DISTANCES = ["(x[i] - y[j]).norm()", "(x[i] - x[j % n]).norm()", "((x[i] - y[j]) / s).norm()", "(a[i] - b[j]).abs()"]
+PROFILES = [
+    *["{0}", "torch.exp(-(({0} / s) ** 2))", "torch.exp(-{0} / s.abs())", "((1 + {0}) * torch.exp(-{0}))"],
+    *["(1 / (1 + ({0} * s) ** 2))", "torch.where({0} > 0, {0} / (s.abs() + {0}), 1)", "(-({0} ** 2) / (2 * s.abs()))"],
+]
+# From a subnormal float32 to nearly the largest. The squares of 1e-23 and 1e20 are just out of range.
+MAGNITUDES = [1, 1e-42, 1e-39, 1e-30, 1e-23, 1e-19, 1e-8, 1e4, 1e12, 1e20, 1e30, 1e37]
+FLOATS = "abgtswxyzABEF"
+
 
 class Term(NamedTuple):
     source: str
@@ -183,7 +192,10 @@ class Grammar:
 
 @dataclass
 class Formula:
-    """An n × m index function and the recipe for its inputs. Those named in `single` are float32, the rest float64."""
+    """An n × m index function and the recipe for its inputs. Those named in `single` are float32, the rest float64.
+
+    The floats named in `scales` are multiplied by those. With `repeats`, each row of an input is one of so many.
+    """
 
     source: str
     n: int
@@ -191,6 +203,8 @@ class Formula:
     d: int
     single: str
     seed: int
+    scales: tuple[tuple[str, float], ...] = ()
+    repeats: int = 0
 
     def inputs(self):
         """The tensors that the source mentions, by name."""
@@ -201,6 +215,11 @@ class Formula:
         tensors = {}
         for name, shape in shapes.items():
             values = 2 * torch.rand(shape, dtype=torch.float64, generator=generator) - 1
+            if self.repeats and shape:
+                rows = torch.Generator().manual_seed(self.seed)  # the same for each input, so x and y share points
+                pool = 2 * torch.rand(self.repeats, *shape[1:], dtype=torch.float64, generator=rows) - 1
+                values = pool[torch.randint(self.repeats, shape[:1], generator=generator)]
+            values = values * dict(self.scales).get(name, 1)
             tensors[name] = values.float() if name in self.single else values
         tensors["p"] = torch.randint(0, 5, (n,), generator=generator)
         tensors["q"] = torch.randint(-4, 4, (m,), generator=generator)
@@ -240,3 +259,22 @@ def random_formula(choose, sizes, mixed=False):
     term = grammar.vector(depth) if returns_vector else grammar.scalar(depth)
     single = choose(["abgtswxyzABEF", "abgtwxyzABEF", "axAtE", "bysF", ""]) if mixed else ""
     return Formula(f"lambda i, j: {term.source}", n, m, d, single, choose(range(100)))
+
+
+def random_kernel(choose, sizes):
+    """A formula as above, a function of a distance, or the two together."""
+    formula = random_formula(choose, sizes)
+    term, radial = formula.source.removeprefix("lambda i, j: "), choose(PROFILES).format(choose(DISTANCES))
+    body = choose([term, term, radial, radial, f"{radial} * {term}", f"{radial} + {term}"])
+    return replace(formula, source=f"lambda i, j: {body}")
+
+
+def with_repeated_points(choose, formula):
+    return replace(formula, repeats=choose([3, 1, 7]))
+
+
+def with_extreme_magnitudes(choose, formula):
+    """In float32. Inputs share a few magnitudes, so that quotients and differences of them are often of note."""
+    magnitudes = [choose(MAGNITUDES) for _ in range(choose([1, 2, 2, 3]))]
+    scales = tuple((name, choose(magnitudes)) for name in FLOATS if re.search(rf"\b{name}\b", formula.source))
+    return replace(formula, single=FLOATS, scales=scales, repeats=choose([0, 0, 3]))

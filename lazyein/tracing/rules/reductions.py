@@ -145,7 +145,7 @@ def _vector_norm(
 def norm_over(axes: Sequence[Var], x: Expr, order: Any) -> Expr:
     if not isinstance(order, int | float) or order < 1:
         raise Unsupported
-    if order == 1:
+    if order == 1 or volume(axes) == 1:  # as in torch, a lone entry is not squared, which could overflow
         return total(axes, abs(x))
     if order == 2:
         return apply("distance", total(axes, apply("square", x)))
