@@ -75,7 +75,7 @@ class _Sized:
         places = {id(tensor): place for place, tensor in enumerate(tensors)}
         if self._function is not inspect.unwrap(evaluate) or arguments.kwargs or len(places) < len(tensors):
             return None
-        if arguments._needs_preparing or not all(type(n).__module__.startswith("lazyein.") for n in walk([arguments])):
+        if arguments._needs_preparing or any(node._is_users() for node in walk([arguments])):
             return None
         program, read = program_of(arguments.args)
         if not all(id(tensor) in places for tensor in read):

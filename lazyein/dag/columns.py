@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lazyein.dag.blueprint import Blueprint, take_apart
 from lazyein.formula.expr import Call, Pick, Source
-from lazyein.formula.opaque import Opaque
+from lazyein.formula.opaque import Lines
 from lazyein.formula.walk import seal
 from lazyein.tracing.arrays import scalar
 from lazyein.tracing.trace import current_trace
@@ -19,22 +19,13 @@ from lazyein.tracing.value import Value
 
 
 @dataclass(frozen=True)
-class _Columns(Opaque):
+class _Columns(Lines):
     """From a column number and the node's tensors to that column."""
 
-    is_formula: ClassVar[bool] = False
     blueprint: Blueprint
     width: int
 
-    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return (self._columns(tensors[0][None], tensors[1:])[0],)
-
-    def batched(self, tensors: Sequence[Tensor], in_dims: Sequence[int | None]) -> tuple[Tensor, ...]:
-        if any(dim is not None for dim in in_dims[1:]):
-            return super().batched(tensors, in_dims)
-        return (self._columns(tensors[0], tensors[1:]),)  # one product, which need not work under vmap
-
-    def _columns(self, numbers: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    def lines(self, numbers: Tensor, *tensors: Tensor) -> Tensor:
         units = torch.arange(self.width, device=numbers.device)[:, None] == numbers
         return self.blueprint.build(tensors)._matmul(units.to(self.results[0].dtype)).movedim(-1, 0)
 

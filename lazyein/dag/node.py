@@ -132,14 +132,12 @@ class Node(Readable):
         derived._origin = self
         return derived
 
-    def _map_tensors(
-        self, function: Callable[[Any], Any], device: torch.device | None = None, leaf: type = Tensor
-    ) -> Self:
+    def _map_tensors(self, function: Callable[[Tensor], Tensor], device: torch.device | None = None) -> Self:
         """The same tree over `function` of each tensor that a node holds, alone or in a list, tuple or dict."""
         done: dict[int, Any] = {}
 
         def convert(value: Any) -> Any:
-            if isinstance(value, leaf) and id(value) not in done:
+            if isinstance(value, Tensor) and id(value) not in done:
                 done[id(value)] = function(value)
             return device if device is not None and isinstance(value, torch.device) else done.get(id(value), value)
 

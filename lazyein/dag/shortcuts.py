@@ -16,7 +16,6 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 
-from lazyein._options import current_options
 from lazyein.dag.blueprint import Blueprint, take_apart
 from lazyein.dag.products import carries_derivatives, is_hidden, within_budget, workspace_bytes
 from lazyein.formula.expr import (
@@ -36,7 +35,7 @@ from lazyein.formula.expr import (
 )
 from lazyein.formula.opaque import Opaque
 from lazyein.formula.walk import body_at, compact, operands_of, postorder, rewrite, seal
-from lazyein.runtime.memory import budget_for
+from lazyein.runtime.memory import current_budget
 from lazyein.runtime.planner import KEPT_SHARE
 from lazyein.shapes.sizes import example, shape_of
 from lazyein.tracing.arrays import build, indices_of
@@ -81,7 +80,7 @@ class Shortcuts:
     def __init__(self, roots: Sequence[Any]) -> None:
         self._wanted = {id(root): example(root.numel()) for root in roots}
         self._largest = max(self._wanted.values())
-        self._budget = budget_for(current_options(), roots[0].device)
+        self._budget = current_budget(roots[0].device)
         if any(carries_derivatives(tensor) for root in roots for tensor in root._tensors()):
             self._budget //= KEPT_SHARE  # a call's backward pass takes a few times what the call does
 

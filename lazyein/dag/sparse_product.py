@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyein._options import current_options
 from lazyein.backends.tiled.tiles import DEFAULT_TILE_BYTES, TILE_BYTES
 from lazyein.dag.products import carries_derivatives
-from lazyein.runtime.memory import budget_for
+from lazyein.runtime.memory import current_budget
 from lazyein.shapes.fakes import is_recorded
 
 # What torch's sparse products take on every device.
@@ -54,7 +53,7 @@ class Layout:
 
 
 def room_on(device: torch.device) -> int:
-    return budget_for(current_options(), device) // 2
+    return current_budget(device) // 2
 
 
 def uncompressed(places: Sequence[Tensor], compressed: int | None) -> list[Tensor]:

@@ -49,6 +49,14 @@ class Source(NamedTuple):
     dtype: torch.dtype
 
 
+def _operator(op: str) -> Callable[[Expr, Operand], Expr]:
+    return lambda self, other: apply(op, self, other)
+
+
+def _reflected(op: str) -> Callable[[Expr, Operand], Expr]:
+    return lambda self, other: apply(op, other, self)
+
+
 class Expr:
     """A node. Operators build formulas; `==` is identity, and `eq` builds the comparison."""
 
@@ -91,12 +99,6 @@ class Expr:
             return Const(self.value, dtype)
         return Apply.make("cast", (self,), (), dtype)
 
-    def eq(self, other: Operand) -> Expr:
-        return apply("eq", self, other)
-
-    def ne(self, other: Operand) -> Expr:
-        return apply("ne", self, other)
-
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
@@ -112,56 +114,23 @@ class Expr:
     def __abs__(self) -> Expr:
         return apply("abs", self)
 
-    def __add__(self, other: Operand) -> Expr:
-        return apply("add", self, other)
-
-    def __radd__(self, other: Operand) -> Expr:
-        return apply("add", other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return apply("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Expr:
-        return apply("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return apply("div", other, self)
-
-    def __floordiv__(self, other: Operand) -> Expr:
-        return apply("floor_divide", self, other)
-
-    def __mod__(self, other: Operand) -> Expr:
-        return apply("remainder", self, other)
-
     def __and__(self, other: Operand) -> Expr:
         return apply("bitwise_and", self, other)
 
     def __or__(self, other: Operand) -> Expr:
         return apply("bitwise_or", self, other)
 
-    def __lt__(self, other: Operand) -> Expr:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return apply("gt", self, other)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return apply("ge", self, other)
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
+    __floordiv__, __mod__ = _operator("floor_divide"), _operator("remainder")
+    eq, ne, __lt__, __le__, __gt__, __ge__ = map(_operator, ("eq", "ne", "lt", "le", "gt", "ge"))
 
 
 Operand = Expr | Number
+# With this, a subclass gives its `label` a second name, which is quicker to read than a property.
+_LABEL: Any = vars(Expr)["label"]
 
 
 class Const(Expr):
@@ -254,13 +223,10 @@ class Read(Expr):
 
     __slots__ = ()
     __match_args__ = ("source", "args")
+    source: Source = _LABEL
 
     def __new__(cls, source: Source, indices: Iterable[Expr]) -> Self:
         return cls.make(source, tuple(indices), (), source.dtype)
-
-    @property
-    def source(self) -> Source:
-        return self.label
 
 
 class Apply(Expr):
@@ -268,10 +234,7 @@ class Apply(Expr):
 
     __slots__ = ()
     __match_args__ = ("op", "args")
-
-    @property
-    def op(self) -> str:
-        return self.label
+    op: str = _LABEL
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
         return args[0].to(self.dtype) if self.op == "cast" else apply(self.op, *args)
@@ -297,19 +260,17 @@ class Reduce(Binder):
 
     __slots__ = ()
     __match_args__ = ("kind", "body")
+    kind: str = _LABEL
 
     def __new__(cls, kind: str, variables: Iterable[Var], body: Expr) -> Self:
         return cls.make(kind, (body,), tuple(variables), INDEX_TYPE if kind.startswith("arg") else body.dtype)
-
-    @property
-    def kind(self) -> str:
-        return self.label
 
 
 class TopK(Binder):
     """Where the body takes its `rank`-th largest or smallest value. `rank` is a variable, of size k."""
 
     __slots__ = ()
+    largest: bool = _LABEL
 
     def __new__(cls, var: Var, body: Expr, rank: Var, largest: bool) -> Self:
         return cls.make(largest, (body, rank), (var,), INDEX_TYPE)
@@ -317,10 +278,6 @@ class TopK(Binder):
     @property
     def rank(self) -> Var:
         return self.args[1].free[0]
-
-    @property
-    def largest(self) -> bool:
-        return self.label
 
 
 class Array(Binder):
@@ -374,19 +331,17 @@ class Call(Expr):
     """A function outside the op table, applied to arrays. `Pick` reads its results."""
 
     __slots__ = ()
+    function: Any = _LABEL
 
     def __new__(cls, function: Any, arrays: Iterable[Expr]) -> Self:
         return cls.make(function, tuple(arrays), (), function.results[0].dtype)
-
-    @property
-    def function(self) -> Any:
-        return self.label
 
 
 class Pick(Expr):
     """One entry of a call's result number `result.slot`, or of an array that is worth storing whole."""
 
     __slots__ = ()
+    result: Source = _LABEL
 
     def __new__(cls, whole: Call | Array, result: Source, indices: Iterable[Expr]) -> Self:
         return cls.make(result, (whole, *indices), (), result.dtype)
@@ -394,10 +349,6 @@ class Pick(Expr):
     @property
     def whole(self) -> Expr:
         return self.args[0]
-
-    @property
-    def result(self) -> Source:
-        return self.label
 
     @property
     def indices(self) -> tuple[Expr, ...]:

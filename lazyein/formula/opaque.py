@@ -34,6 +34,25 @@ class Opaque:
 
 
 @dataclass(frozen=True)
+class Lines(Opaque):
+    """A node's own code for whole rows or columns, chosen by their numbers. It need not work under vmap."""
+
+    is_formula: ClassVar[bool] = False
+
+    def lines(self, numbers: Tensor, *tensors: Tensor) -> Tensor:
+        """One line for each number, along a new first axis."""
+        raise NotImplementedError
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return (self.lines(tensors[0][None], *tensors[1:])[0],)
+
+    def batched(self, tensors: Sequence[Tensor], in_dims: Sequence[int | None]) -> tuple[Tensor, ...]:
+        if any(dim is not None for dim in in_dims[1:]):
+            return super().batched(tensors, in_dims)
+        return (self.lines(*tensors),)
+
+
+@dataclass(frozen=True)
 class Hole:
     """Where a tensor goes among a call's arguments."""
 

@@ -22,7 +22,6 @@ Partial = Callable[..., Expr]
 
 @dataclass(frozen=True)
 class Op:
-    name: str
     spelling: Callable[..., Tensor]
     partials: tuple[Partial | None, ...]  # one for each operand; None where no derivative flows
     cost: int  # vector instructions, counted in float32 AVX-512 code, with a division as 6 and a square root as 9
@@ -42,7 +41,7 @@ def _op(
     spelling: Callable[..., Tensor] | None = None,
     expand: Callable[..., Expr] | None = None,
 ) -> None:
-    OPS[name] = Op(name, spelling or getattr(torch, name), partials, cost, expand, public=spelling is None)
+    OPS[name] = Op(spelling or getattr(torch, name), partials, cost, expand, public=spelling is None)
 
 
 def _flat(g: Expr, *_: Expr) -> Expr:

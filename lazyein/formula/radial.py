@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache, reduce
 from itertools import product
 from operator import add
@@ -37,19 +37,17 @@ _SCALINGS = frozenset({"mul", "div", "neg", "cast"})
 _Polynomial = dict[frozenset[tuple[Expr, int]], tuple[float, float]]
 
 
-def _cancelled_slope(node: Expr) -> Expr | None:
+def _cancelled_slope(node: Expr) -> Expr:
     """g′(r) / 2r with no division, if the terms of g′ that have no factor r cancel. A Matérn kernel's do."""
-    if (parts := as_slope(node)) is None or parts[1].label != "distance":
-        return None
-    if not (profile := Profile(*parts)).varies:
-        return None
+    if (parts := as_slope(node)) is None or parts[1].label != "distance" or not (profile := Profile(*parts)).varies:
+        return node
     terms = [
         (dict(factors), coefficient / 2)
         for factors, (coefficient, size) in _multiplied_out(profile).items()
         if not abs(coefficient) <= ROUNDINGS / 2 * profile.eps * size
     ]
     if not terms or any(powers.get(profile.variable, 0) < 1 for powers, _ in terms):
-        return None
+        return node
     for powers, _ in terms:
         powers[profile.variable] -= 1
     quotient = profile.at(profile.radius, _factored(terms, profile))
@@ -140,16 +138,16 @@ def as_slope(node: Expr) -> tuple[Expr, Expr] | None:
     return None
 
 
-def _steady_slope(node: Expr) -> Expr | None:
+def _steady_slope(node: Expr) -> Expr:
     if (parts := as_slope(node)) is None or not (profile := Profile(*parts)).varies:
-        return None
+        return node
     return _over_distance(profile) if profile.radius.label == "distance" else _times_sign(profile, node)
 
 
-def _steady_quotient(node: Expr) -> Expr | None:
+def _steady_quotient(node: Expr) -> Expr:
     """A quotient such as sin(r) / r, whose own terms are 0 at r = 0, as the quotient of their mean slopes."""
     if not (node.label == "div" and node.dtype.is_floating_point):
-        return None
+        return node
     for radius in _radii_within(node.args[1], _SCALINGS | {"where"}):
         top, bottom = (Profile(arg, radius) for arg in node.args)
         if top.varies and bottom.varies and _may_be_zero(top.at_zero()) and _may_be_zero(bottom.at_zero()):
@@ -157,7 +155,7 @@ def _steady_quotient(node: Expr) -> Expr | None:
             ratio = top.mean_slope(radius) / bottom.mean_slope(radius)
             agrees = abs(ratio * node.args[1] - node.args[0]) <= top.rounding(radius)
             return where(radius.ne(0) & top.is_near(radius) & agrees, ratio, top.at(r) / bottom.at(r))
-    return None
+    return node
 
 
 def _may_be_zero(start: Expr) -> bool:
@@ -174,13 +172,9 @@ def _radii_within(root: Expr, ops: Collection[str]) -> list[Expr]:
     return [node for node in nodes if node.label in RADII and node.dtype.is_floating_point]
 
 
-def _rewritten(formulas: Sequence[Expr], rule: Callable[[Expr], Expr | None]) -> Program:
-    return rewrite(formulas, lambda node: node if (steady := rule(node)) is None else steady)
-
-
 def with_cancelled_slopes(derivatives: Program) -> Program:
     """The results of `pullback` or `pushforward`, without the divisions by a distance that can be done exactly."""
-    return _rewritten(derivatives, _cancelled_slope)
+    return rewrite(derivatives, _cancelled_slope)
 
 
 @lru_cache(maxsize=512)
@@ -202,12 +196,12 @@ def has_slopes(derivatives: Program) -> bool:
 @lru_cache(maxsize=512)
 def with_steady_slopes(derivatives: Program) -> Program:
     """The same, in the form whose own derivatives are right at a small distance."""
-    return _rewritten(derivatives, _steady_slope)
+    return rewrite(derivatives, _steady_slope)
 
 
 def with_steady_quotients(formulas: Program) -> Program:
     """Formulas that are about to be differentiated, with no quotient that tends to 0 / 0 with a distance."""
-    return _rewritten(formulas, _steady_quotient)
+    return rewrite(formulas, _steady_quotient)
 
 
 def has_radial_function(moving: Collection[Expr]) -> bool:

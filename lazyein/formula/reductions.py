@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -31,12 +32,7 @@ def _extreme(dtype: torch.dtype, high: bool) -> Number:
     return torch.iinfo(dtype).max if high else torch.iinfo(dtype).min
 
 
-def _lowest(dtype: torch.dtype) -> Number:
-    return _extreme(dtype, high=False)
-
-
-def _highest(dtype: torch.dtype) -> Number:
-    return _extreme(dtype, high=True)
+_lowest, _highest = partial(_extreme, high=False), partial(_extreme, high=True)
 
 
 def _among_ties(g: Expr, node: Reduce) -> Expr:

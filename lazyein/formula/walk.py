@@ -135,16 +135,12 @@ def sources(roots: Iterable[Expr]) -> list[Source]:
     return list(dict.fromkeys(node.source for node in postorder(roots) if isinstance(node, Read)))
 
 
-def with_sources(roots: Sequence[Expr], new: Mapping[Source, Source]) -> tuple[Any, ...]:
-    """The formulas, reading other sources."""
-    return rewrite(roots, lambda node: Read(new[node.source], node.args) if isinstance(node, Read) else node)
-
-
 def compact(roots: Sequence[Expr]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
     """The formulas with their slots numbered from 0, and the old slot of each."""
     old = sources(roots)
     new = {source: source._replace(slot=slot) for slot, source in enumerate(old)}
-    return with_sources(roots, new), tuple(source.slot for source in old)
+    renumbered = rewrite(roots, lambda node: Read(new[node.source], node.args) if isinstance(node, Read) else node)
+    return renumbered, tuple(source.slot for source in old)
 
 
 def operands_of(expr: Expr, op: str) -> list[Expr]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -100,10 +101,7 @@ def largest(holds: Callable[[int], bool]) -> int:
     low, high = 0, 1
     while high <= UNLIMITED and holds(high):
         low, high = high, high * 2
-    while high - low > 1 and low < UNLIMITED:
-        middle = (low + high) // 2
-        low, high = (middle, high) if holds(middle) else (low, middle)
-    return low
+    return low + bisect_left(range(low + 1, min(high, UNLIMITED)), True, key=lambda size: not holds(size))
 
 
 def _largest_sizes(unsized: Sequence[Var], limits: Sequence[Limit], sizes: Sizes) -> Sizes:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import gpytorch
 import torch
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from lazyein.errors import TraceError
 from lazyein.formula.expr import Call, Pick, Source
-from lazyein.formula.opaque import Opaque
+from lazyein.formula.opaque import Lines
 from lazyein.formula.walk import seal
 from lazyein.gp.views import plain
 from lazyein.lazy import LazyTensor
@@ -122,22 +122,15 @@ def own_entries(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dic
 
 
 @dataclass(frozen=True)
-class _Rows(Opaque):
+class _Rows(Lines):
     """From a point's number, all the points and the parameters to that point's rows: (*batch, outputs, columns)."""
 
-    is_formula: ClassVar[bool] = False
     code: _Code
     has_own_diagonal: bool  # as white noise has, which knows its diagonal only by x1 being equal to x2
 
-    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return (self._rows(tensors[0][None], *tensors[1:])[0],)
-
-    def batched(self, tensors: Sequence[Tensor], in_dims: Sequence[int | None]) -> tuple[Tensor, ...]:
-        if any(dim is not None for dim in in_dims[1:]):
-            return super().batched(tensors, in_dims)
-        return (self._rows(*tensors),)  # GPyTorch's kernels compare their inputs, which vmap does not allow
-
-    def _rows(self, numbers: Tensor, x1: Tensor, x2: Tensor, *values: Tensor) -> Tensor:
+    def lines(self, numbers: Tensor, *tensors: Tensor) -> Tensor:
+        """GPyTorch's kernels compare their inputs, which vmap does not allow."""
+        x1, x2, *values = tensors
         *batch, outputs, columns = self.results[0].shape
         chosen, height = x1[..., numbers, :], len(numbers) * outputs
         rows = self.code.block_with(values, chosen, x2).expand(*batch, height, columns)
@@ -177,7 +170,7 @@ class TiledKernel(LazyTensor):
             return
         point = (whole - parts).abs().argmax().view(1) % whole.shape[-1] // outputs
         own = slice(int(point) * outputs, (int(point) + 1) * outputs)
-        tiled = self.rows._rows(point, self.x1, self.x2, *self.values)[0, ..., own].diagonal(0, -2, -1)
+        tiled = self.rows.lines(point, self.x1, self.x2, *self.values)[0, ..., own].diagonal(0, -2, -1)
         rounding = DIAGONAL_ROUNDINGS * torch.finfo(tiled.dtype).eps ** 0.5
         # A kernel that expands its distances can round its own diagonal and a tile's very differently.
         tol = WORST_DIAGONAL_ERROR if torch.allclose(parts, whole, rounding, 0) else rounding

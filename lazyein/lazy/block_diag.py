@@ -96,9 +96,6 @@ class BlockDiagLazyTensor(Composite):
     def _rebuilt(self, change: Change) -> LazyTensor:
         return BlockDiagLazyTensor(*(change(block, 2) for block in self.parts))
 
-    def _transposed(self) -> LazyTensor:
-        return self._rebuilt(lambda block, _: block._transpose_nonbatch())
-
     def _submatrix(self, rows: Key, cols: Key) -> LazyTensor | None:
         if not (isinstance(rows, slice) and isinstance(cols, slice)):
             return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, ClassVar
 
 import torch
@@ -38,7 +39,8 @@ class Composite(ThroughParts, LazyTensor):
         raise NotImplementedError
 
     def _transposed(self) -> LazyTensor:
-        return super()._transpose_nonbatch()
+        """By default, the same structure over the parts' transposes."""
+        return self._rebuilt(lambda part, _: part._transpose_nonbatch())
 
     def _submatrix(self, rows: Key, cols: Key) -> LazyTensor | None:
         """These rows and columns of each matrix, if they have structure."""
@@ -121,9 +123,7 @@ def as_matrices(values: Sequence[Any], role: str) -> tuple[LazyTensor, ...]:
 
 
 def promoted(parts: Sequence[LazyTensor]) -> tuple[LazyTensor, ...]:
-    dtype = parts[0].dtype
-    for part in parts:
-        dtype = torch.promote_types(dtype, part.dtype)
+    dtype = reduce(torch.promote_types, [part.dtype for part in parts])
     return tuple(part if part.dtype == dtype else part.to(dtype) for part in parts)
 
 

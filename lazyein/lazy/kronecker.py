@@ -87,9 +87,6 @@ class KroneckerLazyTensor(Composite):
     def _rebuilt(self, change: Change) -> LazyTensor:
         return KroneckerLazyTensor(*(change(factor, 2) for factor in self.factors))
 
-    def _transposed(self) -> LazyTensor:
-        return self._rebuilt(lambda factor, _: factor._transpose_nonbatch())
-
     def _submatrix(self, rows: Key, cols: Key) -> LazyTensor | None:
         """Whole blocks are a part of the first factor, times the others."""
         first, *others = self.factors

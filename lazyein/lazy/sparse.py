@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyein._torch import coo_indices, coo_values
+from lazyein.backends.tiled.reads import row_major
 from lazyein.dag.keys import count_of, is_whole
 from lazyein.dag.products import Route, carries_derivatives
 from lazyein.dag.sparse_product import Layout, room_on, sparse_product, uncompressed
@@ -111,7 +112,7 @@ class CoordinateLazyTensor(LazyTensor):
         places = [place.long() for place in uncompressed(self.places, self.compressed)]
         if self.is_sorted:
             return places, self.values
-        known, owners = _flat(places, self.shape).unique(return_inverse=True)
+        known, owners = row_major(places, self.shape).unique(return_inverse=True)
         values = self.values.new_zeros(len(known)).index_add(0, owners, self.values)
         return torch.unravel_index(known, self._shape), values
 
@@ -125,7 +126,7 @@ class CoordinateLazyTensor(LazyTensor):
             values, (place, is_found) = self.values, self._search_line(self.compressed, indices)
         else:
             places, values = self._listed()
-            known, wanted = _flat(places, self.shape), _flat(indices, self.shape)
+            known, wanted = row_major(places, self.shape), row_major(indices, self.shape)
             place = torch.searchsorted(known, wanted).clamp(0, len(known) - 1)
             is_found = known[place] == wanted
         value = values[place]
@@ -161,7 +162,7 @@ class CoordinateLazyTensor(LazyTensor):
         source = wide.expand(*batch, -1, -1).permute(order)
         blocks, columns = source.shape[: len(own)], source.shape[len(own) + 1 :]
         matrices = [self.places[axis].long() for axis in own.values()]
-        places = [_flat([*matrices, self.places[axis]], (*blocks, self.shape[axis])) for axis in (-2, -1)]
+        places = [row_major([*matrices, self.places[axis]], (*blocks, self.shape[axis])) for axis in (-2, -1)]
         layout = self._layout([math.prod(blocks) * size for size in self.matrix_shape])
         result = sparse_product(layout, places, self.values, source.flatten(0, len(own)).flatten(1), transposed)
         result = result.reshape(*blocks, self.shape[-1 if transposed else -2], *columns)
@@ -213,14 +214,6 @@ def _sparse_route(stored: int, shape: Sequence[int]) -> Route | None:
     matrices = math.prod(shape[:-2])
     each = stored // max(matrices, 1) + 1
     return Route(each, greatest(*shape[-2:]) + 6 * each * (matrices > 1), is_hidden=True)
-
-
-def _flat(indices: Any, shape: Sequence[int]) -> Any:
-    """The row-major position."""
-    flat = None
-    for index, size in zip(indices, shape, strict=True):
-        flat = index if flat is None else flat * size + index
-    return flat
 
 
 def _as_coordinates(tensor: Tensor) -> CoordinateLazyTensor:

@@ -76,9 +76,6 @@ class SumLazyTensor(LinearCombination):
             done[id(node)] = reduce(add, parts) if parts else change(node, 2)
         return done[id(self)]
 
-    def _transposed(self) -> LazyTensor:
-        return self._rebuilt(lambda term, _: term._transpose_nonbatch())
-
     def _submatrix(self, rows: Key, cols: Key) -> LazyTensor:
         return self._rebuilt(lambda term, _: submatrix(term, rows, cols))
 

@@ -116,7 +116,7 @@ class ToeplitzLazyTensor(Composite):
         if self.row is None:
             return self
         if not self.numel():
-            return super()._transposed()
+            return LazyTensor._transpose_nonbatch(self)
         column = concatenate([self.column[..., :1], self.row[..., 1:]], -1)
         entries = None if self._entries is None else self._entries.mT
         return ToeplitzLazyTensor._from_fields(column, self.column, self._reach[::-1], entries)

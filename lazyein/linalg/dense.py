@@ -10,9 +10,9 @@ from torch import Tensor
 from lazyein._options import options
 from lazyein._torch import is_transformed
 from lazyein.lazy import LazyTensor, NonLazyTensor
+from lazyein.lazy.non_lazy import value_of
 from lazyein.linalg.costs import bytes_of
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
-from lazyein.linalg.structure import value_of
 from lazyein.linalg.symmetry import is_symmetric_to_rounding
 from lazyein.linalg.vectors import with_batch_as_columns
 from lazyein.runtime.eager import entry_point

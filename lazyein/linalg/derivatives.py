@@ -29,7 +29,7 @@ def rebuilt(A: LazyTensor, tensors: Sequence[Tensor]) -> LazyTensor:
 
 
 def _has_user_nodes(A: LazyTensor) -> bool:
-    return any(not type(node).__module__.startswith("lazyein.") for node in walk([A]))
+    return any(node._is_users() for node in walk([A]))
 
 
 def may_vary(A: LazyTensor) -> bool:

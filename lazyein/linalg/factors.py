@@ -12,13 +12,13 @@ from torch import Tensor
 from lazyein.errors import ConvergenceError
 from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
-from lazyein.lazy.non_lazy import lazify
+from lazyein.lazy.non_lazy import lazify, value_of
 from lazyein.lazy.triangular import TriangularLazyTensor
 from lazyein.linalg.arguments import as_count, as_matrix
 from lazyein.linalg.dense import bytes_to_factorise
 from lazyein.linalg.derivatives import may_vary, undifferentiated
 from lazyein.linalg.pivoting import greedy_pivots, rows_at
-from lazyein.linalg.structure import diagonal_entries, is_square, is_too_deep, terms_of, value_of
+from lazyein.linalg.structure import diagonal_entries, is_square, is_too_deep, terms_of
 from lazyein.linalg.symmetry import require_symmetric
 from lazyein.linalg.vectors import holds
 from lazyein.runtime.eager import entry_point

@@ -14,6 +14,7 @@ from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.constants import as_built_now
 from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
+from lazyein.lazy.non_lazy import value_of
 from lazyein.lazy.permutation import PermutationLazyTensor
 from lazyein.linalg.arguments import as_matrix
 from lazyein.linalg.dense import DenseSolver
@@ -21,7 +22,7 @@ from lazyein.linalg.derivatives import may_vary, undifferentiated
 from lazyein.linalg.iterative import IterativeSolver
 from lazyein.linalg.selection import Request
 from lazyein.linalg.solving import FEWER_COLUMNS, request_for, solve_system
-from lazyein.linalg.structure import Inverse, is_square, is_too_deep, value_of
+from lazyein.linalg.structure import Inverse, is_square, is_too_deep
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import is_finite, with_batch_as_columns
 from lazyein.runtime.eager import entry_point

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from lazyein.dag.products import carries_derivatives
 from lazyein.lazy import KroneckerLazyTensor, LazyTensor
+from lazyein.lazy.non_lazy import value_of
 from lazyein.linalg.derivatives import first_order
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
-from lazyein.linalg.structure import Term, diagonal_column, is_square, value_of
+from lazyein.linalg.structure import Term, diagonal_column, is_square
 from lazyein.linalg.symmetry import is_symmetric_to_rounding
 from lazyein.linalg.vectors import Operator, holds, is_finite
 

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from lazyein._options import options
 from lazyein.lazy import LazyTensor, MatmulLazyTensor
+from lazyein.lazy.non_lazy import value_of
 from lazyein.linalg import costs
 from lazyein.linalg.dense import ZERO_PIVOT
 from lazyein.linalg.iterative import IterativeSolver
 from lazyein.linalg.solver import Goal, Solver, Unsuitable
-from lazyein.linalg.structure import diagonal_entries, has_cheap_transpose, value_of
+from lazyein.linalg.structure import diagonal_entries, has_cheap_transpose
 from lazyein.linalg.symmetry import is_symmetric
 from lazyein.linalg.vectors import eps_of, estimate_norm, nonzero, with_batch_as_columns
 

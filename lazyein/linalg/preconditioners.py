@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from lazyein.lazy import LazyTensor, ToeplitzLazyTensor
+from lazyein.lazy.non_lazy import value_of
 from lazyein.linalg.costs import READ_COST, TYPICAL_ITERATIONS, diagonalisation_cost, iteration_cost, product_cost
 from lazyein.linalg.kronecker import can_diagonalise, diagonalise, kronecker_times
 from lazyein.linalg.pivoting import randomly_pivoted_cholesky
 from lazyein.linalg.solver import Unsuitable
-from lazyein.linalg.structure import Term, diagonal_column, has_cheap_entries, split_diagonal, sum_of, value_of
+from lazyein.linalg.structure import Term, diagonal_column, has_cheap_entries, split_diagonal, sum_of
 from lazyein.linalg.vectors import eps_of, is_finite
 
 # Rank k takes 3 n k² operations to build. This many products' worth gives rank 800 on 10,000 points in 9 dimensions,

@@ -15,7 +15,7 @@ from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.lazy import DiagLazyTensor, LazyTensor
-from lazyein.lazy.non_lazy import lazify
+from lazyein.lazy.non_lazy import lazify, value_of
 from lazyein.linalg import costs, results
 from lazyein.linalg.arguments import as_columns, as_count, as_matrix
 from lazyein.linalg.derivatives import first_order, may_vary, undifferentiated
@@ -23,7 +23,7 @@ from lazyein.linalg.factors import cholesky, root_by_parts
 from lazyein.linalg.iterative import columns_that_fit, iteration_limit, product_with
 from lazyein.linalg.shifted_cg import inverse_root_rule, shifted_solves
 from lazyein.linalg.solving import solve
-from lazyein.linalg.structure import diagonal_entries, value_of
+from lazyein.linalg.structure import diagonal_entries
 from lazyein.linalg.symmetry import require_symmetric
 from lazyein.linalg.vectors import (
     default_tolerance,

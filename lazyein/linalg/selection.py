@@ -11,6 +11,7 @@ from torch import Tensor
 from lazyein.errors import MemoryBudgetError
 from lazyein.lazy import KroneckerLazyTensor, LazyTensor, MatmulLazyTensor, NonLazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
+from lazyein.lazy.non_lazy import value_of
 from lazyein.lazy.permutation import PermutationLazyTensor
 from lazyein.lazy.transposed import TransposedLazyTensor
 from lazyein.lazy.triangular import TriangularLazyTensor
@@ -37,7 +38,6 @@ from lazyein.linalg.structure import (
     is_too_deep,
     split_diagonal,
     sum_of,
-    value_of,
 )
 from lazyein.linalg.triangular import TriangularSolver
 from lazyein.linalg.woodbury import WoodburySolver
@@ -107,15 +107,13 @@ def _structured(A: LazyTensor, request: Request) -> Solver | None:
 
 
 def _by_node(A: LazyTensor, request: Request) -> Solver | None:
-    if is_too_deep(A):
-        return None
-    match A:
-        case TriangularLazyTensor():
-            return TriangularSolver(A.base, A.upper, request.room)
-        case PermutationLazyTensor():
-            return PermutationSolver(value_of(A.order), A.dtype)
-        case TransposedLazyTensor() if (base := _structured(A.base, request)) is not None:
-            return TransposedSolver(base)
+    match None if is_too_deep(A) else A:
+        case TriangularLazyTensor(base=base, upper=upper):
+            return TriangularSolver(base, upper, request.room)
+        case PermutationLazyTensor(order=order):
+            return PermutationSolver(order, A.dtype)
+        case TransposedLazyTensor(base=base) if (solver := _structured(base, request)) is not None:
+            return TransposedSolver(solver)
         case KroneckerLazyTensor(factors=factors) if _are_parts_of(A, factors):
             sizes = [factor.shape[-1] for factor in factors]
             return KroneckerSolver(_for_parts(factors, request, [A.shape[-1] // size for size in sizes]), sizes)
@@ -124,10 +122,10 @@ def _by_node(A: LazyTensor, request: Request) -> Solver | None:
             return StackSolver(DenseSolver(stack, request.room, False), len(blocks))
         case BlockDiagLazyTensor(parts=blocks) if _are_parts_of(A, blocks):
             return BlockSolver(_for_parts(blocks, request), [block.shape[-1] for block in blocks])
-        case MatmulLazyTensor() if _are_parts_of(A, [A.left, A.right]):
-            return ProductSolver(*_for_parts([A.left, A.right], request))
-        case Inverse():
-            return _InverseSolver(A.base, request)
+        case MatmulLazyTensor(left=left, right=right) if _are_parts_of(A, [left, right]):
+            return ProductSolver(*_for_parts([left, right], request))
+        case Inverse(base=base):
+            return _InverseSolver(base, request)
     return None
 
 

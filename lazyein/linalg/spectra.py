@@ -15,12 +15,13 @@ from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.non_lazy import value_of
 from lazyein.linalg import costs, lanczos, results
 from lazyein.linalg.arguments import as_count, as_matrix
 from lazyein.linalg.cg import conjugate_gradients
 from lazyein.linalg.derivatives import first_order, may_vary, undifferentiated
 from lazyein.linalg.iterative import iteration_limit, product_with
-from lazyein.linalg.structure import diagonal_entries, value_of
+from lazyein.linalg.structure import diagonal_entries
 from lazyein.linalg.symmetry import is_provably_symmetric, require_finite, require_symmetric
 from lazyein.linalg.vectors import Operator, default_tolerance, dot, nonzero
 from lazyein.runtime.eager import entry_point

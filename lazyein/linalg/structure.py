@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lazyein.dag.node import MAX_DEPTH, walk
 from lazyein.dag.products import carries_derivatives
-from lazyein.lazy import DiagLazyTensor, LazyTensor, MatmulLazyTensor, NonLazyTensor, non_lazy
+from lazyein.lazy import DiagLazyTensor, LazyTensor, MatmulLazyTensor, NonLazyTensor
+from lazyein.lazy.non_lazy import value_of
 from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.zero import ZeroLazyTensor
@@ -26,19 +27,14 @@ class Term(NamedTuple):
     """One term of a sum: a matrix, and the scales in front of it."""
 
     matrix: Any  # a lazy tensor, of a kind that whoever picked the term has checked
-    scales: tuple[Tensor | LazyTensor, ...] = ()
+    scales: tuple[Tensor, ...] = ()
 
     def scale(self, value: Tensor) -> Tensor:
         """A value of at least two axes, times the scales."""
-        return reduce(lambda product, scale: product * value_of(scale).to(value.dtype), self.scales, value)
+        return reduce(lambda product, scale: product * scale.to(value.dtype), self.scales, value)
 
     def whole(self) -> LazyTensor:
         return reduce(lambda product, scale: product * scale, self.scales, self.matrix)
-
-
-def value_of(A: LazyTensor | Tensor) -> Tensor:
-    """The dense value, which may be the stored tensor itself and so must not be written to."""
-    return A if isinstance(A, Tensor) else non_lazy.value_of(A)
 
 
 def is_square(*matrices: LazyTensor) -> bool:

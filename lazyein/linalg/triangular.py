@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lazyein.lazy import LazyTensor, NonLazyTensor
+from lazyein.lazy.non_lazy import value_of
 from lazyein.linalg.solver import Goal, LogDet, Solver
-from lazyein.linalg.structure import value_of
 from lazyein.linalg.vectors import norm, with_batch_as_columns
 
 # Off the diagonal, fused products are faster than storing entries. Blocks of this side keep slicing overhead small.

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from lazyein._torch import is_transformed
-from lazyein.lazy.non_lazy import NonLazyTensor
+from lazyein.lazy.non_lazy import NonLazyTensor, value_of
 from lazyein.linalg.dense import Factors
 from lazyein.linalg.derivatives import first_order, may_vary, undifferentiated
 from lazyein.linalg.elementary import DiagonalSolver
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
-from lazyein.linalg.structure import Term, diagonal_column, sum_of, value_of
+from lazyein.linalg.structure import Term, diagonal_column, sum_of
 from lazyein.linalg.vectors import default_tolerance, eps_of, holds, is_finite, joined, with_batch_as_columns
 
 # A determinant has no residual to check, so the formula is refused if rounding could change it by more than this share.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -80,10 +80,6 @@ def _spread(value: Any, plain: LazyTensor) -> LazyTensor:
     return value.expand(*value.shape[:-2], *plain.matrix_shape)
 
 
-def _sub(plain: LazyTensor, a: Any, b: Any, alpha: Any = 1) -> LazyTensor | None:
-    return _add(plain, a, b, alpha, sign=-1)
-
-
 def _mul(plain: LazyTensor, a: Any, b: Any) -> LazyTensor | None:
     for base, factor in ((a, b), (b, a)):
         if _is_matrix_of(plain, base) and is_scale(factor):
@@ -132,7 +128,7 @@ def _conj(plain: LazyTensor, input: LazyTensor) -> LazyTensor | None:
 _ARITHMETIC = {"add": 2, "sub": 2, "mul": 2, "div": 2, "neg": 1}
 _RULES: dict[str, Rule] = {
     "add": _add,
-    "sub": _sub,
+    "sub": partial(_add, sign=-1),
     "mul": _mul,
     "div": _div,
     "neg": lambda plain, input: ScaledLazyTensor(input, -1),

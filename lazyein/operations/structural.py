@@ -26,7 +26,7 @@ from lazyein.lazy.index import IndexLazyTensor, checked_key, is_inspectable
 from lazyein.lazy.matmul import MatmulLazyTensor, check_product
 from lazyein.lazy.non_lazy import lazify
 from lazyein.runtime.execution import run
-from lazyein.runtime.memory import budget_for, over_budget
+from lazyein.runtime.memory import current_budget, over_budget
 from lazyein.shapes.sizes import example
 from lazyein.tracing.arrays import broadcast_shapes, read_all
 from lazyein.tracing.keys import is_integer
@@ -76,7 +76,7 @@ def matmul(left: Any, right: Any) -> Any:
     if deferral.state.recorder is not None:  # which route pays is decided for each size
         return derive(torch.matmul, left, right).evaluate()
     device = common_device([left, right]) or left.device
-    needed, budget = math.prod(shape) * left.dtype.itemsize, budget_for(current_options(), device)
+    needed, budget = math.prod(shape) * left.dtype.itemsize, current_budget(device)
     if example(needed) > budget:
         raise over_budget(f"a product of shape {shape}", needed, budget)
     lazy = left if isinstance(left, LazyTensor) else right

@@ -80,7 +80,7 @@ class Splitter:
     """
 
     def __init__(
-        self, first_slot: int, allowance: int, stays: Callable[[Expr], object] | None, moving: Collection[int]
+        self, first_slot: int, allowance: int, stays: Callable[[Expr], object], moving: Collection[int]
     ) -> None:
         self.jobs: list[Job] = []
         self._by_output: dict[Output, Job] = {}
@@ -187,7 +187,7 @@ class Splitter:
         def visit(node: Expr) -> Expr | None:
             if _is_plain(node):
                 return node
-            if node in kept or isinstance(node, Array | Call) or (self._stays is not None and self._stays(node)):
+            if node in kept or isinstance(node, Array | Call) or self._stays(node):
                 return None
             if node.label == "cast" and node.args[0].dtype == torch.bool and len(loops) == 2:
                 return None  # A product with a boolean stays visible as a condition.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -66,10 +66,8 @@ def _total_memory(device: torch.device) -> int:
 
     limits = [psutil.virtual_memory().total]
     for path in map(Path, _CONTAINER_LIMITS):
-        try:
+        with suppress(OSError, ValueError):  # no container, or no limit
             limits.append(int(path.read_text()))
-        except (OSError, ValueError):  # no container, or no limit
-            continue
     return min(limits)
 
 

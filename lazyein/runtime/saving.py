@@ -20,6 +20,7 @@ from torch import Tensor
 
 from lazyein._options import Options, format_bytes
 from lazyein._progress import showing, tracked
+from lazyein.backends.tiled.reads import row_major
 from lazyein.formula.expr import Array
 from lazyein.runtime.destinations import numpy_dtype
 from lazyein.runtime.jobs import size_in_bytes
@@ -88,9 +89,7 @@ def _write_blocks(file: BinaryIO, start: int, stream: Stream, rank: int, count: 
     with ThreadPoolExecutor(1) as writer:
         for slices in tracked(islice(stream, rank, None, count), len(range(rank, len(stream), count))):
             block = stream.block(slices).numpy(force=True)
-            first = 0
-            for part, size in zip(slices, stream.shape, strict=True):
-                first = first * size + part.start
+            first = row_major([part.start for part in slices], stream.shape) if slices else 0
             if writing is not None:
                 writing.result()
             writing = writer.submit(write, start + first * block.itemsize, block)

@@ -62,12 +62,6 @@ def _compiled(kernel: Kernel, target: Target, dense_axes: tuple[int | None, ...]
     return Worker(code.address("worker")), code
 
 
-def _check_fusable(nest: Nest, device: torch.device) -> None:
-    if device.type != "cpu":
-        raise Refusal(f"the inputs are on {device}")
-    require_fused_form(nest, MAX_NODES, DTYPES, _has_spelling, Kernel.sinks)
-
-
 def _has_spelling(op: str) -> bool:
     return op in PRIMITIVES or op == "cast" or OPS[op].expand is not None
 
@@ -78,11 +72,11 @@ class Fused:
     strategy = "fused"
     _kernel_type = Kernel
 
-    def __init__(
-        self, nest: Nest, device: torch.device, budget: int, threads: int, target: Target | None = None
-    ) -> None:
-        _check_fusable(nest, device)
-        self._nest, self._target, self._threads = nest, target or host(), threads
+    def __init__(self, nest: Nest, device: torch.device, budget: int, threads: int) -> None:
+        if device.type != "cpu":
+            raise Refusal(f"the inputs are on {device}")
+        require_fused_form(nest, MAX_NODES, DTYPES, _has_spelling, Kernel.sinks)
+        self._nest, self._target, self._threads = nest, host(), threads
         template, arguments = generalise(nest)
         template = with_reciprocals(template, self._target)
         lanes = self._lanes_for(nest)

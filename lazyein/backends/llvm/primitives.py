@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from lazyein.backends.llvm import division, math
+from lazyein.backends.llvm.control import Variable, loop_while
 from lazyein.backends.llvm.math.floats import bits, copysign, fabs, sqrt
 from lazyein.backends.llvm.vector import Vec, broadcast, fma, lanewise, where
 
@@ -66,22 +67,12 @@ def _pow(base: Vec, exponent: Vec) -> Vec:
 
 
 def _square_and_multiply(base: Vec, exponent: Vec) -> Vec:
-    builder, start = base.builder, base.builder.block
-    initial = [*broadcast(1, base, exponent)[:2], exponent]
-    loop, done = builder.append_basic_block("power"), builder.append_basic_block("power_done")
-    builder.branch(loop)
-
-    builder.position_at_end(loop)
-    product, square, remaining = state = [Vec(builder, builder.phi(x.value.type), x.dtype) for x in initial]
-    product = where((remaining & 1).ne(0), product * square, product)
-    remaining = remaining.logical_shift_right(1)
-    for phi, first, following in zip(state, initial, (product, square * square, remaining), strict=True):
-        phi.value.add_incoming(first.value, start)
-        phi.value.add_incoming(following.value, loop)
-    builder.cbranch(remaining.any().value, loop, done)
-
-    builder.position_at_end(done)
-    return product
+    product, square, remaining = map(Variable, (*broadcast(1, base, exponent)[:2], exponent))
+    with loop_while(base.builder, lambda: remaining.get().any()):
+        product.set(where((remaining.get() & 1).ne(0), product.get() * square.get(), product.get()))
+        square.set(square.get() * square.get())
+        remaining.set(remaining.get().logical_shift_right(1))
+    return product.get()
 
 
 PRIMITIVES: dict[str, Callable[..., Vec]] = {

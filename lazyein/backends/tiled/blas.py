@@ -27,8 +27,8 @@ def matrix_product(left: Tensor, right: Tensor) -> Tensor:
                 pairs = zip(left.chunk(strips), right.chunk(strips), strict=True)
                 return torch.cat([matrix_product(*pair) for pair in pairs])
             if operand.shape[axis] > 1:
-                cuts = ((part, right) if axis == -2 else (left, part) for part in operand.chunk(strips, axis))
-                return torch.cat([matrix_product(*pair) for pair in cuts], axis)
+                sides = ((part, right) if axis == -2 else (left, part) for part in operand.chunk(strips, axis))
+                return torch.cat([matrix_product(*pair) for pair in sides], axis)
     return torch.bmm(left, right) if left.ndim == 3 else torch.mm(left, right)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lazyein.backends.tiled.blas import matrix_product
-from lazyein.backends.tiled.reads import Dims, Reader, Window, aligner, extent, flat_places, span, spread
+from lazyein.backends.tiled.reads import Dims, Reader, Window, aligner, extent, row_major, span, spread
 from lazyein.backends.tiled.rounding import calls_to_sum, ordered_sum, rounded_root
 from lazyein.formula.checks import in_range
 from lazyein.formula.expr import (
@@ -285,7 +285,7 @@ class TorchProgram:
 
         def run(frame: Frame, *operands: Tensor) -> tuple[Tensor, Tensor]:
             body, *places = (spread(x, own, full, frame.window) for x, own in zip(operands, dims, strict=True))
-            return body.reshape(-1), flat_places(places, node.shape)
+            return body.reshape(-1), row_major(places, node.shape).reshape(-1)
 
         return Instruction(node, run, node.args, [(full, node.dtype.itemsize + 8), (full, 24)])
 

@@ -116,11 +116,12 @@ class Reader:
 _EVERYTHING = slice(None)
 
 
-def flat_places(places: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    flat = places[0]
-    for place, size in zip(places[1:], shape[1:], strict=False):
-        flat = flat * size + place
-    return flat.reshape(-1)
+def row_major(indices: Sequence[Any], shape: Sequence[int]) -> Any:
+    """The position in a flattened array, from indices along its leading axes."""
+    flat = indices[0]
+    for index, size in zip(indices[1:], shape[1:], strict=False):
+        flat = flat * size + index
+    return flat
 
 
 def _gather(tensor: Tensor, places: Sequence[Tensor]) -> Tensor:
@@ -129,5 +130,5 @@ def _gather(tensor: Tensor, places: Sequence[Tensor]) -> Tensor:
         return tensor[tuple(places)]
     # On a CPU, the gradient of index_select adds up in a fixed order, and that of plain indexing does not.
     rows = tensor.flatten(0, count - 1).to(working_type(tensor.dtype) if tensor.requires_grad else tensor.dtype)
-    rows = rows.index_select(0, flat_places(places, tensor.shape)).to(tensor.dtype)
+    rows = rows.index_select(0, row_major(places, tensor.shape).reshape(-1)).to(tensor.dtype)
     return rows.view((*places[0].shape, *tensor.shape[count:]))

@@ -7,6 +7,7 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from itertools import count
 
 import torch
@@ -138,11 +139,8 @@ class Code:
 
     def validity(self, axes: Iterable[Axis]) -> Value | None:
         """Which places of a tile are not padding, or None if all."""
-        mask = None
-        for axis in axes:
-            if axis.valid is not None:
-                mask = axis.valid if mask is None else self.map("{} & {}", mask, axis.valid)
-        return mask
+        masks = [axis.valid for axis in axes if axis.valid is not None]
+        return reduce(partial(self.map, "{} & {}"), masks) if masks else None
 
     def padded(self, value: Value, axis: Axis, filler: Number) -> Value:
         """The value over the whole axis, with `filler` in its padding, whatever was computed there."""

@@ -32,9 +32,8 @@ MAX_TOP_K = 128
 # Rows are cut into chunks until there are this many programs: several for each multiprocessor of a large GPU. It is
 # a constant so that results do not depend on the card. The interpreter runs programs one after another.
 MIN_PROGRAMS, INTERPRETED_PROGRAMS = 1024, 2
-MIN_WIDE_PROGRAMS = (
-    256  # with many channels, a program fills much of a multiprocessor, and its chunk is costly to merge
-)
+# With many channels, a program fills much of a multiprocessor, and its chunk is costly to merge.
+MIN_WIDE_PROGRAMS = 256
 # A chunk of a reduction has at least this many rows, so that merging chunks is slight beside computing them.
 MIN_CHUNK_ROWS = 128
 # Indices and offsets are 32-bit if they all stay below this, which leaves room for a padded tile or chunk.

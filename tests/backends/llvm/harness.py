@@ -7,8 +7,9 @@ import torch
 from llvmlite import ir
 
 from lazyein.backends.llvm.jit import compile_module
-from lazyein.backends.llvm.target import AVX2, SSE2, host
+from lazyein.backends.llvm.target import host
 from lazyein.backends.llvm.vector import Builder, Vec, memory_type, with_lanes
+from tests.backends.llvm.targets import AVX2, SSE2
 
 INT64 = ir.IntType(64)
 FLOATS = [torch.float32, torch.float64]

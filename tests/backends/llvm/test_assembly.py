@@ -8,8 +8,8 @@ import torch
 from lazyein.backends.llvm import math as vector_math
 from lazyein.backends.llvm.jit import assembly
 from lazyein.backends.llvm.primitives import PRIMITIVES
-from lazyein.backends.llvm.target import AVX2, AVX512, NEON
 from tests.backends.llvm.harness import FLOATS, elementwise
+from tests.backends.llvm.targets import AVX2, AVX512, NEON
 
 VECTOR_FMA = {
     AVX512: r"vfn?m(add|sub)\d+p[sd]\s.*zmm",

@@ -8,9 +8,10 @@ import torch
 
 import lazyein as le
 from lazyein.backends.llvm import fused, newton
-from lazyein.backends.llvm.target import AVX2, AVX512, Target
+from lazyein.backends.llvm.target import Target
 from lazyein.runtime.planner import make_plan
 from tests.backends.llvm.harness import TARGETS, assert_identical, random_bits, run, special_values
+from tests.backends.llvm.targets import AVX2, AVX512
 
 needs_avx512 = pytest.mark.skipif(not AVX512.runs_here, reason="needs AVX-512")
 # One rounding of a float64 quotient or root of float32 numbers is the correct rounding.

@@ -12,8 +12,9 @@ import pytest
 from llvmlite import ir
 
 from lazyein.backends.llvm.jit import compile_module
-from lazyein.backends.llvm.target import AVX2, NEON, host
+from lazyein.backends.llvm.target import host
 from lazyein.backends.llvm.vector import Builder
+from tests.backends.llvm.targets import AVX2, NEON
 
 DOUBLE = ir.DoubleType()
 

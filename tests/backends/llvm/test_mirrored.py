@@ -7,9 +7,9 @@ from torch.profiler import ProfilerActivity, profile
 import lazyein as le
 from lazyein.backends.llvm import fused, mirrored
 from lazyein.backends.llvm.jit import assembly
-from lazyein.backends.llvm.target import AVX2, AVX512, NEON, SSE2
 from lazyein.runtime import execution
 from lazyein.runtime.planner import make_plan
+from tests.backends.llvm.targets import AVX2, AVX512, NEON, SSE2
 
 ONCE = "each pair is computed once"
 N = 2 * mirrored.TILE_STEP + 77
