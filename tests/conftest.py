@@ -26,6 +26,8 @@ from tests.support.verifier import verify_after_each_pass  # noqa: E402
 EXAMPLES = os.environ.get("LAZYEIN_EXAMPLES")
 # Triton's interpreter is slow, so the backend fixtures include it only here, unless LAZYEIN_EXAMPLES asks for more.
 ON_TRITON = ("tests/backends/", "tests/runtime/test_gradients.py")
+# A tree needs hundreds of points, so of these tests it gets only the first case, and only if marked `on_triton`.
+BARELY_ON_TRITON = "tests/backends/skipping/"
 
 prepare_triton()
 verify_after_each_pass()
@@ -52,10 +54,22 @@ def _forces_triton(item):
     )
 
 
+def _affordable(items):
+    taken = set()
+    for item in items:
+        if not _forces_triton(item):
+            yield item
+        elif not item.nodeid.startswith(BARELY_ON_TRITON):
+            yield from [item] * item.nodeid.startswith(ON_TRITON)
+        elif item.get_closest_marker("on_triton") and item.function not in taken:
+            taken.add(item.function)
+            yield item
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     if not EXAMPLES:
-        items[:] = [item for item in items if item.nodeid.startswith(ON_TRITON) or not _forces_triton(item)]
+        items[:] = _affordable(list(items))
     shard, shards = map(int, os.environ.get("LAZYEIN_SHARD", "0/1").split("/"))
     items[:] = items[shard::shards]
 

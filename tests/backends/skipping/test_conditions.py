@@ -34,16 +34,13 @@ CUTOFFS = {
     "relu": lambda d: F.relu(1 - d.square().sum(-1) / 0.2) ** 2,
     "clamp": lambda d: (1 - d.norm(dim=-1) / 0.4).clamp(min=0) ** 4 * (1 + 10 * d.norm(dim=-1)),
     "masked_fill": lambda d: d.sum(-1).exp().masked_fill(d.square().sum(-1) > 0.2, 0),
-    "conjunction": lambda d: torch.where((d.norm(dim=-1) < 0.4) & (d[..., 0].digamma() > 0), 1.0, d.new_zeros(())),
+    "conjunction": lambda d: torch.where((d.norm(dim=-1) < 0.4) & ((1e3 * d[..., 0]).tan() > 0), 1.0, d.new_zeros(())),
 }
 
 
 @pytest.mark.parametrize("name", CUTOFFS)
+@pytest.mark.on_triton
 def test_a_cutoff(streaming_backend, name):
-    if streaming_backend == "triton" and name not in ("euclidean", "round"):
-        pytest.skip("the interpreter is slow")
-    if name == "conjunction" and streaming_backend == "llvm":
-        pytest.skip("digamma has no fused form")
     n, f = sized(streaming_backend), CUTOFFS[name]
     x, y = (SIDE * torch.rand(size, 2, dtype=torch.float64) for size in (n, n + 37))
     v = torch.randn(n + 37, 2, dtype=torch.float64)

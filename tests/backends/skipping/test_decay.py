@@ -19,9 +19,8 @@ def assert_within_rounding(result, terms, roundings=200):
 
 
 @pytest.mark.parametrize("name", PROFILES)
+@pytest.mark.on_triton
 def test_a_product(streaming_backend, name):
-    if streaming_backend == "triton" and name != "gaussian":
-        pytest.skip("the interpreter is slow")
     n, f = sized(streaming_backend), PROFILES[name]
     x, v = torch.rand(2 * n, 2), torch.randn(2 * n)
     with forced() as seen:

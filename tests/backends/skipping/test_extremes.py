@@ -16,9 +16,8 @@ METRICS = {
 
 
 @pytest.mark.parametrize(("name", "k"), [*((name, 5) for name in METRICS), ("euclidean", 1), ("euclidean", 40)])
+@pytest.mark.on_triton
 def test_nearest_neighbours(streaming_backend, name, k):
-    if streaming_backend == "triton" and (name, k) != ("euclidean", 5):
-        pytest.skip("the interpreter is slow")
     n, f = sized(streaming_backend), METRICS[name]
     x, y = torch.rand(n, 2, dtype=torch.float64), torch.rand(2 * n + 5, 2, dtype=torch.float64)
     with forced() as seen:

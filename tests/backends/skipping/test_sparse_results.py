@@ -26,6 +26,7 @@ def test_nan_is_not_zero(backend):
     assert le.lazify(x).nonzero().tolist() == [[0, 1], [1, 1]]
 
 
+@pytest.mark.on_triton
 def test_a_radius_graph_builds_one_tree(streaming_backend):
     x = torch.rand(sized(streaming_backend), 2, dtype=torch.float64)
     with forced() as seen:
