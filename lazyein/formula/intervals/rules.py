@@ -328,7 +328,7 @@ RULES.update(gt=lambda a, b: _lt(b, a), ge=lambda a, b: _le(b, a), ne=lambda a, 
 LOGIC: dict[str, Rule] = {
     "bitwise_not": negation,
     "bitwise_xor": RULES["ne"],
-    **dict.fromkeys(("bitwise_and", "mul", "minimum"), _both),
-    **dict.fromkeys(("bitwise_or", "add", "maximum"), _either),
+    **dict[str, Rule].fromkeys(("bitwise_and", "mul", "minimum"), _both),
+    **dict[str, Rule].fromkeys(("bitwise_or", "add", "maximum"), _either),
     **{op: RULES[op] for op in ("where", "eq", "ne", "lt", "le", "gt", "ge")},
 }
