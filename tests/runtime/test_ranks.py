@@ -13,6 +13,7 @@ from lazyein.runtime import execution
 from lazyein.runtime.ranks import Ranks
 from tests.support.checks import grid, randn
 from tests.support.kernels import dense_gaussian, gaussian
+from tests.support.skipping import forced
 
 
 def launch(scenario, count, folder):
@@ -77,6 +78,10 @@ def computes_everything(rank, folder):
     banded = le.ein(lambda i, j: torch.where((j >= i) & (j - i < 40), bias[j - i] * lazy[i, j], 0))
     dense_banded = torch.where((j >= i) & (j - i < 40), bias[(j - i).clamp(0, 39)] * dense, 0)
     assert_shared(lambda k: k @ v, banded, dense_banded, [bias, x])
+
+    with forced() as seen, le.options(backend="llvm"):
+        assert_shared(lambda k: torch.where(k > 0.98, k, 0) @ v, lazy, dense, [x, y, v])
+    assert max(seen.skipped) > 0.25
 
     lazy.save(folder / "k.npy", max_memory="2MB")
     np.testing.assert_allclose(np.load(folder / "k.npy"), dense.detach())

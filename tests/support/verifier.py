@@ -19,6 +19,7 @@ from lazyein.formula.expr import (
     Call,
     Const,
     Expr,
+    Listing,
     Pick,
     Read,
     Reduce,
@@ -93,6 +94,8 @@ def _rules(node):
         case TopK():
             yield len(node.binds) == 1, "a reduction has one loop"
             yield node.dtype == node.args[1].dtype == INDEX_TYPE, "an index is int64"
+        case Listing():
+            yield [arg.dtype for arg in node.args[:2]] == [torch.bool, INDEX_TYPE], "a listing has a test and a key"
         case Array() | Scatter():
             yield node.dtype == node.body.dtype, "a binder has its body's dtype"
             yield from _index_rules(node.args[1:], node.shape if isinstance(node, Scatter) else ())

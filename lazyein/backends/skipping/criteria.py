@@ -70,10 +70,9 @@ def one_sided(roots: Sequence[Expr], side: Var, other: Var) -> list[Expr]:
     return [node for node in postorder(roots, lambda node: not is_leaf(node)) if is_leaf(node)]
 
 
-def criteria_of(nest: Nest) -> list[Criterion]:
-    """Those that intervals can decide, the cheaper first. If there is none, a Refusal says why."""
-    found, reason = [], "it has no condition on data, and its terms do not decay"
-    condition = condition_of(nest)
+def criteria_of(nest: Nest) -> tuple[list[Criterion], list[str]]:
+    """Those that intervals can decide, the cheaper first, and why they cannot decide the others."""
+    found, reasons, condition = [], [], condition_of(nest)
     sizes = [] if nest.kind.matters(standings_of(nest), nest.row) is TRUE else list(_deciding_size(nest))
     for by_size, deciding in ((False, [] if condition.index_only else [condition]), (True, sizes)):
         try:
@@ -82,10 +81,8 @@ def criteria_of(nest: Nest) -> list[Criterion]:
                 _require_bounds(criterion.needs(nest, standings_of(nest), nest.row), nest)
                 found.append(criterion)
         except Refusal as refusal:
-            reason = str(refusal)
-    if not found:
-        raise Refusal(reason)
-    return found
+            reasons.append(str(refusal))
+    return found, reasons if found or reasons else ["it has no condition on data, and its terms do not decay"]
 
 
 def _require_bounds(needed: Expr, nest: Nest) -> None:

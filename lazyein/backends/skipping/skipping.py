@@ -55,9 +55,8 @@ class Skipping:
         is_short = plain.flops < MIN_OPERATIONS if device.type == "cpu" else plain.seconds < MIN_DEVICE_SECONDS
         if is_short or trees < 1:
             raise Refusal("it is too small for a tree to pay")
-        self._criteria = [
-            each for each in criteria_of(nest) if trees >= NEGLIGIBLE_TREE or not _is_doubtful(each, nest)
-        ]
+        criteria, self._reasons = criteria_of(nest)
+        self._criteria = [each for each in criteria if trees >= NEGLIGIBLE_TREE or not _is_doubtful(each, nest)]
         if not self._criteria:
             raise Refusal("it has too few points for their dimension")
         self._sample = Sample(nest, self._criteria, device)
@@ -73,7 +72,9 @@ class Skipping:
     def describe(self) -> str:
         what = "pairs that cannot win" if _seeks_extremes(self._nest) else "terms below rounding"
         names = [what if criterion.by_size else "pairs where its condition fails" for criterion in self._criteria]
-        return f"may skip {' and '.join(names)}, by a tree over its points"
+        text = f"may skip {' and '.join(names)}, by a tree over its points"
+        is_unused = self._reasons and self._criteria[0].by_size
+        return f"{text}; its condition skips nothing: {self._reasons[0]}" if is_unused else text
 
     def _search_by(self, number: int) -> Search | str:
         try:
@@ -130,8 +131,6 @@ def _can_be_read(tensors: Sequence[Tensor]) -> bool:
 
 def why_nothing_is_skipped(nest: Nest, otherwise: str) -> str:
     """For a step that visits every pair: what in its formula prevents skipping, or else the given reason."""
-    try:
-        criteria_of(nest)
-    except Refusal as refusal:
-        otherwise = str(refusal)
-    return f"{'its condition skips' if not condition_of(nest).index_only else 'its data skip'} nothing: {otherwise}"
+    criteria, reasons = criteria_of(nest)
+    subject = "its data skip" if condition_of(nest).index_only else "its condition skips"
+    return f"{subject} nothing: {otherwise if criteria else reasons[0]}"

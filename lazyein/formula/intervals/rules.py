@@ -86,7 +86,7 @@ def _scaled(op: str, x: Interval, factor: Interval) -> Interval | None:
     """A product with, or a quotient by, a finite constant other than 0."""
     if not (_is_finite(factor) and factor.low.label.value):
         return None
-    low, high = (apply(op, end, factor.low) for end in (x[:2] if factor.is_positive else x[1::-1]))
+    low, high = (apply(op, end, factor.low) for end in (x[:2] if factor.low.label.value > 0 else x[1::-1]))
     near, far = (apply(op, end, factor.far) for end in (x.near, x.far))
     return Interval(low, high, x.wild, near, far, x.is_positive and factor.is_positive)
 
