@@ -42,7 +42,7 @@ def product_cost(A: LazyTensor) -> float:
             return READ_COST * (rows + cols) * math.log2(rows + cols + 1)
     if A._route is not None:
         return READ_COST * A._route.operations
-    if isinstance(A, NonLazyTensor) or type(A)._get_indices is LazyTensor._get_indices:
+    if isinstance(A, NonLazyTensor) or A._only_multiplies():
         return READ_COST * rows * cols
     return max(operations(link([A])[0]) / max(A.batch_shape.numel(), 1), READ_COST * rows * cols)
 

@@ -108,7 +108,7 @@ def is_low_rank(term: Term) -> bool:
 def has_cheap_entries(A: LazyTensor) -> bool:
     """Whether a diagonal or a few rows cost less than a product: not so for a node that can only multiply."""
     return not any(
-        type(node)._get_indices is LazyTensor._get_indices
+        node._only_multiplies()
         or (isinstance(node, MatmulLazyTensor) and node.left.shape[-1] >= A.shape[-1] and not _is_stored(node))
         for node in walk([A])
     )
@@ -116,8 +116,7 @@ def has_cheap_entries(A: LazyTensor) -> bool:
 
 def has_cheap_transpose(A: LazyTensor) -> bool:
     """Whether a product with the transpose costs about as much as one with `A`, and not n of them."""
-    kinds = {type(node) for node in walk([A])}
-    return not any(k._get_indices is LazyTensor._get_indices and k._t_matmul is LazyTensor._t_matmul for k in kinds)
+    return not any(node._only_multiplies() and type(node)._t_matmul is LazyTensor._t_matmul for node in walk([A]))
 
 
 def _is_stored(product: MatmulLazyTensor) -> bool:

@@ -57,11 +57,11 @@ class Step:
         outputs = ((slot, self._program[number]) for slot, number in self._targets)
         return "\n".join(f"t{slot} {output.shape} = {describe(output, name)}" for slot, output in outputs)
 
-    def _why(self) -> str:
-        return "\n".join(filter(None, (self.reason, self._skips())))
+    def _with_skips(self, text: str) -> str:
+        return f"{text}\n{self._skips()}".rstrip()
 
     def __str__(self) -> str:
-        details = textwrap.indent(f"because {self._why()}\n{self._assignments()}", "  ")
+        details = textwrap.indent(f"because {self._with_skips(self.reason)}\n{self._assignments()}", "  ")
         return f"{self.strategy}: {self._executable.summary}\n{details}"
 
 
@@ -103,7 +103,7 @@ class Plan:
     def _repr_html_(self) -> str:
         columns = ("Step", "Strategy", "Computes", "How", "Why")
         rows = [
-            (str(number), step.strategy, Code(step._assignments()), step._executable.summary, step._why())
-            for number, step in enumerate(self.steps, 1)
+            (str(n), step.strategy, Code(step._assignments()), step._with_skips(step._executable.summary), step.reason)
+            for n, step in enumerate(self.steps, 1)
         ]
         return card("Plan", self._totals(), self._tree, columns=columns, rows=rows)

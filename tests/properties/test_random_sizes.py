@@ -49,6 +49,13 @@ def assert_replays_alike(function, calls):
             assert_matches(jitted(**inputs), expected, 1e-9)
 
 
+def defined(parameters, lines, fixed):
+    """A function of those lines, which reads the `fixed` names as globals. `le.jit` does not trace a call of `eval`."""
+    names, taken = {"torch": torch, "le": le, **fixed}, [name for name in parameters if name not in fixed]
+    exec("\n    ".join([f"def function({', '.join(taken)}, **_):", *lines]), names)
+    return names["function"]
+
+
 def random_calls(choose):
     formula = random_formula(choose, SIZES[:3])
     others = [replace(formula, n=n, m=m, d=choose([formula.d, 4])) for n, m in (choose(SIZES) for _ in range(3))]
@@ -62,10 +69,8 @@ def test_replayed_formula_equals_a_fresh_one(case):
     # A captured tensor has fixed sizes, which some symbols are then found equal to.
     fixed = {name: tensor for name, tensor in formulas[0].inputs().items() if name in captured}
 
-    def function(sizes, **inputs):
-        names = {"torch": torch, "le": le, **dict(zip("nmd", sizes.shape, strict=True)), **inputs, **fixed}
-        return eval(finish, {**names, "K": le.ein(eval(source, names), shape=sizes.shape[:2])})
-
+    lines = ["n, m, d = sizes.shape", f"K = le.ein({source}, shape=sizes.shape[:2])", f"return {finish}"]
+    function = defined(["sizes", *formulas[0].inputs()], lines, fixed)
     assert_replays_alike(function, [{"sizes": torch.empty(f.n, f.m, f.d), **f.inputs()} for f in formulas])
 
 
@@ -79,11 +84,6 @@ def test_replayed_tree_equals_a_fresh_one(case):
     steps, captured, sizes = case
     fixed = {name: randn(size) for name, size in zip("ab", sizes[0], strict=True) if name in captured}
 
-    def function(A, a, b):
-        names = {"torch": torch, "le": le, "A": A, "a": a, "b": b, **fixed}
-        for step in steps:
-            names["K"] = K = eval(step, names)
-            names["m"] = K.shape[-1] if K.ndim else None
-        return K
-
+    lines = [line for step in steps for line in (f"K = {step}", "m = K.shape[-1] if K.ndim else None")]
+    function = defined("Aab", [*lines, "return K"], fixed)
     assert_replays_alike(function, [{"A": randn(n, m), "a": randn(n), "b": randn(m)} for n, m in sizes])

@@ -67,7 +67,7 @@ def ranked(values, k, largest):
     return result.values, result.values
 
 
-# Each takes the distances, a profile of them and the weights. It gives its result, and what its rounding is relative to.
+# Each takes the distances, a profile of them and the weights. It gives its result, and the scale of its rounding.
 OPERATIONS = {
     "product": lambda r, K, v: (K @ v, K.abs() @ v.abs()),
     "sum down columns": lambda r, K, v: (K.sum(0), K.abs().sum(0)),

@@ -33,8 +33,10 @@ class Side:
             for key in keys
         }
         self._keys, self._program = arrays, TorchProgram(list(arrays), device)
-        axes = sum(math.prod(array.shape) for array in arrays)
-        self.ordering_bytes = axes * ORDERING_BYTES_PER_AXIS + volume((*self.batch, var)) * ORDERING_BYTES
+        axes, points = sum(math.prod(array.shape) for array in arrays), volume((*self.batch, var))
+        is_narrow = all(array.dtype == torch.float32 and not is_label for array, is_label in arrays.items())
+        self.kept_bytes = axes * (4 if is_narrow else 8) + points * 8
+        self.ordering_bytes = axes * ORDERING_BYTES_PER_AXIS + points * ORDERING_BYTES
 
     def order(self, tensors: Sequence[Tensor]) -> tuple[Tensor | None, bool]:
         """As `order_of`."""
@@ -69,7 +71,8 @@ class SortedNest:
         nest: It reads the original slots, then each side's inverse order, then the copies. Its lanes come out sorted.
         position: The user's index of a row.
         slots: How many tensors it reads.
-        workspace: The bytes of the orders and the copies.
+        held_bytes: Those of the orders and the copies.
+        ordering_bytes: What finding the orders takes, before there is any copy.
     """
 
     def __init__(self, nest: Nest, criterion: Criterion, device: torch.device) -> None:
@@ -83,7 +86,11 @@ class SortedNest:
         self._program = TorchProgram([array for _, array in self._copies], device)
         self._inverted = {source.slot for source in sources(array for _, array in self._copies)}
         sizes = [math.prod(array.shape) * array.dtype.itemsize for _, array in self._copies]
-        self.workspace = sum(sizes) + max(sizes) + sum(side.ordering_bytes for side in self._sides.values())
+        kept = sum(side.kept_bytes for side in self._sides.values())
+        self.held_bytes = (
+            kept + sum(sizes) + max(sizes) + 8 * sum(volume((*s.batch, s.var)) for s in self._sides.values())
+        )
+        self.ordering_bytes = kept + max(side.ordering_bytes for side in self._sides.values())
 
     def _visit(self, node: Expr) -> Expr | None:
         sides = [var for var in self._sides if var in node.free]

@@ -62,11 +62,12 @@ class Skipping:
         self._sample = Sample(nest, self._criteria, device)
         self._sorted = [SortedNest(nest, criterion, device) for criterion in self._criteria]
         results = sum(math.prod(output.shape) * output.dtype.itemsize for output in nest.outputs)
-        held = max(points.workspace for points in self._sorted) + results
-        self._room = min(budget - held, held + plain.workspace + 4 * results + SEARCH_BYTES)
-        if self._room < MIN_SEARCH_BYTES or max(self._sample.workspace, held + plain.workspace) > budget:
+        held = max(points.held_bytes for points in self._sorted) + results
+        self._room = min(budget - held, max(plain.workspace, held // 4 + 4 * results + SEARCH_BYTES))
+        before = max(self._sample.workspace, *(points.ordering_bytes for points in self._sorted))
+        self.workspace = max(before, held + max(self._room, plain.workspace))
+        if self._room < MIN_SEARCH_BYTES or self.workspace > budget:
             raise Refusal("a tree does not fit the budget")
-        self.workspace = max(self._sample.workspace, held + max(self._room, plain.workspace))
         self._sources, self._search = sources(nest.outputs), cache(self._search_by)
 
     def describe(self) -> str:

@@ -21,6 +21,7 @@ import lazyein as le
 from lazyein.backends.triton import compilation
 from lazyein.backends.triton.primitives import LIBDEVICE, LIBDEVICE_BINARY
 from tests.support.kernels import gaussian
+from tests.support.skipping import never
 
 N = 8192
 
@@ -161,7 +162,7 @@ def compile_family(run, capability, report=describe):
     )
     triton.runtime.driver.set_active(driver)
     compilation.launch, compilation.check_device = launch, lambda device: None
-    with le.options(backend="triton"):
+    with le.options(backend="triton"), never():  # a search would act on results that no kernel has written
         run()
     return reports
 
