@@ -66,6 +66,6 @@ def _transport(settings: Settings) -> Workload:
 
 SUITE = Suite(
     "Transport",
-    f"Uniform points in the unit cube, to a warped copy of it, at blur {BLUR} and a marginal error of {MARGINAL_ERROR:.0%}.",
+    f"Uniform points in the unit cube, to warped ones, at blur {BLUR} and a marginal error of {MARGINAL_ERROR:.0%}.",
     (Case("Sinkhorn, 100,000 points", _transport, ONE_RUN_TIME, (Speedup(20, (GEOMLOSS,)),)),),
 )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from lazyein.formula.checks import in_range
-from lazyein.formula.discarding import Masked, added, condition_on, may_spoil, zero_stays_zero
+from lazyein.formula.discarding import Masked, added, condition_on, is_zero, may_spoil, zero_stays_zero
 from lazyein.formula.expr import (
     INDEX_TYPE,
     Apply,
@@ -35,6 +35,9 @@ from lazyein.formula.opaque import Derivative, inexact_results
 from lazyein.formula.ops import OPS, RADII
 from lazyein.formula.reductions import REDUCTIONS, total
 from lazyein.formula.walk import postorder, seal, substitute
+
+# What a step function such as `round` passes back is 0, and these leave it so.
+_KEEPING_ZERO = frozenset({"add", "sub", "neg", "mul", "div"})
 
 
 def varying(roots: Sequence[Expr], slots: Collection[int]) -> dict[Expr, None]:
@@ -61,6 +64,8 @@ def _differentiable_places(node: Expr) -> Sequence[int]:
 def _through(node: Expr, place: int, g: Masked) -> Masked:
     """g times the derivative of an op or a reduction by one child."""
     condition = condition_on(node, place)
+    if is_zero(g.value) and node.label in _KEEPING_ZERO and not may_spoil(node):
+        return g
     g = g.with_value(_times_partial(node, place, g.value)) if condition is None else g.under(condition)
     return g.without_nan() if may_spoil(node) else g
 

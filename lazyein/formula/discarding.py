@@ -78,8 +78,13 @@ def _negation(test: Expr) -> Expr:
     return test.args[0] if test.label == "bitwise_not" else ~test
 
 
+def is_zero(value: Expr) -> bool:
+    return isinstance(value, Const) and value.value == 0
+
+
 def added(terms: Sequence[Masked]) -> Masked:
     """The sum, with the conditions that all terms share still outside it."""
+    terms = [term for term in terms if not is_zero(term.value)] or terms[:1]
     shared = tuple(each for each in terms[0].conditions if all(each in term.conditions for term in terms))
     own = [tuple(each for each in term.conditions if each not in shared) for term in terms]
     value = reduce(add, (Masked(term.value, conditions).formula for term, conditions in zip(terms, own, strict=True)))

@@ -47,6 +47,8 @@ def is_distance(node: Expr) -> bool:
         return False
     degrees: dict[Expr, int] = {}  # 1 for what is made from a difference, and 2 once that has lost its sign
     for part in postorder([term], _is_fixed):
+        if _compares_points(part, features):
+            return False
         if _is_fixed(part):
             below = [degrees[arg] for arg in part.args]
             is_difference = part.label in ("add", "sub") and all(set(features) <= set(arg.free) for arg in part.args)
@@ -57,6 +59,15 @@ def is_distance(node: Expr) -> bool:
         else:
             degrees[part] = 0
     return degrees[term] == 2
+
+
+def _compares_points(node: Expr, summed: Sequence[Var]) -> bool:
+    """Whether the summed variables number points, as j does in x[i] − y[j], and so no features."""
+    if node.label not in ("add", "sub"):
+        return any(var in node.free for var in summed) and is_distance(node)
+    lacking, having = sorted(node.args, key=lambda arg: any(var in arg.free for var in summed))
+    is_mixed = any(var in having.free for var in summed) and not any(var in lacking.free for var in summed)
+    return is_mixed and not set(lacking.free) <= set(having.free)
 
 
 def _is_fixed(node: Expr) -> bool:

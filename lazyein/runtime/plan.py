@@ -57,12 +57,12 @@ class Step:
         outputs = ((slot, self._program[number]) for slot, number in self._targets)
         return "\n".join(f"t{slot} {output.shape} = {describe(output, name)}" for slot, output in outputs)
 
-    def _with_skips(self, text: str) -> str:
-        return f"{text}\n{self._skips()}".rstrip()
+    def _how(self) -> str:
+        return "; ".join(filter(None, (self._executable.summary, self._skips())))
 
     def __str__(self) -> str:
-        details = textwrap.indent(f"because {self._with_skips(self.reason)}\n{self._assignments()}", "  ")
-        return f"{self.strategy}: {self._executable.summary}\n{details}"
+        details = textwrap.indent(f"because {self.reason}\n{self._assignments()}", "  ")
+        return f"{self.strategy}: {self._how()}\n{details}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,7 +103,7 @@ class Plan:
     def _repr_html_(self) -> str:
         columns = ("Step", "Strategy", "Computes", "How", "Why")
         rows = [
-            (str(n), step.strategy, Code(step._assignments()), step._with_skips(step._executable.summary), step.reason)
-            for n, step in enumerate(self.steps, 1)
+            (str(number), step.strategy, Code(step._assignments()), step._how(), step.reason)
+            for number, step in enumerate(self.steps, 1)
         ]
         return card("Plan", self._totals(), self._tree, columns=columns, rows=rows)

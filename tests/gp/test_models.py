@@ -358,8 +358,8 @@ def test_a_kernel_that_is_no_covariance_is_an_error():
 
 def test_nearly_noiseless_data_in_float32(float32):
     x = torch.linspace(0, 1, 400)
-    plain = Model(x, x.sin(), gk.ScaleKernel(gk.RBFKernel()).initialize(outputscale=30.0))
-    plain.likelihood.noise = 1.1e-4
+    plain = Model(x, x.sin(), gk.ScaleKernel(gk.RBFKernel()).initialize(outputscale=20.0))
+    plain.likelihood.noise = 1.1e-4  # Rounding the entries takes 8e-5 from an eigenvalue, and factorising takes more.
     fused = copy.deepcopy(plain)
     fused.covar_module = fuse(fused.covar_module)
     with torch.no_grad():

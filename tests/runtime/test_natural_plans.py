@@ -7,6 +7,7 @@ from torch.testing import assert_close
 import lazyein as le
 from tests.support.checks import points
 from tests.support.kernels import dense_gaussian
+from tests.support.memory import with_peak_bytes
 
 
 @pytest.mark.parametrize("mask", [lambda h, i, j: (i - j).abs() <= 20 * h + 1, lambda h, i, j: j % 3 == h])
@@ -39,3 +40,11 @@ def test_a_repeated_stencil_costs_in_proportion_to_its_steps():
     for _ in range(10):
         u = step(u)
     assert u.explain().flops < 10 * 50 * 100
+
+
+def test_forces_on_a_few_thousand_atoms_store_no_pairs():
+    """Their sum over the atoms is short enough, and has the ops, to be mistaken for a distance."""
+    x = torch.rand(3000, 3, requires_grad=True)
+    d = le.ein(lambda i, j: x[i] - x[j] - (x[i] - x[j]).round())
+    energy = (1 / (d.square().sum(-1) + 0.1) ** 3).sum().evaluate()
+    assert with_peak_bytes(energy.backward)[1] < 3000**2

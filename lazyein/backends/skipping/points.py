@@ -87,9 +87,8 @@ class SortedNest:
         self._inverted = {source.slot for source in sources(array for _, array in self._copies)}
         sizes = [math.prod(array.shape) * array.dtype.itemsize for _, array in self._copies]
         kept = sum(side.kept_bytes for side in self._sides.values())
-        self.held_bytes = (
-            kept + sum(sizes) + max(sizes) + 8 * sum(volume((*s.batch, s.var)) for s in self._sides.values())
-        )
+        inverses = sum(8 * volume((*side.batch, side.var)) for side in self._sides.values())
+        self.held_bytes = kept + inverses + sum(sizes) + max(sizes)
         self.ordering_bytes = kept + max(side.ordering_bytes for side in self._sides.values())
 
     def _visit(self, node: Expr) -> Expr | None:
