@@ -15,7 +15,9 @@ from lazyein.formula.walk import postorder, rewrite, substitute
 _COMMUTATIVE = frozenset({"add", "mul", "eq", "ne", "hypot", "bitwise_and", "bitwise_or", "bitwise_xor"})
 _EXTREMA = frozenset({"maximum", "minimum"})  # these commute too, except between 0 and −0
 _EVEN = frozenset({"square", "abs", "cos", "cosh"})
-_ODD = frozenset({"sin", "tan", "sinh", "tanh", "asin", "atan", "asinh", "atanh", "erf", "sign", "cast", "sum"})
+_ODD = frozenset(
+    {"sin", "tan", "sinh", "tanh", "asin", "atan", "asinh", "atanh", "erf", "sign", "round", "trunc", "cast", "sum"}
+)
 # The operands in which the sign of a zero decides more than the sign of a zero result.
 _SIGNED_ZEROS = {
     **dict.fromkeys(("div", "floor_divide", "trunc_divide", "copysign"), (1,)),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import torch
@@ -52,8 +54,13 @@ class Criterion(NamedTuple):
 
 def condition_of(nest: Nest) -> Expr:
     """A condition on data and indices, outside which the nest has nothing to do."""
-    terms = nest.kind.terms
-    return support([term for term, _ in terms], [blank for _, blank in terms], nest.row, True) if terms else TRUE
+    if not (terms := nest.kind.terms):
+        return TRUE
+    shared = support([term for term, _ in terms], [blank for _, blank in terms], nest.row, True)
+    if not shared.index_only:
+        return shared
+    own = dict.fromkeys(support([term], [blank], nest.row, True) for term, blank in terms)
+    return shared if any(each.index_only for each in own) else reduce(or_, own)
 
 
 def standings_of(nest: Nest) -> list[Expr]:
