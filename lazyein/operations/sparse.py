@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,10 +16,13 @@ from lazyein.dag.dispatch import operation
 from lazyein.formula.expr import ZERO, Listing
 from lazyein.lazy.base import LazyTensor, program_of
 from lazyein.runtime.execution import run
-from lazyein.runtime.memory import advising, require_room
+from lazyein.runtime.memory import advising, current_budget, require_room
 
 # A list's room is rounded up to this many significant bits, so that similar counts share a plan.
 ROOM_BITS = 5
+# The slices that a guess of the count looks at.
+SAMPLED = 64
+KEYS_PER_THREAD = 2**17
 
 _advising = advising("Count the entries with (A != 0).sum(), take those of a slice at a time")
 
@@ -54,7 +59,7 @@ def _indices(input: LazyTensor, call: str, value_bytes: int = 0) -> Tensor:
     shifts = [sum(widths) - end for end in accumulate(widths)]
     keys = _keys(input != 0, shifts, 8 * (1 + input.ndim) + value_bytes)
     if keys.device.type == "cpu":
-        keys.numpy().sort()  # several times as fast as torch's, and in place
+        _sort(keys.numpy(), min(torch.get_num_threads(), len(keys) // KEYS_PER_THREAD))
     else:
         keys = keys.sort().values
     indices = keys.new_empty(input.ndim, len(keys))
@@ -63,13 +68,33 @@ def _indices(input: LazyTensor, call: str, value_bytes: int = 0) -> Tensor:
     return indices
 
 
+def _sort(keys: np.ndarray, threads: int) -> None:
+    """NumPy sorts in place, and several times as fast as torch, but on one thread."""
+    if threads < 2:
+        keys.sort()
+        return
+    middle = len(keys) * (threads // 2) // threads
+    keys.partition(middle)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(_sort, (keys[:middle], keys[middle:]), (threads // 2, threads - threads // 2)))
+
+
+def _count(condition: LazyTensor, entry_bytes: int) -> int:
+    """How many entries hold. A generous guess from a sample spares a pass, if it leaves most of the budget free."""
+    if condition.ndim and (step := len(condition) // SAMPLED) >= SAMPLED:
+        guess = 2 * step * (1 + int(condition[step // 2 :: step].sum(-1).sum()))
+        if 2 * guess * entry_bytes <= current_budget(condition.device):
+            return guess
+    return int(condition.sum(-1).sum() if condition.ndim else condition)
+
+
 def _keys(condition: LazyTensor, shifts: list[int], entry_bytes: int) -> Tensor:
     options = current_options()
     options = options._replace(backend="tiled") if options.backend == "triton" else options  # which cannot list
     with torch.no_grad(), keeping_orders():
-        count, room = int(condition.sum(-1).sum() if condition.ndim else condition), 0
+        count, room = _count(condition, entry_bytes), 0
         listing = torch.zeros(1, dtype=torch.int64, device=condition.device)
-        while count > room:  # a second time only if the listing rounded an entry differently
+        while count > room:  # A listing counts every entry, and keeps those that it has room for.
             require_room(f"a result of {count:,} nonzero entries", count * entry_bytes, condition.device)
             room = count + -count % (1 << max(count.bit_length() - ROOM_BITS, 0))
             (array,), tensors = program_of([condition])

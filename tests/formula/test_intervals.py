@@ -15,7 +15,7 @@ from lazyein.formula.ops import OPS
 from lazyein.formula.printing import describe
 
 BOX, POINT, AXIS = Var("lane", 0, 1500), Var("row", 0, 6), Var("bound", 0, 3)
-ON_INTEGERS = ("neg", "add", "sub", "mul", "abs", "square", "sign", "relu", "maximum", "minimum", *COMPARISONS)
+ON_INTEGERS = ("neg", "add", "sub", "mul", "abs", "square", "sign", "relu", "maximum", "minimum", *sorted(COMPARISONS))
 DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
 
 

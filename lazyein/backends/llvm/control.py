@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 from llvmlite import ir
 
+from lazyein.backends.llvm.target import Target
 from lazyein.backends.llvm.vector import Builder, Vec, where
 
 
@@ -25,6 +26,15 @@ class Variable:
 
     def set(self, value: Vec) -> None:
         self._builder.store(value.splat(self._lanes).value, self._slot)
+
+
+def started(function: ir.Function, target: Target) -> Builder:
+    """A builder after an entry block of its own, which is where variables are allocated."""
+    builder = Builder(function.append_basic_block("entry"), target)
+    body = function.append_basic_block("start")
+    builder.branch(body)
+    builder.position_at_end(body)
+    return builder
 
 
 def index(builder: Builder, value: Vec | int) -> Vec:

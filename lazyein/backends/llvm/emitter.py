@@ -35,6 +35,7 @@ class Emitter:
     Attributes:
         first_lane, live_lanes: Where this vector of lanes starts, and which of them exist. The rest repeat the last.
         rows: The start and stop of the current block.
+        listed_rows: If a block's rows are scattered, their numbers. The row of a point is then a place in this list.
         overflowed: A word to set if the launch has to be repeated without gains.
         visited: A word that counts rows.
     """
@@ -42,6 +43,7 @@ class Emitter:
     first_lane: Vec
     live_lanes: Vec
     rows: tuple[Vec, Vec]
+    listed_rows: Memory | None = None
     overflowed: Memory
     visited: Memory
 
@@ -58,6 +60,7 @@ class Emitter:
         self._scratch, self._inputs, self._symbols, self.extents = scratch, inputs, symbols, extents
         self._known: ChainMap[Any, Vec] = ChainMap()
         self._filling: Expr | None = None
+        self._is_in_block = True
         self._newton_forms = newton_forms(self.nest, schedule.lanes, builder.target)
 
     @contextmanager
@@ -66,6 +69,14 @@ class Emitter:
         self._known = self._known.new_child()
         yield
         self._known = self._known.parents
+
+    @contextmanager
+    def outside_a_block(self) -> Iterator[None]:
+        """A scope in which no buffer holds what depends on the row."""
+        self._is_in_block = False
+        with self.scope():
+            yield
+        self._is_in_block = True
 
     def range_of(self, var: Var) -> tuple[Vec, Vec]:
         if var is self.nest.row:
@@ -106,7 +117,8 @@ class Emitter:
         self._known[symbol, *(point[var] for var in symbol.free)] = value
 
     def _is_stored(self, node: Expr) -> bool:
-        return node in self.schedule.buffers and node is not self._filling
+        is_filled = self._is_in_block or self.nest.row not in node.free
+        return node in self.schedule.buffers and node is not self._filling and is_filled
 
     def _emit(self, node: Expr, operands: list[Vec], point: Point) -> Vec:
         if self._is_stored(node):
@@ -115,6 +127,8 @@ class Emitter:
         match node:
             case Const(value):
                 return self.builder.const(value, node.dtype)
+            case Var() if node is self.nest.row and self.listed_rows is not None:
+                return self.listed_rows.load(point[node])
             case Var():
                 return point[node]
             case Read(source, indices):

@@ -145,9 +145,8 @@ class Fused:
         """What the kernel writes, and its count of rows. If its gains may have made a sum overflow, it starts again."""
         inputs = [in_memory(tensors[source.slot], source) for source in self._sources]
         worker, code = _compiled(self._kernel, self._target, tuple(map(_dense_axis, inputs)))  # `code` must stay alive
-        allocate = torch.zeros if self._kernel.sink.adds else torch.empty
         leading = (self._parts,) if self._parts > 1 else ()
-        parts = [allocate((*leading, *s), dtype=t, device=CPU) for s, t in zip(self._shapes, self._dtypes, strict=True)]
+        parts = [self._kernel.sink.allocate((*leading, *s), t) for s, t in zip(self._shapes, self._dtypes, strict=True)]
         scratch = torch.empty(self._threads * self._kernel.schedule.scratch_bytes, dtype=torch.uint8, device=CPU)
         words = array("q", [0, 0, self._task_items, 0, self._chunk_rows, self._chunks, self._parts, amplifies, 0, 0])
         words.extend(self._parameters)

@@ -18,7 +18,16 @@ import torch
 from llvmlite import ir
 
 from lazyein.backends.kinds import Collection, Kind, Reduction, Scattering, Selection
-from lazyein.backends.llvm.control import Variable, counting_from, divide, index, loop_range, loop_while, smaller
+from lazyein.backends.llvm.control import (
+    Variable,
+    counting_from,
+    divide,
+    index,
+    loop_range,
+    loop_while,
+    smaller,
+    started,
+)
 from lazyein.backends.llvm.emitter import Emitter, Point
 from lazyein.backends.llvm.listing import Append
 from lazyein.backends.llvm.memory import POINTER, Memory, Strided
@@ -73,9 +82,9 @@ class Kernel:
         module = ir.Module()
         item = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, POINTER, _WORD, _WORD]), "item")
         item.args[1].add_attribute("noalias")
-        self._build_item(_start(item, target), dense_axes)
+        self._build_item(started(item, target), dense_axes)
         self._build_worker(
-            _start(ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), "worker"), target), item
+            started(ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), "worker"), target), item
         )
         return module
 
@@ -188,15 +197,6 @@ class Kernel:
                     end.set(end.get() - MASK_STEP)
                 place.set(end.get())
                 yield first, end.get()
-
-
-def _start(function: ir.Function, target: Target) -> Builder:
-    """A builder after an entry block of its own, which is where variables are allocated."""
-    builder = Builder(function.append_basic_block("entry"), target)
-    body = function.append_basic_block("start")
-    builder.branch(body)
-    builder.position_at_end(body)
-    return builder
 
 
 class ArgumentReader:

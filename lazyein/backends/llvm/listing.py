@@ -20,12 +20,15 @@ BATCH = 1024
 
 
 class Append(Sink):
-    adds = True
-
     def __init__(self, nest: Nest) -> None:
         super().__init__(nest)
         self.roots, self._room = by_values(nest.outputs[0].args[:2]), nest.outputs[0].args[2]
         self.results = [([self._room], torch.int64)]
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        listing = super().allocate(shape, dtype)
+        listing[0] = 0
+        return listing
 
     def reserve(self, schedule: Schedule) -> None:
         self._offset = schedule.reserve(8 * (BATCH + schedule.lanes))

@@ -42,6 +42,10 @@ class Sink:
     def __init__(self, nest: Nest) -> None:
         self.nest = nest
 
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """One of its results, ready for a launch."""
+        return (torch.zeros if self.adds else torch.empty)(shape, dtype=dtype, device="cpu")
+
     def reserve(self, schedule: Schedule) -> None:
         """Claim scratch memory of its own."""
 

@@ -137,7 +137,8 @@ class SelectTogether(Select):
                     old = [memory.load(slot, lanes) for memory in (self._keys, self._rows)]
                     beats = key < old[0]
                     for memory, stays, moves in zip((self._keys, self._rows), old, pushed, strict=True):
-                        memory.store(slot, where(beats, moves, stays))
+                        # Frozen, or LLVM makes it a masked store, which takes 20 times as long on AMD's cores.
+                        memory.store(slot, where(beats, moves, Vec(builder, builder.freeze(stays.value), stays.dtype)))
                     pushed = [where(beats, stays, fresh) for stays, fresh in zip(old, new, strict=True)]
 
     def _slot(self, emit: Emitter, lane: Vec, rank: Vec | int) -> Vec:

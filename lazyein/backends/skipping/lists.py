@@ -20,6 +20,7 @@ from lazyein.backends.skipping.batches import GROUP, Batch
 from lazyein.backends.skipping.boxes import LEAF
 from lazyein.backends.skipping.criteria import Criterion, standings_of
 from lazyein.backends.skipping.frontier import Tree
+from lazyein.backends.skipping.order import split
 from lazyein.backends.skipping.points import SortedNest
 from lazyein.backends.skipping.search import Outcome, Tests
 from lazyein.backends.tiled.program import TorchProgram
@@ -38,6 +39,8 @@ LENGTH_RATIO = 1.5
 
 class Lists:
     """`offer` makes an executable of a nest, within so many bytes."""
+
+    split = staticmethod(split)
 
     def __init__(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -19,6 +19,7 @@ SAMPLED_POINTS = 16
 MAX_KEPT = 4
 
 Orders = list[tuple[Tensor, Tensor | None]]
+Split = Callable[[Tensor], Tensor]
 
 
 class _State(threading.local):
@@ -47,13 +48,13 @@ def kept_orders() -> Orders | None:
     return _state.kept
 
 
-def order_of(points: Tensor) -> tuple[Tensor | None, bool]:
+def order_of(points: Tensor, split: Split) -> tuple[Tensor | None, bool]:
     """The order of points of shape (batch, axes, n), or None if they are in it. Also whether it had to be found."""
     kept = [] if _state.kept is None else _state.kept
     for other, order in kept:
         if (other.dtype, other.device) == (points.dtype, points.device) and torch.equal(other, points):
             return order, False
-    order = _sorted(points[:, 0]) if points.shape[1] == 1 else _split(points)
+    order = _sorted(points[:, 0]) if points.shape[1] == 1 else split(points)
     kept[:] = [*kept[1 - MAX_KEPT :], (points, order)]
     return order, True
 
@@ -104,8 +105,11 @@ def _sorted(values: Tensor) -> Tensor | None:
     return None if bool((values[:, 1:] >= values[:, :-1]).all()) else values.argsort(dim=-1, stable=True)
 
 
-def _split(points: Tensor) -> Tensor:
-    """Each point's number replaces the lowest bits of its coordinates, so that one array is partitioned, not two."""
+def split(points: Tensor) -> Tensor:
+    """The order of finite points, found level by level.
+
+    Each point's number replaces the lowest bits of its coordinates, so that one array is partitioned, not two.
+    """
     batch, axes, count = points.shape
     numbers, mask = torch.arange(count, device=points.device), (1 << (count - 1).bit_length()) - 1
     tagged = points.to(torch.float64, memory_format=torch.contiguous_format, copy=True).view(torch.int64)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lazyein.backends.nest import Nest
 from lazyein.backends.skipping.criteria import Criterion
-from lazyein.backends.skipping.order import order_of, points_from
+from lazyein.backends.skipping.order import Split, order_of, points_from
 from lazyein.backends.tiled.program import TorchProgram
 from lazyein.formula.expr import INDEX_TYPE, Apply, Array, Expr, Read, Source, Var, apply, free_in, volume, where
 from lazyein.formula.walk import canonical, rewrite, sources
@@ -38,7 +38,7 @@ class Side:
         self.kept_bytes = axes * (4 if is_narrow else 8) + points * 8
         self.ordering_bytes = axes * ORDERING_BYTES_PER_AXIS + points * ORDERING_BYTES
 
-    def order(self, tensors: Sequence[Tensor]) -> tuple[Tensor | None, bool]:
+    def order(self, tensors: Sequence[Tensor], split: Split) -> tuple[Tensor | None, bool]:
         """As `order_of`."""
         groups: dict[tuple[bool, Source | None], list[Tensor]] = {}
         for (array, is_label), key in zip(self._keys.items(), self._program(tensors), strict=True):
@@ -46,7 +46,7 @@ class Side:
             groups.setdefault(name, []).append(key.reshape(volume(self.batch), -1, self.var.size))
         joined = [(is_label, torch.cat(keys, 1)) for (is_label, _), keys in groups.items()]
         parts = ([key for is_label, key in joined if is_label == wanted] for wanted in (False, True))
-        return order_of(points_from(*parts)) if groups else (None, False)
+        return order_of(points_from(*parts), split) if groups else (None, False)
 
     def take(self, tensor: Tensor, axes: Sequence[Var], order: Tensor | None) -> Tensor:
         """A tensor over these variables, with this side in the given order."""
@@ -118,9 +118,9 @@ class SortedNest:
         source = Source(self._inputs + 2 + len(self._copies), array.shape, array.dtype)
         return Read(self._copies.setdefault((side, array), (source, axes))[0], axes)
 
-    def orders(self, tensors: Sequence[Tensor]) -> tuple[dict[Var, Tensor | None], bool]:
+    def orders(self, tensors: Sequence[Tensor], split: Split) -> tuple[dict[Var, Tensor | None], bool]:
         """Each side's, and whether any had to be found."""
-        found = {var: side.order(tensors) for var, side in self._sides.items()}
+        found = {var: side.order(tensors, split) for var, side in self._sides.items()}
         return {var: order for var, (order, _) in found.items()}, any(is_new for _, is_new in found.values())
 
     def tensors(self, tensors: Sequence[Tensor], orders: dict[Var, Tensor | None]) -> list[Tensor]:

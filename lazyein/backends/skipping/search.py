@@ -21,6 +21,9 @@ class Outcome(NamedTuple):
 
 
 class Search(Protocol):
+    def split(self, points: Tensor) -> Tensor:
+        """As `order.split`."""
+
     def visit(self, tensors: Sequence[Tensor], max_share: float) -> Outcome:
         """The sorted nest's outputs, unless more than this share of the pairs would have to be visited."""
 

@@ -104,7 +104,7 @@ class Skipping:
             raise Refusal(search)
         points = self._sorted[number]
         with converging("", None):  # The bar waits: all of it stands for the pairs.
-            orders, is_new = points.orders(tensors)
+            orders, is_new = points.orders(tensors, search.split)
         worthwhile = MAX_VISITED_SHARE * self.flops / self._nest.operations
         results, share = search.visit(points.tensors(tensors, orders), worthwhile)
         if results is None:

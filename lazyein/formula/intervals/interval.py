@@ -63,16 +63,16 @@ def anything(dtype: torch.dtype) -> Interval:
     return Interval(zero, zero, TRUE, zero, zero, False)
 
 
-def widened(interval: Interval, slack: float = SLACK) -> Interval:
-    """Rounded outwards, for a result that backends may round differently. Zeros and infinities stay."""
+def widened(interval: Interval, slack: float = SLACK, factor: float = 1) -> Interval:
+    """Scaled and rounded outwards, for a result that backends may round differently. Zeros and infinities stay."""
     low, high, wild, near, far, is_positive = interval
     if not low.dtype.is_floating_point:
         return interval
     error = slack * torch.finfo(low.dtype).eps
-    less, more = max(1 - error, 0), 1 + error
+    less, more = max(1 - error, 0) * factor, (1 + error) * factor
     if is_positive:
         return between(low * less, high * more, wild, True)
-    low, high = where(low < 0, low * more, low * less), where(high > 0, high * more, high * less)
+    low, high = least(low * more, low * less), greatest(high * more, high * less)
     return Interval(low, high, wild, near * less, far * more, False)
 
 

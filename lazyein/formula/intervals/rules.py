@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from itertools import product
+from operator import or_
 
 import torch
 
@@ -67,8 +68,8 @@ def _add(a: Interval, b: Interval) -> Interval:
 @_unless_it_wraps
 def _sub(a: Interval, b: Interval) -> Interval:
     cancels = FALSE if _is_finite(a) or _is_finite(b) else is_nan(a.low - b.low, a.high - b.high)
-    # Beside a point those are the ends themselves, and would show a NaN in it.
-    wild = cancels | (FALSE if cancels is not FALSE and a.wild is is_nan(a.low) else a.wild) | b.wild
+    # Those differences also show a NaN at the low end of either, which spares a test.
+    wild = reduce(or_, (x.wild for x in (a, b) if cancels is FALSE or x.wild is not is_nan(x.low)), cancels)
     return between(a.low - b.high, a.high - b.low, wild)
 
 
@@ -82,19 +83,18 @@ def _corners(op: str, a: Interval, b: Interval) -> tuple[Expr, Expr]:
     return least(*values), greatest(*values)
 
 
-def _scaled(op: str, x: Interval, factor: Interval) -> Interval | None:
-    """A product with, or a quotient by, a finite constant other than 0."""
+def _scaled(x: Interval, factor: Interval) -> Interval | None:
+    """A product with a finite constant other than 0."""
     if not (_is_finite(factor) and factor.low.label.value):
         return None
-    low, high = (apply(op, end, factor.low) for end in (x[:2] if factor.low.label.value > 0 else x[1::-1]))
-    near, far = (apply(op, end, factor.far) for end in (x.near, x.far))
-    return Interval(low, high, x.wild, near, far, x.is_positive and factor.is_positive)
+    low, high = (end * factor.low for end in (x[:2] if factor.low.label.value > 0 else x[1::-1]))
+    return Interval(low, high, x.wild, x.near * factor.far, x.far * factor.far, x.is_positive and factor.is_positive)
 
 
 @rule
 @_unless_it_wraps
 def _mul(a: Interval, b: Interval) -> Interval:
-    if (scaled := _scaled("mul", a, b) or _scaled("mul", b, a)) is not None:
+    if (scaled := _scaled(a, b) or _scaled(b, a)) is not None:
         return scaled
     near, far, wild = a.near * b.near, a.far * b.far, a.wild | b.wild
     if far.dtype.is_floating_point:  # 0 · ∞. A score of −∞ times a plain number stays usable.
@@ -107,8 +107,8 @@ def _mul(a: Interval, b: Interval) -> Interval:
 
 @rule
 def _div(a: Interval, b: Interval) -> Interval:
-    if (scaled := _scaled("div", a, b)) is not None:
-        return widened(scaled)
+    if _is_finite(b) and 1e-30 < (divisor := b.low.label.value) < 1e30:
+        return widened(a, factor=1 / divisor)  # which spares the divider
     near, far = a.near / b.far, a.far / b.near
     wild = a.wild | b.wild | (a.near.eq(0) & b.near.eq(0)) | (a.far.eq(math.inf) & b.far.eq(math.inf))
     if a.is_positive and b.is_positive:

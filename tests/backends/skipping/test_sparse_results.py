@@ -46,6 +46,16 @@ def test_values_have_gradients_at_a_size_that_cannot_be_dense(layout):
     torch.testing.assert_close(result, torch.autograd.grad(expected, x)[0])
 
 
+@pytest.mark.parametrize("budget", ["4GB", "60MB"])
+def test_entries_that_a_sample_of_the_rows_misses(budget):
+    is_full, x = torch.arange(5000) % 39 == 1, torch.randn(5000)
+    with le.options(max_memory=budget):
+        result = le.ein(lambda i, j: is_full[i] & (x[j] > -1)).nonzero()
+    assert torch.equal(result, (is_full[:, None] & (x > -1)).nonzero())
+    with le.options(max_memory="2MB"), pytest.raises(le.MemoryBudgetError, match=f"{len(result):,} nonzero"):
+        le.ein(lambda i, j: is_full[i] & (x[j] > -1)).nonzero()
+
+
 def test_a_band_of_indices():
     assert torch.equal(le.eye(10**6).nonzero(), torch.arange(10**6)[:, None].expand(-1, 2))
 
