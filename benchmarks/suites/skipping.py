@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from unittest import mock
 
 import numpy as np
 import torch
@@ -10,15 +11,20 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import lazyein as le
+from lazyein.backends.skipping.skipping import Skipping
 
 from .. import data
 from ..accuracy import relative_error, row_error, sampled_rows, worst
-from ..meters import WARM_TIME
+from ..meters import PEAK_MEMORY, WARM_TIME
 from ..model import LAZYEIN, Case, Settings, Speedup, Suite, Workload
 
 K, NEIGHBOURS = 10, 30
 PYKDTREE, SCIPY, VESIN = "pykdtree", "SciPy k-d tree", "vesin"
 PER_DOCUMENT = "scaled_dot_product_attention on each"
+
+TENTH, UNLOOKING = "lazyein, a tenth of the points, as dense", "lazyein, with no look at the data"
+
+Outcome = tuple[Tensor, Tensor, Tensor]  # the points, the weights and the result
 
 DENSITY, CUTOFF = 0.8, 2.5
 HEADS, FEATURES, DOCUMENT_LENGTHS = 4, 64, (64, 1024)
@@ -141,6 +147,32 @@ def _packed_attention(settings: Settings) -> Workload:
     return Workload(contenders, error, 1e-5)
 
 
+def _tenfold(settings: Settings) -> Workload:
+    def product(n: int) -> Callable[[], Outcome]:
+        x, v = data.uniform((n, 3), (n,))
+        x *= n ** (1 / 3)
+        return lambda: (x, v, le.ein(lambda i, j: torch.exp(-((x[i] - x[j]) ** 2).sum())) @ v)
+
+    n = settings.scaled(1_000_000)
+    warm = dict.fromkeys((LAZYEIN, TENTH), product(n // 20))  # so that the memory of compiling is left out
+    return Workload({LAZYEIN: product(n), TENTH: product(n // 10)}, _gaussian_error, preparations=warm)
+
+
+def _gaussian_error(outcome: Outcome) -> float:
+    x, v, result = outcome
+    return row_error(result, len(x), lambda i: torch.exp(-(x[i].double() - x).square().sum(1)) @ v.double())
+
+
+def _nothing_to_skip(settings: Settings) -> Workload:
+    x, v = data.uniform((settings.size, 3), (settings.size,))
+
+    def product() -> Outcome:
+        return x, v, le.ein(lambda i, j: torch.exp(-((x[i] - x[j]) ** 2).sum())) @ v
+
+    unlooking = mock.patch.object(Skipping, "run", lambda step, tensors: step._plain.run(tensors))
+    return Workload({LAZYEIN: product, UNLOOKING: unlooking(product)}, _gaussian_error)
+
+
 def _case(name: str, build: Callable[[Settings], Workload], factor: float, *peers: str) -> Case:
     return Case(name, build, WARM_TIME, (Speedup(factor, peers),))
 
@@ -167,5 +199,8 @@ SUITE = Suite(
         _case("periodic Lennard-Jones forces, 100,000 atoms", _lennard_jones, 2, f"{VESIN} and torch"),
         _case("radius graph, 1,000,000 points", _radius_graph, 1.5, VESIN, SCIPY),
         _case("causal attention on packed documents, with backward", _packed_attention, 0.8, PER_DOCUMENT),
+        _case("Gaussian product, 1,000,000 points", _tenfold, 1 / 13, TENTH),
+        Case("its memory", _tenfold, PEAK_MEMORY, (Speedup(1 / 13, (TENTH,)),)),
+        _case("Gaussian product with nothing to skip", _nothing_to_skip, 0.95, UNLOOKING),
     ),
 )

@@ -16,29 +16,38 @@ from ..peers import keops
 
 GEOMLOSS = "GeomLoss, multiscale"
 BLUR = 0.01
-# The mean relative error of a point's mass, which both must reach.
-MARGINAL_ERROR = 0.05
-# GeomLoss has no stopping rule. This is the fastest annealing, in steps of 0.05, that reaches that error.
-SCALING = 0.9
-COARSE_POINTS = 4000
+# The mean relative error of a point's mass. GeomLoss has no stopping rule, and reaches this at its default settings.
+MARGINAL_ERROR = 0.13
+# Each step of the annealing shrinks the blur by this factor.
+SCALING = 0.8
+
+Measure = tuple[Tensor, Tensor]  # points, and the logarithms of their masses
 
 
-def softmin(x: Tensor, y: Tensor, g: Tensor, epsilon: float) -> Tensor:
-    scores = le.ein(lambda i, j: g[j] / epsilon - ((x[i] - y[j]) ** 2).sum() * (0.5 / epsilon))
-    return -epsilon * (scores.logsumexp(1).evaluate() - math.log(len(y)))
+def softmin(x: Tensor, target: Measure, g: Tensor, blur: float) -> Tensor:
+    y, bias = target[0], target[1] + g / blur**2
+    scores = le.ein(lambda i, j: bias[j] - ((x[i] - y[j]) ** 2).sum() * (0.5 / blur**2))
+    return -(blur**2) * scores.logsumexp(1).evaluate()
+
+
+def clustered(x: Tensor, side: float) -> Measure:
+    """The centre of mass of each cube of a grid."""
+    _, cells, counts = ((x / side).long() @ torch.tensor([1, 2**20, 2**40])).unique(True, True, True)
+    return x.new_zeros(len(counts), 3).index_add(0, cells, x) / counts[:, None], (counts / len(x)).log()
 
 
 def potentials(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Anneals on a sample of the points, and then iterates on all until their masses are right."""
-    few_x, few_y, epsilon = x[:COARSE_POINTS], y[:COARSE_POINTS], BLUR**2
-    g = few_y.new_zeros(len(few_y))
-    for blur in torch.logspace(0, math.log10(BLUR), 30).tolist():
-        g = softmin(few_y, few_x, softmin(few_x, few_y, g, blur**2), blur**2)
-    f = softmin(x, few_y, g, epsilon)
+    """Anneals on ever finer clusters, and then iterates on the points until their masses are right."""
+    blur, b, g = 1.0, clustered(y, 2), torch.zeros(1)
+    while (blur := blur * SCALING) > BLUR:
+        a = clustered(x, 2 * blur)
+        f, b = softmin(a[0], b, g, blur), clustered(y, 2 * blur)
+        g = softmin(b[0], a, f, blur)
+    f, masses = softmin(x, b, g, BLUR), torch.full((len(x),), -math.log(len(x)))
     while True:
-        g = softmin(y, x, f, epsilon)
-        f, earlier = softmin(x, y, g, epsilon), f
-        if ((earlier - f) / epsilon).expm1().abs().mean() <= MARGINAL_ERROR:
+        g = softmin(y, (x, masses), f, BLUR)
+        f, earlier = softmin(x, (y, masses), g, BLUR), f
+        if ((earlier - f) / BLUR**2).expm1().abs().mean() <= MARGINAL_ERROR:
             return earlier, g
 
 
@@ -49,7 +58,7 @@ def _transport(settings: Settings) -> Workload:
 
     def with_geomloss(count: int = n) -> tuple[Tensor, ...]:
         keops()
-        options = {"blur": BLUR, "scaling": SCALING, "backend": "multiscale", "debias": False, "potentials": True}
+        options = {"blur": BLUR, "backend": "multiscale", "debias": False, "potentials": True}
         return tuple(f.flatten() for f in import_module("geomloss").SamplesLoss(**options)(x[:count], y[:count]))
 
     def error(result: tuple[Tensor, ...]) -> float:
@@ -61,7 +70,7 @@ def _transport(settings: Settings) -> Workload:
 
     contenders = {LAZYEIN: lambda: potentials(x, y), GEOMLOSS: with_geomloss}
     preparations = {LAZYEIN: contenders[LAZYEIN], GEOMLOSS: lambda: with_geomloss(2000)}
-    return Workload(contenders, error, 1.25 * MARGINAL_ERROR, preparations)  # The error is read from a sample.
+    return Workload(contenders, error, 1.1 * MARGINAL_ERROR, preparations)  # The error is read from a sample.
 
 
 SUITE = Suite(
