@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from lazyein.backends.nest import Executable, Nest, Refusal
-from lazyein.backends.skipping.criteria import Criterion
-from lazyein.backends.skipping.lists import Lists
-from lazyein.backends.skipping.points import SortedNest
-from lazyein.backends.skipping.search import Search
 from lazyein.backends.tiled.dense import Dense
 from lazyein.backends.tiled.tiles import Tiled
 from lazyein.formula.expr import Expr
 
+if TYPE_CHECKING:
+    from lazyein.backends.skipping.criteria import Criterion
+    from lazyein.backends.skipping.points import SortedNest
+    from lazyein.backends.skipping.search import Search
+
 # A machine that only runs GPU kernels needs no llvmlite. Elsewhere it is loaded now, or the first evaluation would seem
-# to take the library's memory on top of its budget. The compilers themselves are imported on first use.
+# to take the library's memory on top of its budget. The compilers and searches are imported on first use.
 if HAS_LLVM := find_spec("llvmlite") is not None:
     import_module("llvmlite.binding")
 
@@ -68,16 +71,14 @@ def _descent(given: Resources, points: SortedNest, criterion: Criterion, budget:
     return Descent(points, criterion, budget, given.threads)
 
 
-def _lists(given: Resources, points: SortedNest, criterion: Criterion, budget: int) -> Search:
-    return Lists(points, criterion, given.device, budget, lambda nest, room: Tiled(nest, given.device, room))
+def _lists(given: Resources, points: SortedNest, criterion: Criterion, budget: int, compiles: bool = False) -> Search:
+    from lazyein.backends.skipping.lists import Lists
 
-
-def _gpu_lists(given: Resources, points: SortedNest, criterion: Criterion, budget: int) -> Search:
     def offer(nest: Nest, room: int) -> Executable:
-        try:
-            return _gpu_kernel(nest, given._replace(budget=room))
-        except Refusal:
-            return Tiled(nest, given.device, room)
+        with suppress(Refusal):
+            if compiles:
+                return _gpu_kernel(nest, given._replace(budget=room))
+        return Tiled(nest, given.device, room)
 
     return Lists(points, criterion, given.device, budget, offer)
 
@@ -110,7 +111,7 @@ STRATEGIES = (
         _gpu_kernel,
         lambda device: not _is_cpu(device),
         compiles=True,
-        search=_gpu_lists,
+        search=partial(_lists, compiles=True),
         recomputes=_is_widened_half,
     ),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 from weakref import ref
 
 import torch
@@ -18,6 +18,7 @@ from lazyein.shapes.fakes import refuse_jit_trace
 from lazyein.tracing.operands import Readable
 
 N = TypeVar("N", bound="Node")
+T = TypeVar("T")
 
 # A printed tree is cut after this many lines.
 MAX_TREE_LINES = 40
@@ -50,7 +51,7 @@ class Node(Readable):
         refuse_jit_trace()
         self._operands: tuple[Any, ...] = ()
         self._versions: tuple[tuple[ref[Tensor], Fingerprint], ...] = ()
-        self._adopt(*_operands_among([*args, *kwargs.values()]))
+        self._adopt(*_operands_among((*args, *kwargs.values())))
 
     def _adopt(self, *operands: Any) -> None:
         """Take further operands, while being constructed."""
@@ -199,6 +200,16 @@ _TRANSIENT = ("_versions", "_origin", "shape", "dtype", "device", "_is_tangled",
 _OF_THE_TREE = ("_depth", "_visits", "_has_shortcut_below", "_needs_preparing")
 
 
+class settled(Generic[T]):
+    """A `cached_property` without the lock that Python 3.11 takes, which is a tenth of the time to build a node."""
+
+    def __init__(self, find: Callable[[Any], T]) -> None:
+        self.func, self.__doc__ = find, find.__doc__
+
+    def __get__(self, node: Any, owner: type | None = None) -> T:
+        return cast(T, self) if node is None else vars(node).setdefault(self.func.__name__, self.func(node))
+
+
 @dataclass(frozen=True)
 class Place:
     """Stands for a node, in a flat list of them."""
@@ -217,9 +228,9 @@ def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
 
 def _operands_among(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
-        if isinstance(value, Tensor | Node):
+        if isinstance(value, (Tensor, Node)):
             yield value
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             yield from _operands_among(value)
 
 
@@ -233,8 +244,10 @@ def walk(roots: Iterable[N], children: Callable[[N], list[Any]] = Node._children
             yield node
         elif id(node) not in seen:
             seen.add(id(node))
-            stack.append((node, True))
-            stack += [(child, False) for child in reversed(children(node))]
+            if below := children(node):
+                stack += [(node, True), *[(child, False) for child in reversed(below)]]
+            else:
+                yield node
 
 
 def common_device(operands: Iterable[Any]) -> torch.device | None:

@@ -214,7 +214,7 @@ def _weighted_mean(var: Var, weight: Expr, norm: Expr, values: Sequence[Expr]) -
     scale = 2.0 ** -example(var.size).bit_length()
     if set(free_in(values)) <= set(weight.free):
         return total([var], reduce(mul, [*values[:-1], values[-1] * scale], weight)) / norm / scale
-    return total([var], reduce(mul, values, weight * scale)) / norm / scale  # a scaled matrix would be a copy
+    return total([var], reduce(mul, values, weight * scale)) / (norm * scale)  # a scaled matrix would be a copy
 
 
 def _with_factor(product: Expr, old: Expr, new: Expr) -> Expr:

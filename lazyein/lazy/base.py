@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazyein._html import card
 from lazyein._options import current_options, format_bytes, options
 from lazyein.dag import pickling
 from lazyein.dag.columns import entry_by_products
@@ -27,7 +26,7 @@ from lazyein.dag.dispatch import delegated
 from lazyein.dag.keys import Key
 from lazyein.dag.linking import link
 from lazyein.dag.members import Members
-from lazyein.dag.node import MAX_DEPTH, Node, common_device, walk
+from lazyein.dag.node import MAX_DEPTH, Node, common_device, settled, walk
 from lazyein.dag.products import Route
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Array, is_inexact
@@ -172,15 +171,15 @@ class LazyTensor(Node, Members["LazyTensor"]):
 
     # Facts
 
-    @cached_property
+    @settled
     def shape(self) -> torch.Size:
         return torch.Size(shape_of(self._fact("shape", self._size)))
 
-    @cached_property
+    @settled
     def dtype(self) -> torch.dtype:
         return self._fact("dtype", self._dtype)
 
-    @cached_property
+    @settled
     def device(self) -> torch.device:
         return self._fact("device", self._device)
 
@@ -245,6 +244,8 @@ class LazyTensor(Node, Members["LazyTensor"]):
         return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def _repr_html_(self) -> str:
+        from lazyein._html import card
+
         dtype, size = str(self.dtype).removeprefix("torch."), format_bytes(self.numel() * self.dtype.itemsize)
         return card("Lazy tensor", [str(tuple(self.shape)), dtype, str(self.device), f"{size} if stored"], self._tree())
 

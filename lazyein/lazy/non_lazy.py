@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from lazyein.formula.expr import Array
 from lazyein.lazy.base import Key, LazyTensor
 from lazyein.lazy.sparse import SparseLazyTensor
 from lazyein.runtime.eager import entry_point
-from lazyein.shapes.sizes import example
+from lazyein.shapes.sizes import example, shape_of
 from lazyein.tracing.operands import Operands, from_numpy
 
 # How to lazify other libraries' objects. Each returns a lazy tensor, or None for an object that is not its kind.
@@ -38,8 +37,9 @@ class NonLazyTensor(LazyTensor):
                 f"expected a dense tensor, a NumPy array or a lazy tensor, not {kind}. Convert it to a tensor first."
             )
         super().__init__(tensor)
-        self.tensor = tensor
-        self._route = Route(math.prod(tensor.shape[-2:]), 0, is_hidden=False) if tensor.ndim > 1 else None
+        self.tensor, self.dtype, self.device = tensor, tensor.dtype, tensor.device
+        self.shape = shape = torch.Size(shape_of(tensor.shape))
+        self._route = Route(shape[-2] * shape[-1], 0, is_hidden=False) if len(shape) > 1 else None
 
     def _size(self) -> Sequence[int]:
         return self.tensor.shape
@@ -95,15 +95,12 @@ def lazify(a: Any) -> LazyTensor:
     """A dense or sparse tensor or a NumPy array as a lazy tensor on the same memory. A lazy one is returned as is."""
     if isinstance(a, LazyTensor):
         return a
-    if isinstance(a, Tensor) and (a.is_nested or a.is_quantized or a.is_mkldnn):
+    if not isinstance(a, Tensor):
+        converted = next((lazy for convert in CONVERTERS if (lazy := convert(a)) is not None), None)
+        return NonLazyTensor(from_numpy(a) if isinstance(a, np.ndarray) else a) if converted is None else converted
+    if a.is_nested or a.is_quantized or a.is_mkldnn:
         raise TypeError(
             "a nested, quantized or MKL-DNN tensor cannot be made lazy. "
             "Convert it with to_padded_tensor(), dequantize() or to_dense()."
         )
-    if isinstance(a, Tensor) and a.layout != torch.strided:
-        return SparseLazyTensor(a)
-    if not isinstance(a, Tensor):
-        for convert in CONVERTERS:
-            if (converted := convert(a)) is not None:
-                return converted
-    return NonLazyTensor(from_numpy(a) if isinstance(a, np.ndarray) else a)
+    return NonLazyTensor(a) if a.layout == torch.strided else SparseLazyTensor(a)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 
-from lazyein._html import Code, card
 from lazyein._options import format_bytes
 from lazyein.backends.nest import Executable
 from lazyein.formula.checks import Fault
@@ -101,6 +100,8 @@ class Plan:
         return "\n".join([*([self._tree, ""] if self._tree else []), *steps, "", ", ".join(self._totals())])
 
     def _repr_html_(self) -> str:
+        from lazyein._html import Code, card
+
         columns = ("Step", "Strategy", "Computes", "How", "Why")
         rows = [
             (str(number), step.strategy, Code(step._assignments()), step._how(), step.reason)

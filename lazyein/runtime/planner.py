@@ -11,7 +11,6 @@ import torch
 
 from lazyein._options import format_bytes
 from lazyein.backends.nest import Executable, Nest, Refusal
-from lazyein.backends.skipping.skipping import Skipping, why_nothing_is_skipped
 from lazyein.backends.strategies import DENSE, Resources, Strategy, strategies_for
 from lazyein.backends.tiled.dense import Dense
 from lazyein.errors import BackendError
@@ -154,6 +153,8 @@ def _with_skipping(
     """The executable, able to skip by its data if it can be, and what tells a reader about that."""
     if not (nest.kind.terms or nest.kind.standings) or 1 in (nest.lane.size, nest.row.size):
         return plain, str
+    from lazyein.backends.skipping.skipping import Skipping, why_nothing_is_skipped
+
     try:
         if strategy.search is None or not can_read_data:
             raise Refusal("it runs in one piece" if can_read_data else "they cannot be read")

@@ -156,8 +156,8 @@ for _name in (*COMPARISON_OPERATORS, *UNARY_OPERATORS, "getitem"):
 
 def has_values(key: Any) -> bool:
     """Whether an argument is a traced value, or a container with one inside."""
-    if isinstance(key, tuple | list):
-        return any(has_values(part) for part in key)
+    if isinstance(key, (tuple, list)):
+        return any(map(has_values, key))
     return has_values((key.start, key.stop)) if isinstance(key, slice) else isinstance(key, Value)
 
 

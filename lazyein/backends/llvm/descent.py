@@ -19,9 +19,10 @@ from lazyein._progress import converging
 from lazyein.backends.kinds import Selection
 from lazyein.backends.llvm.control import Variable, index, loop_range, loop_while, smaller
 from lazyein.backends.llvm.emitter import Emitter, Point
-from lazyein.backends.llvm.fused import CPU, Fused, in_pieces
+from lazyein.backends.llvm.fused import Fused, in_pieces
 from lazyein.backends.llvm.kernel import Kernel
 from lazyein.backends.llvm.ordering import split
+from lazyein.backends.llvm.sinks import CPU
 from lazyein.backends.llvm.topk import select_for_few_rows
 from lazyein.backends.llvm.vector import Vec, where
 from lazyein.backends.nest import Nest, Pairs, Refusal

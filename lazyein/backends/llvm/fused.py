@@ -19,6 +19,7 @@ from lazyein.backends.llvm.jit import Compiled, compile_module
 from lazyein.backends.llvm.kernel import Header, Kernel
 from lazyein.backends.llvm.primitives import PRIMITIVES
 from lazyein.backends.llvm.schedule import ALIGNMENT, MAX_ROWS, lanes_for
+from lazyein.backends.llvm.sinks import CPU
 from lazyein.backends.llvm.target import Target, host
 from lazyein.backends.llvm.threads import Worker, run_on_threads
 from lazyein.backends.llvm.timing import LAUNCH_SECONDS, compile_seconds, kernel_seconds
@@ -26,7 +27,7 @@ from lazyein.backends.llvm.vector import DTYPES
 from lazyein.backends.nest import Nest, Refusal, require_fused_form
 from lazyein.backends.template import Template, generalise
 from lazyein.backends.tiled.grid import live_fraction
-from lazyein.formula.expr import Number, Read, volume
+from lazyein.formula.expr import Number, Read, Source, volume
 from lazyein.formula.ops import OPS
 from lazyein.formula.walk import postorder
 
@@ -45,8 +46,6 @@ MIN_LANES = 8
 SECONDS_PER_LAUNCH = 0.2
 # Less work than this is not worth waking a thread for, or a trip to the shared counter.
 SECONDS_PER_THREAD = 10e-6
-
-CPU = torch.device("cpu")
 
 
 @lru_cache(maxsize=512)
@@ -71,6 +70,7 @@ class Fused:
 
     strategy = "fused"
     _kernel_type = Kernel
+    _ready: tuple[Any, Any] = (None, None)  # the strides of the last inputs, and the code for them
 
     def __init__(self, nest: Nest, device: torch.device, budget: int, threads: int) -> None:
         if device.type != "cpu":
@@ -144,14 +144,17 @@ class Fused:
     ) -> tuple[Sequence[Tensor], int]:
         """What the kernel writes, and its count of rows. If its gains may have made a sum overflow, it starts again."""
         inputs = [in_memory(tensors[source.slot], source) for source in self._sources]
-        worker, code = _compiled(self._kernel, self._target, tuple(map(_dense_axis, inputs)))  # `code` must stay alive
+        strides = tuple([tensor.stride() for tensor in inputs])
+        if strides != (ready := self._ready)[0]:
+            ready = self._ready = strides, _compiled(self._kernel, self._target, _dense_axes(strides, self._sources))
+        worker, _ = ready[1]  # whose code stays alive in `ready`
         leading = (self._parts,) if self._parts > 1 else ()
         parts = [self._kernel.sink.allocate((*leading, *s), t) for s, t in zip(self._shapes, self._dtypes, strict=True)]
         scratch = torch.empty(self._threads * self._kernel.schedule.scratch_bytes, dtype=torch.uint8, device=CPU)
         words = array("q", [0, 0, self._task_items, 0, self._chunk_rows, self._chunks, self._parts, amplifies, 0, 0])
         words.extend(self._parameters)
-        for tensor in inputs:
-            words.extend((tensor.data_ptr(), *tensor.stride()))
+        for tensor, steps in zip(inputs, strides, strict=True):
+            words.extend((tensor.data_ptr(), *steps))
         for part in parts:
             words.extend((part.data_ptr(), *(() if leading else (0,)), *part.stride()))
         for items in tracked(launches):
@@ -161,7 +164,6 @@ class Fused:
             if amplifies and words[Header.OVERFLOWED]:
                 parts.clear()
                 return self._launch(tensors, launches, amplifies=False)
-        del code
         return parts, words[Header.VISITED]
 
     def _join(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -189,7 +191,7 @@ def _as_word(value: Number) -> int:
     return struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else int(value.real)
 
 
-def _dense_axis(tensor: Tensor) -> int | None:
-    strides = tensor.stride()
-    dense = [axis for axis, stride in enumerate(strides) if stride == 1]
-    return dense[-1] if len(dense) == 1 else max(dense, key=tensor.size, default=None)
+def _dense_axes(strides: Sequence[Sequence[int]], sources: Sequence[Source]) -> tuple[int | None, ...]:
+    """For each input, the longest axis whose stride is 1."""
+    dense = ([axis for axis, stride in enumerate(each) if stride == 1] for each in strides)
+    return tuple(max(axes, key=x.shape.__getitem__, default=None) for axes, x in zip(dense, sources, strict=True))

@@ -23,6 +23,8 @@ from lazyein.backends.template import Symbol
 from lazyein.formula.expr import Expr, Var
 from lazyein.formula.reductions import by_values
 
+CPU = torch.device("cpu")
+
 
 class Sink:
     """The last stage of a kernel.
@@ -44,7 +46,7 @@ class Sink:
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """One of its results, ready for a launch."""
-        return (torch.zeros if self.adds else torch.empty)(shape, dtype=dtype, device="cpu")
+        return (torch.zeros if self.adds else torch.empty)(shape, dtype=dtype, device=CPU)
 
     def reserve(self, schedule: Schedule) -> None:
         """Claim scratch memory of its own."""
