@@ -28,6 +28,8 @@ SearchMaker = Callable[[SortedNest, Criterion, int], Search]
 
 # A step of fewer operations takes under 5 ms, of which a look at the sample would be a noticeable part.
 MIN_OPERATIONS = 5 * 10**8
+# Long sums over features run faster, so that limit is added again for each 64 operations of a pair, up to 9 times.
+LONG_PAIR, MAX_LONG_PAIRS = 64, 9
 # On a GPU, a step this short may not wait for the device.
 MIN_DEVICE_SECONDS = 0.01
 # Sorting a point takes as long as about half this many operations of a kernel.
@@ -52,7 +54,9 @@ class Skipping:
         self.strategy, self.summary, self.flops = plain.strategy, plain.summary, plain.flops
         self.seconds, self.compile_seconds, self.code = plain.seconds, plain.compile_seconds, plain.code
         trees = plain.flops / max(volume(nest.outer) * (nest.lane.size + nest.row.size) * OPERATIONS_PER_POINT, 1)
-        is_short = plain.flops < MIN_OPERATIONS if device.type == "cpu" else plain.seconds < MIN_DEVICE_SECONDS
+        length = min(nest.operations // volume((*nest.outer, nest.lane, nest.row)) // LONG_PAIR, MAX_LONG_PAIRS)
+        least = MIN_OPERATIONS * (1 + length)
+        is_short = plain.flops < least if device.type == "cpu" else plain.seconds < MIN_DEVICE_SECONDS
         if is_short or trees < 1:
             raise Refusal("it is too small for a tree to pay")
         criteria, self._reasons = criteria_of(nest)
