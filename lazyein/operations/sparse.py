@@ -64,7 +64,9 @@ def _indices(input: LazyTensor, call: str, value_bytes: int = 0) -> Tensor:
         keys = keys.sort().values
     indices = keys.new_empty(input.ndim, len(keys))
     for index, shift, width in zip(indices, shifts, widths, strict=True):
-        torch.bitwise_right_shift(keys, shift, out=index).bitwise_and_((1 << width) - 1)
+        field = torch.bitwise_right_shift(keys, shift, out=index) if shift else keys
+        if shift + width < sum(widths) or not shift:
+            torch.bitwise_and(field, (1 << width) - 1, out=index)
     return indices
 
 
