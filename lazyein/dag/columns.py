@@ -31,11 +31,15 @@ class _Columns(Lines):
 
 
 def entry_by_products(node: Any, indices: Sequence[Any]) -> Value:
+    blueprint, tensors = take_apart(node)
+    result = Source(0, tuple(node.shape[:-1]), node.dtype)
+    columns = _Columns(type(node).__name__, (result,), blueprint, node.shape[-1])
+    return entry_of_line(columns, tensors, indices[-1], indices[:-1])
+
+
+def entry_of_line(lines: Lines, tensors: Sequence[Tensor], number: Any, indices: Sequence[Any]) -> Value:
+    """Within a trace, one entry of the line of that number."""
     trace = current_trace()
     assert trace is not None
-    blueprint, tensors = take_apart(node)
-    *others, column = (index.array.body for index in indices)
-    result = Source(0, tuple(node.shape[:-1]), node.dtype)
-    function = _Columns(type(node).__name__, (result,), blueprint, node.shape[-1])
-    call = Call(function, [scalar(column), *(seal(trace.read(tensor)) for tensor in tensors)])
-    return Value(scalar(Pick(call, result, others)), trace)
+    call = Call(lines, [scalar(number.array.body), *(seal(trace.read(tensor)) for tensor in tensors)])
+    return Value(scalar(Pick(call, lines.results[0], [index.array.body for index in indices])), trace)

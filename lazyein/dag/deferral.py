@@ -5,12 +5,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, cast
 
 from lazyein.errors import TraceError
-from lazyein.runtime.eager import entry_point
-
-F = TypeVar("F", bound=Callable[..., Any])
+from lazyein.runtime.eager import F, entry_point
 
 
 class Recorder(Protocol):

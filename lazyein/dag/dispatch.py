@@ -7,20 +7,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
 
 from lazyein.dag.constants import as_built_now
 from lazyein.dag.node import Node
+from lazyein.runtime.eager import F
 from lazyein.tracing.lowering import meaning_of
 from lazyein.tracing.pointwise import is_pointwise
 from lazyein.tracing.rules.registry import Unsupported
 from lazyein.tracing.rules.views import CASTS
 from lazyein.tracing.value import has_values, trace_call
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # By name, each operation's code, and whether that takes the torch function before its arguments.
 _OPERATIONS: dict[str, tuple[Callable[..., Any], bool]] = {}

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor, dtype
 
-from lazyein.dag.dispatch import F, dispatch
+from lazyein.dag.dispatch import dispatch
 from lazyein.formula.expr import NUMBERS
-from lazyein.runtime.eager import entry_point, entry_points
+from lazyein.runtime.eager import F, entry_point, entry_points
 from lazyein.tracing.lowering import Attribute, meaning_of
 from lazyein.tracing.pointwise import is_pointwise
 from lazyein.tracing.value import Value

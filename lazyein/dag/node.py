@@ -46,6 +46,8 @@ class Node(Readable):
     _is_constant = False
     # Whether it only stands for what it is given, and so keeps that one's gradient in any mode.
     _is_alias: ClassVar[bool] = False
+    # What is recomputed, and so is not carried over to a tree of other tensors.
+    _transient = frozenset({"_versions", "_origin", "shape", "dtype", "device", "_is_tangled", "_is_constant"})
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         refuse_jit_trace()
@@ -148,7 +150,7 @@ class Node(Readable):
         return done[id(self)]
 
     def _own_state(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name not in _TRANSIENT}
+        return {name: value for name, value in self.__dict__.items() if name not in self._transient}
 
     def __getstate__(self) -> dict[str, Any]:
         """The shape and dtype are kept, since the hooks that give them may read objects that are unpickled later."""
@@ -194,8 +196,6 @@ def _stale(shape: torch.Size, change: str, kind: str) -> StaleTensorError:
     )
 
 
-# What is recomputed, and so is not carried over to a tree of other tensors.
-_TRANSIENT = ("_versions", "_origin", "shape", "dtype", "device", "_is_tangled", "_is_constant")
 # What `_adopt` works out.
 _OF_THE_TREE = ("_depth", "_visits", "_has_shortcut_below", "_needs_preparing")
 

@@ -38,7 +38,7 @@ from lazyein.formula.walk import body_at, compact, operands_of, postorder, rewri
 from lazyein.runtime.memory import current_budget
 from lazyein.runtime.planner import KEPT_SHARE
 from lazyein.shapes.sizes import example, shape_of
-from lazyein.tracing.arrays import build, indices_of
+from lazyein.tracing.arrays import build, indices_of, read_all
 from lazyein.tracing.operands import Operands
 
 # A call must fit the budget in one piece. The planner counts its operand and its result up to three times each, and
@@ -113,8 +113,7 @@ class Shortcuts:
 
         def read_tensor(tensor: Tensor) -> Array:
             slots.append(tensor)
-            source = Source(len(slots) - 1, shape_of(tensor.shape), tensor.dtype)
-            return seal(build(source.shape, lambda indices: Read(source, indices)))
+            return seal(read_all(Source(len(slots) - 1, shape_of(tensor.shape), tensor.dtype)))
 
         def shorten(total: Expr) -> Expr:
             if not (isinstance(total, Reduce) and total.kind == "sum"):

@@ -16,17 +16,14 @@ from gpytorch.kernels import Kernel
 from linear_operator import to_dense
 from torch import Tensor
 
+from lazyein.dag.columns import entry_of_line
 from lazyein.errors import TraceError
-from lazyein.formula.expr import Call, Pick, Source
+from lazyein.formula.expr import Source
 from lazyein.formula.opaque import Lines
-from lazyein.formula.walk import seal
 from lazyein.gp.views import plain
 from lazyein.lazy import LazyTensor
 from lazyein.runtime.memory import current_budget
-from lazyein.tracing.arrays import scalar
 from lazyein.tracing.fallback import AllocationTally
-from lazyein.tracing.trace import current_trace
-from lazyein.tracing.value import Value
 
 # A block of this many points by this many shows what an entry allocates, at about the cost of a call's own Python.
 PROBE_ROWS, PROBE_COLUMNS = 32, 128
@@ -194,14 +191,10 @@ class TiledKernel(LazyTensor):
     def _dtype(self) -> torch.dtype:
         return self.rows.results[0].dtype
 
-    def _get_indices(self, *indices: Any) -> Value:
-        trace, result = current_trace(), self.rows.results[0]
-        assert trace is not None
+    def _get_indices(self, *indices: Any) -> Tensor:
         *batch, row, col = indices
-        outputs = result.shape[-2]
-        point, *keys = (index.array.body for index in (row // outputs, *batch, row % outputs, col))
-        call = Call(self.rows, [scalar(point), *(seal(trace.read(t)) for t in (self.x1, self.x2, *self.values))])
-        return Value(scalar(Pick(call, result, keys)), trace)
+        outputs = self.rows.results[0].shape[-2]
+        return entry_of_line(self.rows, (self.x1, self.x2, *self.values), row // outputs, (*batch, row % outputs, col))
 
 
 def _hashable(value: Any) -> Any:

@@ -338,6 +338,16 @@ class LazyTensor(Node, Members["LazyTensor"]):
         return int(self.item())
 
 
+class Wrapper(Node):
+    """For a lazy tensor with one operand, whose shape and dtype it has unless it says otherwise."""
+
+    def _size(self) -> Sequence[int]:
+        return self._operands[0].shape
+
+    def _dtype(self) -> torch.dtype:
+        return self._operands[0].dtype
+
+
 def _blanks(*tensors: LazyTensor, **_: Any) -> tuple[Tensor, ...]:
     return tuple(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in tensors)
 

@@ -37,9 +37,6 @@ class BlockDiagLazyTensor(Composite):
         batch = broadcast_shapes(*{block.batch_shape for block in self.parts})
         return (*batch, *(sum(block.shape[axis] for block in self.parts) for axis in (-2, -1)))
 
-    def _dtype(self) -> torch.dtype:
-        return self.parts[0].dtype
-
     def _placed(self) -> list[tuple[LazyTensor, int, int]]:
         """Each block, with its first row and first column."""
         tops, lefts = (accumulate([block.shape[axis] for block in self.parts], initial=0) for axis in (-2, -1))

@@ -16,7 +16,7 @@ from lazyein.dag.dispatch import operation
 from lazyein.dag.linking import link
 from lazyein.dag.products import Route
 from lazyein.formula.expr import Array, Program
-from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.base import LazyTensor, Wrapper
 from lazyein.lazy.non_lazy import NonLazyTensor
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.execution import run
@@ -36,11 +36,12 @@ class _Memory:
     inputs: Sequence[tuple[int, Tensor]] = ()
 
 
-class CachedLazyTensor(LazyTensor):
+class CachedLazyTensor(Wrapper, LazyTensor):
     """`base`, computed whole when it is first needed, and read from memory after that."""
 
     _fields = ("base",)
     _needs_preparing = _is_alias = True
+    _transient = Wrapper._transient | {"_memory"}
 
     def __init__(self, base: LazyTensor) -> None:
         super().__init__(base)
@@ -51,15 +52,6 @@ class CachedLazyTensor(LazyTensor):
     def _memory(self) -> _Memory:
         """A tree of other tensors starts without a value."""
         return _Memory()
-
-    def _own_state(self) -> dict[str, Any]:
-        return {name: value for name, value in super()._own_state().items() if name != "_memory"}
-
-    def _size(self) -> Sequence[int]:
-        return self.base.shape
-
-    def _dtype(self) -> torch.dtype:
-        return self.base.dtype
 
     def _prepare(self) -> None:
         if is_transformed() or is_recorded():

@@ -22,7 +22,7 @@ from lazyein.shapes.sizes import is_known
 MAX_FUSED_TERMS = 64
 
 
-class LinearCombination(Composite, ExpressionLazyTensor):
+class LinearCombination(ExpressionLazyTensor, Composite):
     """A weighted sum of matrices. Its entries follow the order in which it was written, and its product need not."""
 
     def __init__(self, array: Array, operands: Sequence[Any]) -> None:

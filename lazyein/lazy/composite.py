@@ -26,7 +26,7 @@ Change = Callable[[LazyTensor, int], LazyTensor]
 
 
 class Composite(ThroughParts, LazyTensor):
-    """A matrix, or a batch of them, made of lazy parts whose batch axes broadcast.
+    """A matrix, or a batch of them, made of lazy parts of its dtype, whose batch axes broadcast.
 
     A subclass says how it is rebuilt from other parts, and whatever concerns only the batch follows from that. Its
     rules may recurse: a tree that is too tangled for that is handled here, by its formula.
@@ -34,6 +34,9 @@ class Composite(ThroughParts, LazyTensor):
 
     # Whether each entry is zero or a copy of one of a part's, so that casting the parts casts the whole.
     _copies_entries: ClassVar[bool] = False
+
+    def _dtype(self) -> torch.dtype:
+        return self._operands[0].dtype
 
     def _rebuilt(self, change: Change) -> LazyTensor:
         raise NotImplementedError

@@ -34,9 +34,6 @@ class DiagLazyTensor(Composite):
     def _size(self) -> Sequence[int]:
         return (*self.entries.shape, self.entries.shape[-1])
 
-    def _dtype(self) -> torch.dtype:
-        return self.entries.dtype
-
     def _get_indices(self, *indices: Any) -> Tensor:
         *batch, row, col = indices
         entry = self.entries[*batch, row]

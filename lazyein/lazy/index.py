@@ -45,13 +45,8 @@ class IndexLazyTensor(ThroughParts, ExpressionLazyTensor):
             return False
         *batch, rows, cols = (None if isinstance(i, slice) else getattr(i, "shape", ()) for i in self.indices)
         height, width = self.matrix_shape
-        layouts = [
-            (None, None),
-            ((height,), None),
-            (None, (width,)),
-            ((height, 1), (width,)),
-            ((height, 1), (1, width)),
-        ]
+        layouts = [(None, None), ((height,), None), (None, (width,))]
+        layouts += [((height, 1), (width,)), ((height, 1), (1, width))]
         return all(item is None for item in batch) and (rows, cols) in layouts
 
     def _product(self, rhs: Tensor) -> Tensor:
@@ -87,9 +82,7 @@ def checked_key(shape: Sequence[int], key: Any) -> list[Any]:
 
 def is_inspectable(item: Any) -> bool:
     """Whether it is a tensor whose values Python can read."""
-    if not isinstance(item, Tensor) or item.is_meta or is_recorded():
-        return False
-    return not is_wrapped(item)
+    return isinstance(item, Tensor) and not (item.is_meta or is_recorded() or is_wrapped(item))
 
 
 @operation("_getitem")

@@ -51,9 +51,6 @@ class KroneckerLazyTensor(Composite):
         batch = broadcast_shapes(*(factor.batch_shape for factor in self.factors))
         return (*batch, *(math.prod(factor.shape[axis] for factor in self.factors) for axis in (-2, -1)))
 
-    def _dtype(self) -> torch.dtype:
-        return self.factors[0].dtype
-
     def _get_indices(self, *indices: Any) -> Tensor:
         *batch, row, col = indices
         rows, cols = (_factor_indices(i, [f.shape[axis] for f in self.factors]) for i, axis in ((row, -2), (col, -1)))

@@ -33,25 +33,18 @@ class MatmulLazyTensor(Composite):
         self.left, self.right = lazify(left), lazify(right)
         if min(self.left.ndim, self.right.ndim) < 2:
             raise ShapeError(f"both factors must be matrices, not of shapes {self.left.shape} and {self.right.shape}.")
-        self._shape, self._type = check_product(self.left, self.right), self.left.dtype
+        self._shape = check_product(self.left, self.right)
         super().__init__(self.left, self.right)
         first, second = route_of(self.left), route_of(self.right)
-        inner = self.left.shape[-1]
         held = [
-            route.workspace
-            if isinstance(factor, MatmulLazyTensor)
-            else route.workspace + greatest(*factor.matrix_shape)
+            route.workspace + (0 if isinstance(factor, MatmulLazyTensor) else greatest(*factor.matrix_shape))
             for route, factor in ((first, self.left), (second, self.right))
         ]
-        self._route = Route(
-            first.operations + second.operations, greatest(*held, inner), first.is_hidden or second.is_hidden
-        )
+        workspace = greatest(*held, self.left.shape[-1])
+        self._route = Route(first.operations + second.operations, workspace, first.is_hidden or second.is_hidden)
 
     def _size(self) -> Sequence[int]:
         return self._shape
-
-    def _dtype(self) -> torch.dtype:
-        return self._type
 
     def _formula(self) -> tuple[Array, Sequence[Any]]:
         return lower_call(torch.matmul, self.left, self.right)

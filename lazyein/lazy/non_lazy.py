@@ -14,7 +14,7 @@ from lazyein.backends.tiled.program import LONGEST_DOT, SKINNY_ENTRIES
 from lazyein.dag.dispatch import operation
 from lazyein.dag.products import Route
 from lazyein.formula.expr import Array
-from lazyein.lazy.base import Key, LazyTensor
+from lazyein.lazy.base import Key, LazyTensor, Wrapper
 from lazyein.lazy.sparse import SparseLazyTensor
 from lazyein.runtime.eager import entry_point
 from lazyein.shapes.sizes import example, shape_of
@@ -24,7 +24,7 @@ from lazyein.tracing.operands import Operands, from_numpy
 CONVERTERS: list[Callable[[Any], LazyTensor | None]] = []
 
 
-class NonLazyTensor(LazyTensor):
+class NonLazyTensor(Wrapper, LazyTensor):
     """A dense tensor, not copied."""
 
     _fields = ("tensor",)
@@ -40,12 +40,6 @@ class NonLazyTensor(LazyTensor):
         self.tensor, self.dtype, self.device = tensor, tensor.dtype, tensor.device
         self.shape = shape = torch.Size(shape_of(tensor.shape))
         self._route = Route(shape[-2] * shape[-1], 0, is_hidden=False) if len(shape) > 1 else None
-
-    def _size(self) -> Sequence[int]:
-        return self.tensor.shape
-
-    def _dtype(self) -> torch.dtype:
-        return self.tensor.dtype
 
     def _get_indices(self, *indices: Any) -> Tensor:
         return self.tensor[indices]

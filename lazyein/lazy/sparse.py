@@ -15,7 +15,7 @@ from lazyein.dag.keys import count_of, is_whole
 from lazyein.dag.products import Route, carries_derivatives
 from lazyein.dag.sparse_product import Layout, room_on, sparse_product, uncompressed
 from lazyein.formula.expr import Array, working_type
-from lazyein.lazy.base import Key, LazyTensor
+from lazyein.lazy.base import Key, LazyTensor, Wrapper
 from lazyein.shapes.sizes import greatest
 from lazyein.tracing.arrays import broadcast_shapes
 
@@ -23,7 +23,7 @@ from lazyein.tracing.arrays import broadcast_shapes
 LISTING_BYTES = 96
 
 
-class SparseLazyTensor(LazyTensor):
+class SparseLazyTensor(Wrapper, LazyTensor):
     """A sparse tensor of any layout, not copied. Its gradient is sparse too, with the entries that it has."""
 
     _fields = ("tensor",)
@@ -36,12 +36,6 @@ class SparseLazyTensor(LazyTensor):
         self.tensor = tensor
         stored = (coo_values(tensor) if tensor.is_sparse else tensor.detach().values()).numel()
         self._route = _sparse_route(stored, tensor.shape)
-
-    def _size(self) -> Sequence[int]:
-        return self.tensor.shape
-
-    def _dtype(self) -> torch.dtype:
-        return self.tensor.dtype
 
     def _over_dense_tensors(self) -> CoordinateLazyTensor:
         """Made anew for each use, since it may hold copies of the values."""
@@ -141,16 +135,13 @@ class CoordinateLazyTensor(LazyTensor):
             place = place + 2**bit * ((further < stop) & (known[further.clamp(0, last)] <= wanted))
         return place.clamp(0, last), (place < stop) & (known[place.clamp(0, last)] == wanted)
 
-    def _matmul(self, rhs: Tensor) -> Tensor:
-        return self._product(rhs, transposed=False)
-
     def _t_matmul(self, rhs: Tensor) -> Tensor:
-        return self._product(rhs, transposed=True)
+        return self._matmul(rhs, transposed=True)
 
     def _layout(self, shape: Sequence[int]) -> Layout:
         return Layout(tuple(shape), self.compressed, self.is_sorted, room_on(self.values.device))
 
-    def _product(self, rhs: Tensor, transposed: bool) -> Tensor:
+    def _matmul(self, rhs: Tensor, transposed: bool = False) -> Tensor:
         wide = rhs.to(working_type(self.dtype))
         if self.ndim == rhs.ndim == 2:
             return sparse_product(self._layout(self._shape), self.places, self.values, wide, transposed).to(self.dtype)

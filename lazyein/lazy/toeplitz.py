@@ -88,9 +88,6 @@ class ToeplitzLazyTensor(Composite):
     def _size(self) -> Sequence[int]:
         return (*self.column.shape, self._first_row().shape[-1])
 
-    def _dtype(self) -> torch.dtype:
-        return self.column.dtype
-
     def _get_indices(self, *indices: Any) -> Tensor:
         *batch, row, col = indices
         if self._entries is not None:

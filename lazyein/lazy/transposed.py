@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lazyein.dag.dispatch import operation
-from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.base import LazyTensor, Wrapper
 
 
 @operation("_transpose_nonbatch")
-class TransposedLazyTensor(LazyTensor):
+class TransposedLazyTensor(Wrapper, LazyTensor):
     _fields = ("base",)
 
     def __init__(self, base: LazyTensor) -> None:
@@ -23,9 +22,6 @@ class TransposedLazyTensor(LazyTensor):
 
     def _size(self) -> Sequence[int]:
         return (*self.base.batch_shape, *reversed(self.base.matrix_shape))
-
-    def _dtype(self) -> torch.dtype:
-        return self.base.dtype
 
     def _get_indices(self, *indices: Any) -> Tensor:
         *batch, row, col = indices

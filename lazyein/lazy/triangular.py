@@ -19,7 +19,7 @@ from lazyein.shapes.sizes import is_symbolic
 PANEL = 256
 
 
-class TriangularLazyTensor(Composite, ExpressionLazyTensor):
+class TriangularLazyTensor(ExpressionLazyTensor, Composite):
     """The upper or lower triangle of a square `base`, its diagonal included. The rest of `base` is never used."""
 
     _fields = ("base", "upper")

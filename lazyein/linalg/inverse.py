@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -35,29 +34,21 @@ class InverseLazyTensor(Inverse):
 
     _fields = ("base",)
     _system: System | None = None
+    _transient = Inverse._transient | {"_system"}
 
     def __init__(self, base: LazyTensor) -> None:
         super().__init__(base)
         self.base = base
 
-    def _size(self) -> Sequence[int]:
-        return self.base.shape
-
-    def _dtype(self) -> torch.dtype:
-        return self.base.dtype
-
-    def _matmul(self, rhs: Tensor) -> Tensor:
-        return self._solve(rhs, transposed=False)
-
-    def _t_matmul(self, rhs: Tensor) -> Tensor:
-        return self._solve(rhs, transposed=True)
-
     @advising(FEWER_COLUMNS)
     @keeping_orders()
-    def _solve(self, rhs: Tensor, transposed: bool) -> Tensor:
+    def _matmul(self, rhs: Tensor, transposed: bool = False) -> Tensor:
         """Kept factors may predate a change that no version counter shows. The residual then sends it to new ones."""
         rhs = self._broadcast(rhs)
         return solve_system(self._system_for(request_for(self.base, rhs, False)), rhs, transposed=transposed)
+
+    def _t_matmul(self, rhs: Tensor) -> Tensor:
+        return self._matmul(rhs, transposed=True)
 
     def _halves(self, b: Tensor, columns: int) -> tuple[Tensor, Tensor]:
         """L and R with Lᵀ R = bᵀ A⁻¹ b, where `b` is a part of so many columns. A's tensors must not have changed.
@@ -96,9 +87,6 @@ class InverseLazyTensor(Inverse):
 
     def _transpose_nonbatch(self) -> LazyTensor:
         return InverseLazyTensor(self.base.mT)
-
-    def _own_state(self) -> dict[str, Any]:
-        return {name: value for name, value in super()._own_state().items() if name != "_system"}
 
 
 @entry_point

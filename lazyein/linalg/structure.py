@@ -11,13 +11,14 @@ from torch import Tensor
 from lazyein.dag.node import MAX_DEPTH, walk
 from lazyein.dag.products import carries_derivatives
 from lazyein.lazy import DiagLazyTensor, LazyTensor, MatmulLazyTensor, NonLazyTensor
+from lazyein.lazy.base import Wrapper
 from lazyein.lazy.non_lazy import value_of
 from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.zero import ZeroLazyTensor
 
 
-class Inverse(LazyTensor):
+class Inverse(Wrapper):
     """A node that stands for the inverse of `base`. Its products are solves, so a later module defines them."""
 
     base: LazyTensor

@@ -104,12 +104,8 @@ def _by_route(node: LazyTensor, multiply: Callable[[Tensor], Tensor], rhs: Tenso
 def product_by_formula(left: Any, right: Any, transposed: bool = False) -> Tensor:
     """Never by a side's own route, which may be what asks for this."""
     left = derive(Tensor.transpose, left, -2, -1) if transposed else left
-    if (
-        isinstance(right, Tensor)
-        and type(left) is FormulaLazyTensor
-        and left._visits == 1
-        and deferral.state.recorder is None
-    ):
+    is_leaf = type(left) is FormulaLazyTensor and left._visits == 1
+    if is_leaf and isinstance(right, Tensor) and deferral.state.recorder is None:
         return _product_of_leaf(left, right)
     sides = (derive(Tensor.clone, x) if isinstance(x, LazyTensor) and x._route else x for x in (left, right))
     return derive(torch.matmul, *sides).evaluate()

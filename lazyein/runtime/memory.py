@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 
 from lazyein._options import Options, current_options, format_bytes, options
 from lazyein.errors import MemoryBudgetError
-
-F = TypeVar("F", bound=Callable[..., Any])
+from lazyein.runtime.eager import F
 
 _STREAM = "Write a large result with .save(path), .blocks() or .evaluate(out=...), evaluate a slice or a reduction"
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

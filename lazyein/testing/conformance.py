@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ def check_lazy(lazy: LazyTensor, dense: Tensor) -> None:
         for backend in ("auto", "tiled"):
             with options(backend=backend):
                 for name, operation in (("evaluate()", lambda a: a), *_products(dense, draw), *_selections(dense)):
-                    _compare(f"{name}, with the {backend} backend", _dense(operation(lazy)), operation(dense))
+                    _compare(f"{name}, with the {backend} backend", operation(lazy), operation(dense))
     if dense.requires_grad:
         with torch.enable_grad():
             _check_gradients(lazy, dense, draw)
@@ -90,15 +91,11 @@ def _check_gradients(lazy: LazyTensor, dense: Tensor, draw: Callable[..., Tensor
         if not result.requires_grad:
             raise AssertionError(f"{name} has no gradient, and the dense value has.")
         weights = draw(*expected.shape)
-        for number, (found, wanted) in enumerate(
-            zip(*(_grad(y, leaves, weights) for y in (result, expected)), strict=True)
-        ):
+        grad = partial(torch.autograd.grad, inputs=leaves, grad_outputs=weights, retain_graph=True, allow_unused=True)
+        for number, (found, wanted) in enumerate(zip(grad(result), grad(expected), strict=True) if leaves else ()):
             if wanted is not None:
-                _compare(
-                    f"the gradient of {name} by tensor {number}",
-                    torch.zeros_like(wanted) if found is None else found,
-                    wanted,
-                )
+                found = torch.zeros_like(wanted) if found is None else found
+                _compare(f"the gradient of {name} by tensor {number}", found, wanted)
     if dense.ndim >= 2 and not dense.dtype.is_complex:
         left, right = draw(*dense.shape[:-1], 2), draw(*dense.shape[:-2], dense.shape[-1], 2)
         own, default = lazy._quad_form_derivative(left, right), LazyTensor._quad_form_derivative(lazy, left, right)
@@ -107,15 +104,8 @@ def _check_gradients(lazy: LazyTensor, dense: Tensor, draw: Callable[..., Tensor
                 _compare(f"_quad_form_derivative for tensor {number}", found, wanted)
 
 
-def _grad(result: Tensor, leaves: list[Tensor], weights: Tensor) -> tuple[Tensor | None, ...]:
-    return torch.autograd.grad(result, leaves, weights, retain_graph=True, allow_unused=True) if leaves else ()
-
-
-def _dense(value: Any) -> Tensor:
-    return value.evaluate() if isinstance(value, LazyTensor) else value
-
-
 def _compare(name: str, found: Any, wanted: Tensor) -> None:
+    found = found.evaluate() if isinstance(found, LazyTensor) else found
     if wanted.layout != torch.strided:
         found, wanted = found.to_dense(), wanted.to_dense()
     rtol = atol = 0.0
