@@ -163,7 +163,7 @@ class Emitter:
         """If the lanes are adjacent in the tensor: their lowest offset, which to touch, and whether they descend."""
         lane = self.nest.lane
         axes = [axis for axis, position in enumerate(indices) if lane in position.free]
-        if len(axes) != 1 or not tensor.is_dense_along(axes[0]):
+        if len(axes) != 1 or tensor.strides[axes[0]].literal != 1:
             return None
         guarded = indices[axes[0]]
         raw = guarded.args[0] if isinstance(guarded, Apply) and guarded.op == "guard" else guarded

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from lazyein.backends.llvm.target import Target, host
+from lazyein.backends.llvm.target import Target
 
 # LLVM's level-1 function simplification is SROA, CSE, instcombine, CFG simplification and the loop passes (LICM among
 # them). It has no inliner and no vectoriser, which explicitly vectorised kernels have no use for.
@@ -39,7 +39,7 @@ class Compiled:
 def compile_module(module: ir.Module, target: Target) -> Compiled:
     """Compile and load `module`. A symbol that this process cannot supply raises RuntimeError."""
     if not target.runs_here:
-        raise ValueError(f"This machine cannot run code for {target.cpu} ({target.triple}). Use assembly() to read it.")
+        raise ValueError(f"This machine cannot run code for {target.cpu} ({target.triple}).")
     with _lock:
         while _retired:
             for resource in _retired.pop():
@@ -47,12 +47,6 @@ def compile_module(module: ir.Module, target: Target) -> Compiled:
         with _optimised(module, target) as optimised:
             code = _machine(target).emit_object(optimised)
         return _link(code, module)
-
-
-def assembly(module: ir.Module, target: Target) -> str:
-    """The assembly text of `module`, for any target."""
-    with _lock, _optimised(module, target) as optimised:
-        return _machine(target).emit_assembly(optimised)
 
 
 @contextlib.contextmanager
@@ -88,12 +82,8 @@ def _free(passes: llvm.FunctionPassManager) -> None:
 
 @functools.cache
 def _machine(target: Target) -> llvm.TargetMachine:
-    if target.architecture == host().architecture:  # the others' code would be paged in for nothing
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-    else:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()  # the others' code would be paged in for nothing
+    llvm.initialize_native_asmprinter()
     # The small code model addresses constants relative to the instruction pointer, which costs no register.
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, target.features, opt=CODEGEN_LEVEL, reloc="pic", codemodel="small"

@@ -48,7 +48,9 @@ class Memory(NamedTuple):
         """Every lane's offset must be valid."""
         kind = with_lanes(memory_type(self.dtype), offsets.lanes)
         every = self.builder.const(True, torch.bool).splat(offsets.lanes)
-        raw = self.builder.intrinsic("llvm.masked.gather", kind, [self._each(offsets), self._align, every, kind(None)])
+        addresses = self.at(offsets)
+        addresses.type = ir.VectorType(POINTER, offsets.lanes)  # llvmlite knows only scalar offsets
+        raw = self.builder.intrinsic("llvm.masked.gather", kind, [addresses, self._align, every, kind(None)])
         return Vec.from_memory(self.builder, raw, self.dtype)
 
     def _tagged(self, access: ir.Instruction) -> ir.Instruction:
@@ -62,11 +64,6 @@ class Memory(NamedTuple):
     @property
     def _align(self) -> ir.Value:
         return _INT32(self.dtype.itemsize)
-
-    def _each(self, offsets: Vec) -> ir.Value:
-        addresses = self.at(offsets)
-        addresses.type = ir.VectorType(POINTER, offsets.lanes)  # llvmlite knows only scalar offsets
-        return addresses
 
 
 class Strided(NamedTuple):
@@ -82,17 +79,16 @@ class Strided(NamedTuple):
             total = total + position * stride
         return total
 
-    def is_dense_along(self, axis: int) -> bool:
-        return self.strides[axis].literal == 1
-
 
 def spill(vector: Vec) -> Callable[[Vec], Vec]:
     """Put a vector on the stack, and return what reads one of its lanes, chosen at run time."""
-    if vector.lanes == 1:
-        return lambda lane: vector
+    return on_stack(vector).load if vector.lanes > 1 else lambda lane: vector
+
+
+def on_stack(vector: Vec) -> Memory:
     builder, raw = vector.builder, vector.to_memory()
     with builder.goto_block(builder.function.entry_basic_block):
         slot = builder.alloca(raw.type)
         slot.type = POINTER
     builder.store(raw, slot)
-    return Memory(builder, slot, vector.dtype).load
+    return Memory(builder, slot, vector.dtype)

@@ -15,7 +15,8 @@ Operand: TypeAlias = "Vec | float"
 
 _HALVES = (torch.float16, torch.bfloat16)
 _UNSIGNED = (torch.bool, torch.uint8)
-_REGISTER_TYPES = {
+# The type of one lane. The 16-bit floats are for storage only, and are held as their bits.
+REGISTER_TYPES = {
     torch.bool: ir.IntType(1),
     torch.uint8: ir.IntType(8),
     torch.int8: ir.IntType(8),
@@ -27,18 +28,13 @@ _REGISTER_TYPES = {
     torch.float32: ir.FloatType(),
     torch.float64: ir.DoubleType(),
 }
-DTYPES = frozenset(_REGISTER_TYPES)
+DTYPES = frozenset(REGISTER_TYPES)
 _INT32 = ir.IntType(32)
-
-
-def register_type(dtype: torch.dtype) -> ir.Type:
-    """The type of one lane. The 16-bit floats are for storage only, and are held as their bits."""
-    return _REGISTER_TYPES[dtype]
 
 
 def memory_type(dtype: torch.dtype) -> ir.Type:
     """The type of one tensor element."""
-    return ir.IntType(8) if dtype == torch.bool else register_type(dtype)
+    return ir.IntType(8) if dtype == torch.bool else REGISTER_TYPES[dtype]
 
 
 def with_lanes(element: ir.Type, lanes: int) -> ir.Type:
@@ -66,7 +62,7 @@ class Builder(ir.IRBuilder):
         else:
             half = 1 << (8 * dtype.itemsize - 1)
             number = (int(number) + half) % (2 * half) - half
-        return Vec(self, ir.Constant(register_type(dtype), number), dtype)
+        return Vec(self, ir.Constant(REGISTER_TYPES[dtype], number), dtype)
 
     def intrinsic(self, name: str, return_type: ir.Type, args: Sequence[ir.Value | Vec]) -> ir.Value:
         """Call an intrinsic or a C function, declaring it on first use.
@@ -86,6 +82,14 @@ class Builder(ir.IRBuilder):
         instruction = ir.Instruction(self.block, value.type, "freeze", [value])
         self._insert(instruction)
         return instruction
+
+
+def _operator(**instructions: str) -> Callable[[Vec, Operand], Vec]:
+    return lambda self, other: _binary(self, other, **instructions)
+
+
+def _comparison(relation: str) -> Callable[[Vec, Operand], Vec]:
+    return lambda self, other: self._compare(relation, other)
 
 
 class Vec:
@@ -190,41 +194,28 @@ class Vec:
             return integer._like(self.builder.freeze(integer.value)).cast(dtype)
         if dtype.is_floating_point:
             return self._convert("uitofp" if source in _UNSIGNED else "sitofp", dtype)
-        if register_type(dtype).width > register_type(source).width:
+        if REGISTER_TYPES[dtype].width > REGISTER_TYPES[source].width:
             return self._convert("zext" if source in _UNSIGNED else "sext", dtype)
         return self._convert("trunc", dtype)
 
     # Arithmetic. Integers wrap around; they divide through the primitives, which guard against traps.
 
-    def __add__(self, other: Operand) -> Vec:
-        return _binary(self, other, floating="fadd", integer="add", boolean="or_")
-
-    def __sub__(self, other: Operand) -> Vec:
-        return _binary(self, other, floating="fsub", integer="sub")
+    __add__ = __radd__ = _operator(floating="fadd", integer="add", boolean="or_")
+    __sub__ = _operator(floating="fsub", integer="sub")
+    __mul__ = __rmul__ = _operator(floating="fmul", integer="mul", boolean="and_")
+    __truediv__ = _operator(floating="fdiv")
+    __and__ = __rand__ = _operator(integer="and_", boolean="and_")
+    __or__ = __ror__ = _operator(integer="or_", boolean="or_")
+    __xor__ = __rxor__ = _operator(integer="xor", boolean="xor")
 
     def __rsub__(self, other: Operand) -> Vec:
         return _binary(other, self, floating="fsub", integer="sub")
-
-    def __mul__(self, other: Operand) -> Vec:
-        return _binary(self, other, floating="fmul", integer="mul", boolean="and_")
-
-    def __truediv__(self, other: Operand) -> Vec:
-        return _binary(self, other, floating="fdiv")
 
     def __rtruediv__(self, other: Operand) -> Vec:
         return _binary(other, self, floating="fdiv")
 
     def __neg__(self) -> Vec:
         return self._like(self.builder.fneg(self.value)) if _kind(self.dtype) == "floating" else 0 - self
-
-    def __and__(self, other: Operand) -> Vec:
-        return _binary(self, other, integer="and_", boolean="and_")
-
-    def __or__(self, other: Operand) -> Vec:
-        return _binary(self, other, integer="or_", boolean="or_")
-
-    def __xor__(self, other: Operand) -> Vec:
-        return _binary(self, other, integer="xor", boolean="xor")
 
     def __invert__(self) -> Vec:
         return self ^ -1
@@ -241,27 +232,9 @@ class Vec:
         """Shift zeros in. AVX2 has no 64-bit shift that keeps the sign."""
         return _binary(self, count, integer="lshr")
 
-    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
-
     # Comparisons. Only `ne` holds for NaN.
 
-    def __lt__(self, other: Operand) -> Vec:
-        return self._compare("<", other)
-
-    def __le__(self, other: Operand) -> Vec:
-        return self._compare("<=", other)
-
-    def __gt__(self, other: Operand) -> Vec:
-        return self._compare(">", other)
-
-    def __ge__(self, other: Operand) -> Vec:
-        return self._compare(">=", other)
-
-    def eq(self, other: Operand) -> Vec:
-        return self._compare("==", other)
-
-    def ne(self, other: Operand) -> Vec:
-        return self._compare("!=", other)
+    eq, ne, __lt__, __le__, __gt__, __ge__ = map(_comparison, ("==", "!=", "<", "<=", ">", ">="))
 
     def _compare(self, relation: str, other: Operand) -> Vec:
         a, b = broadcast(self, other)
@@ -273,7 +246,7 @@ class Vec:
 
     def _convert(self, instruction: str, dtype: torch.dtype) -> Vec:
         """llvmlite emits nothing where the two types are the same."""
-        converted = getattr(self.builder, instruction)(self.value, with_lanes(register_type(dtype), self.lanes))
+        converted = getattr(self.builder, instruction)(self.value, with_lanes(REGISTER_TYPES[dtype], self.lanes))
         return Vec(self.builder, converted, dtype)
 
     def _like(self, value: ir.Value) -> Vec:

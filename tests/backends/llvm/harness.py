@@ -2,10 +2,12 @@
 
 import ctypes
 
+import llvmlite.binding as llvm
 import pytest
 import torch
 from llvmlite import ir
 
+from lazyein.backends.llvm import jit
 from lazyein.backends.llvm.jit import compile_module
 from lazyein.backends.llvm.target import host
 from lazyein.backends.llvm.vector import Builder, Vec, memory_type, with_lanes
@@ -62,6 +64,15 @@ def run(function, *tensors, target, lanes=8):
     kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (2 + len(tensors)))(compiled.address("kernel"))
     kernel(count, out.data_ptr(), *(x.data_ptr() for x in padded))
     return out[:count]
+
+
+def assembly(module, target):
+    """The assembly text of `module`, for any target."""
+    with jit._lock:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        with jit._optimised(module, target) as optimised:
+            return jit._machine(target).emit_assembly(optimised)
 
 
 def special_values(dtype):

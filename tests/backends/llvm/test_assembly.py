@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from lazyein.backends.llvm import math as vector_math
-from lazyein.backends.llvm.jit import assembly
 from lazyein.backends.llvm.primitives import PRIMITIVES
-from tests.backends.llvm.harness import FLOATS, elementwise
+from tests.backends.llvm.harness import FLOATS, assembly, elementwise
 from tests.backends.llvm.targets import AVX2, AVX512, NEON
 
 VECTOR_FMA = {

@@ -5,8 +5,8 @@ import torch
 
 import lazyein as le
 from lazyein.backends.llvm import fused, threads
-from lazyein.backends.llvm.jit import assembly
 from lazyein.runtime.planner import make_plan
+from tests.backends.llvm.harness import assembly
 from tests.backends.llvm.targets import AVX2, AVX512, NEON, SSE2
 
 

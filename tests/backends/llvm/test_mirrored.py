@@ -6,9 +6,9 @@ from torch.profiler import ProfilerActivity, profile
 
 import lazyein as le
 from lazyein.backends.llvm import fused, mirrored
-from lazyein.backends.llvm.jit import assembly
 from lazyein.runtime import execution
 from lazyein.runtime.planner import make_plan
+from tests.backends.llvm.harness import assembly
 from tests.backends.llvm.targets import AVX2, AVX512, NEON, SSE2
 
 ONCE = "each pair is computed once"

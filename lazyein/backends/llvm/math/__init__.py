@@ -6,6 +6,7 @@ number of lanes nor on what the others hold. The polynomials come from tools/fit
 `sin`, `cos` and `tan` add basic blocks for huge arguments, so read `builder.block` again after calling them.
 """
 
+# ruff: noqa: F401
 from lazyein.backends.llvm.math.error_function import erf, erfc
 from lazyein.backends.llvm.math.exponential import exp, exp2, expm1, sigmoid
 from lazyein.backends.llvm.math.hyperbolic import acosh, asinh, atanh, cosh, sinh, tanh
@@ -14,30 +15,4 @@ from lazyein.backends.llvm.math.logarithm import log, log1p, log2, log10
 from lazyein.backends.llvm.math.power import hypot, pow
 from lazyein.backends.llvm.math.trigonometric import cos, sin, tan
 
-__all__ = [
-    "acos",
-    "acosh",
-    "asin",
-    "asinh",
-    "atan",
-    "atan2",
-    "atanh",
-    "cos",
-    "cosh",
-    "erf",
-    "erfc",
-    "exp",
-    "exp2",
-    "expm1",
-    "hypot",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "pow",
-    "sigmoid",
-    "sin",
-    "sinh",
-    "tan",
-    "tanh",
-]
+__all__ = [name for name, value in globals().items() if callable(value)]

@@ -21,7 +21,7 @@ from lazyein.backends.llvm.math.floats import (
     polynomial,
     split,
 )
-from lazyein.backends.llvm.vector import Operand, Vec, fma, per_register, register_type, where
+from lazyein.backends.llvm.vector import REGISTER_TYPES, Operand, Vec, fma, per_register, where
 
 
 class Exponent:
@@ -126,7 +126,7 @@ def _look_up_power(shifted: Vec, gain: Vec | None) -> Vec:
     """2^(j/steps) for the j in the low bits of one register, times the gain."""
     builder, dtype, lanes = shifted.builder, shifted.dtype, shifted.lanes
     powers = [builder.const(float(2 ** (Decimal(j) / (2 * lanes))), dtype).value for j in range(2 * lanes)]
-    vector = ir.VectorType(register_type(dtype), lanes)
+    vector = ir.VectorType(REGISTER_TYPES[dtype], lanes)
     name = f"llvm.x86.avx512.vpermi2var.{'ps' if dtype == torch.float32 else 'pd'}.512"
     low, high = (Vec(builder, vector(half), dtype) for half in (powers[:lanes], powers[lanes:]))
     args = [low, bits(shifted), high] if gain is None else [low * gain, bits(shifted), high * gain]
