@@ -14,6 +14,7 @@ from lazyein.backends.kinds import KINDS, Kind
 from lazyein.formula.expr import TRUE, Apply, Call, Expr, Program, Var
 from lazyein.formula.masks import support
 from lazyein.formula.ops import OPS
+from lazyein.formula.reductions import is_float_sum
 from lazyein.formula.walk import operations, postorder, rewrite
 
 # The longest inner loop that a kernel specialises on. 64 lanes of this many float32 features fill a quarter of an L2.
@@ -74,7 +75,7 @@ class Nest:
         if not (self.kind.folds_rows and self.lane.size == self.row.size > 1):
             return False
         sums = {output.body for output in self.outputs}
-        is_plain = all(node.label == "sum" and node.dtype.is_floating_point for node in sums)
+        is_plain = all(map(is_float_sum, sums))
         return is_plain and all(node in sums for node in postorder(self.outputs) if self.row in node.binds)
 
     def is_worth_sharing(self, node: Expr) -> bool:

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from functools import _lru_cache_wrapper as Memoized
 from functools import lru_cache
 from operator import eq
-from types import CodeType, MappingProxyType
+from types import MappingProxyType
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -21,6 +21,7 @@ PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.d
 _GONE = (LookupError, ValueError, AttributeError, RuntimeError)
 # Up to this many, listing all of an object's attributes is quicker than looking for those that it should not have.
 MAX_LISTED_KEYS = 40
+_compile = lru_cache(maxsize=8)(compile)
 _shares_no_key: Callable[[Any, Any], bool] = type({}.keys()).isdisjoint
 
 
@@ -97,12 +98,7 @@ def _untouched(bindings: list[Binding]) -> Callable[[], bool]:
             term += " is {v}"
         scope |= {f"r{n}": read, f"h{n}": holder, f"k{n}": key, f"v{n}": value}
         terms.append(term.format(r=f"r{n}", h=f"h{n}", k=f"k{n}", v=f"v{n}"))
-    return eval(_compiled(f"lambda: {' and '.join(terms)}"), scope)
-
-
-@lru_cache(maxsize=8)
-def _compiled(source: str) -> CodeType:
-    return compile(source, "<captured state>", "eval")
+    return eval(_compile(f"lambda: {' and '.join(terms)}", "<captured state>", "eval"), scope)
 
 
 def is_same(now: Any, value: Any) -> bool:

@@ -173,13 +173,8 @@ def _contents(*containers: Any) -> Any:
 
 def _settings() -> Hashable:
     modes = _function_modes() if count_function_modes() else ()
-    return (
-        current_options(),
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.get_default_dtype(),
-        modes,
-    )
+    autograd = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    return current_options(), autograd, torch.get_default_dtype(), modes
 
 
 def _function_modes() -> Hashable:

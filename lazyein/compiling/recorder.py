@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -116,25 +115,20 @@ class Recorder(Observer):
         call, tensors = defer(function, args, kwargs, current_options())
         for lazy in pytree.tree_leaves((args, kwargs)):
             getattr(lazy, "dtype", None)  # which may trace a user's node, and that cannot be done while paused
-        with self._paused():
-            result = blanks(*args, **kwargs)
-            if self._grad_mode and any(tensor.requires_grad for tensor in tensors):
-                result = pytree.tree_map(lambda x: _with_history(x) if x.dtype.is_floating_point else x, result)
+        self._is_paused = True
+        try:
+            with no_torch_function():
+                result = blanks(*args, **kwargs)
+                if self._grad_mode and any(tensor.requires_grad for tensor in tensors):
+                    result = pytree.tree_map(lambda x: _with_history(x) if x.dtype.is_floating_point else x, result)
+        finally:
+            self._is_paused = False
         results = pytree.tree_leaves(result)
         self._spelled([*call.symbols, *(size for blank in results for size in blank.shape)])
         operands = self._input("steps", len(self.calls)), *self._spelled(tensors)
         self.calls.append((call, results))
         self._track(results, self.graph.call_function(_apply, operands))
         return result
-
-    @contextmanager
-    def _paused(self) -> Iterator[None]:
-        self._is_paused = True
-        try:
-            with no_torch_function():
-                yield
-        finally:
-            self._is_paused = False
 
     def _follow_autograd(self) -> None:
         if is_func_active():

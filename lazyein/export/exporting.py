@@ -35,11 +35,7 @@ def export(fn: Callable[..., Any], args: Sequence[Any], dynamic_shapes: Any = No
     module = fn if isinstance(fn, torch.nn.Module) else _as_module(fn, len(args))
     try:
         program = torch.export.export(
-            module,
-            args,
-            dynamic_shapes=dynamic_shapes,
-            strict=False,
-            prefer_deferred_runtime_asserts_over_guards=True,
+            module, args, dynamic_shapes=dynamic_shapes, strict=False, prefer_deferred_runtime_asserts_over_guards=True
         )
     except (LazyEinError, IndexError):
         raise

@@ -1,14 +1,14 @@
 """Torch's pointwise functions that are written in terms of the op table.
 
-Each function has the name and parameters of torch's. Operands arrive cast to the dtype of the computation. Values
-and gradients match torch's at kinks, infinities and NaN too, which explains the odder spellings.
+Every function here is one, with torch's name and parameters. Operands arrive cast to the dtype of the computation.
+Values and gradients match torch's at kinks, infinities and NaN too, which explains the odder spellings.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import reduce
+from inspect import isfunction
 from operator import mul
 
 import torch
@@ -19,40 +19,27 @@ from lazyein.shapes.sizes import is_symbolic
 # Repeated multiplication stays within 4 ulp up to this power.
 MAX_MULTIPLIED_POWER = 6
 
-COMPOSITES: dict[str, Callable[..., Expr]] = {}
 
-
-def composite(function: Callable[..., Expr]) -> Callable[..., Expr]:
-    COMPOSITES[function.__name__.rstrip("_")] = function
-    return function
-
-
-@composite
 def add(input: Expr, other: Expr, *, alpha: Expr | None = None) -> Expr:
     return input + (other if alpha is None else alpha * other)
 
 
-@composite
 def sub(input: Expr, other: Expr, *, alpha: Expr | None = None) -> Expr:
     return input - (other if alpha is None else alpha * other)
 
 
-@composite
 def rsub(input: Expr, other: Expr, *, alpha: Expr | None = None) -> Expr:
     return sub(other, input, alpha=alpha)
 
 
-@composite
 def div(input: Expr, other: Expr, *, rounding_mode: str | None = None) -> Expr:
     return apply({None: "div", "floor": "floor_divide", "trunc": "trunc_divide"}[rounding_mode], input, other)
 
 
-@composite
 def floor_divide(input: Expr, other: Expr) -> Expr:
     return input // other
 
 
-@composite
 def pow_(input: Expr, exponent: Expr) -> Expr:
     match exponent:
         case Const(power) if is_symbolic(power):
@@ -71,43 +58,35 @@ def pow_(input: Expr, exponent: Expr) -> Expr:
     return apply("pow", input, exponent)
 
 
-@composite
 def positive(input: Expr) -> Expr:
     return input
 
 
-@composite
 def frac(input: Expr) -> Expr:
     return input - apply("trunc", input)
 
 
-@composite
 def deg2rad(input: Expr) -> Expr:
     return input * (math.pi / 180)
 
 
-@composite
 def rad2deg(input: Expr) -> Expr:
     return input * (180 / math.pi)
 
 
-@composite
 def addcmul(input: Expr, tensor1: Expr, tensor2: Expr, *, value: Operand = 1) -> Expr:
     return input + value * tensor1 * tensor2
 
 
-@composite
 def addcdiv(input: Expr, tensor1: Expr, tensor2: Expr, *, value: Operand = 1) -> Expr:
     return input + value * tensor1 / tensor2
 
 
-@composite
 def lerp(input: Expr, end: Expr, weight: Expr) -> Expr:
     gap = end - input
     return where(abs(weight) < 0.5, input + weight * gap, end - gap * (1 - weight))
 
 
-@composite
 def clamp(input: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
     if min is not None:
         input = where((input < min) | isnan(min), min, input)
@@ -116,54 +95,44 @@ def clamp(input: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr
     return input
 
 
-@composite
 def clamp_min(input: Expr, min: Expr) -> Expr:
     return clamp(input, min)
 
 
-@composite
 def clamp_max(input: Expr, max: Expr) -> Expr:
     return clamp(input, None, max)
 
 
-@composite
 def isnan(input: Expr) -> Expr:
     if isinstance(input, Const):
         return Const(input.dtype.is_floating_point and math.isnan(input.value), torch.bool)
     return input.ne(input)
 
 
-@composite
 def isinf(input: Expr) -> Expr:
     return abs(input).eq(math.inf) if input.dtype.is_floating_point else input.ne(input)
 
 
-@composite
 def isfinite(input: Expr) -> Expr:
     return abs(input) < math.inf if input.dtype.is_floating_point else input.eq(input)
 
 
-@composite
 def logical_not(input: Expr) -> Expr:
     return ~input.to(torch.bool)
 
 
-@composite
 def logical_and(input: Expr, other: Expr) -> Expr:
     return input.to(torch.bool) & other.to(torch.bool)
 
 
-@composite
 def logical_or(input: Expr, other: Expr) -> Expr:
     return input.to(torch.bool) | other.to(torch.bool)
 
 
-@composite
 def logical_xor(input: Expr, other: Expr) -> Expr:
     return input.to(torch.bool).ne(other.to(torch.bool))
 
 
-@composite
 def sinc(input: Expr) -> Expr:
     angle = input * math.pi
     safe = where(input.eq(0), 1, angle)
@@ -172,36 +141,30 @@ def sinc(input: Expr) -> Expr:
     return where(input.eq(0), 1 - near * near / 6, apply("sin", safe) / safe)
 
 
-@composite
 def xlogy(input: Expr, other: Expr) -> Expr:
     return input * apply("log", where(input.eq(0) & (other <= 0) | input.eq(0) & isinf(other), 1, other))
 
 
-@composite
 def logaddexp(input: Expr, other: Expr) -> Expr:
     first = input >= other
     high, low = where(first, input, other), where(first, other, input)
     return high + apply("log1p", apply("exp", where(isinf(input) & input.eq(other), 0, low - high)))
 
 
-@composite
 def softplus(input: Expr, beta: Operand = 1.0, threshold: Operand = 20.0) -> Expr:
     scaled = input * beta
     linear = scaled > threshold
     return where(linear, input, apply("log1p", apply("exp", where(linear, 0, scaled))) / beta)
 
 
-@composite
 def log_sigmoid(input: Expr) -> Expr:
     return -logaddexp(Const(0, input.dtype), -input)
 
 
-@composite
 def silu(input: Expr) -> Expr:
     return input * apply("sigmoid", input)
 
 
-@composite
 def gelu(input: Expr, *, approximate: str = "none") -> Expr:
     if approximate == "tanh":
         cubic = input + 0.044715 * (input * input * input)
@@ -209,16 +172,16 @@ def gelu(input: Expr, *, approximate: str = "none") -> Expr:
     return 0.5 * input * (1 + apply("erf", input * math.sqrt(0.5)))
 
 
-@composite
 def leaky_relu(input: Expr, negative_slope: Operand = 0.01) -> Expr:
     return where(input > 0, input, input * negative_slope)
 
 
-@composite
 def elu(input: Expr, alpha: Operand = 1.0) -> Expr:
     return where(input > 0, input, alpha * apply("expm1", where(input > 0, 0, input)))
 
 
-@composite
 def softsign(input: Expr) -> Expr:
     return input / (abs(input) + 1)
+
+
+COMPOSITES = {name.rstrip("_"): f for name, f in globals().items() if isfunction(f) and f.__module__ == __name__}

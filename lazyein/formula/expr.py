@@ -114,17 +114,12 @@ class Expr:
     def __abs__(self) -> Expr:
         return apply("abs", self)
 
-    def __and__(self, other: Operand) -> Expr:
-        return apply("bitwise_and", self, other)
-
-    def __or__(self, other: Operand) -> Expr:
-        return apply("bitwise_or", self, other)
-
     __add__, __radd__ = _operator("add"), _reflected("add")
     __sub__, __rsub__ = _operator("sub"), _reflected("sub")
     __mul__, __rmul__ = _operator("mul"), _reflected("mul")
     __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
     __floordiv__, __mod__ = _operator("floor_divide"), _operator("remainder")
+    __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
     eq, ne, __lt__, __le__, __gt__, __ge__ = map(_operator, ("eq", "ne", "lt", "le", "gt", "ge"))
 
 
@@ -301,6 +296,7 @@ class Scatter(Binder):
     """An array of zeros, to which the body is added at `targets` for every value of the variables."""
 
     __slots__ = ()
+    shape: tuple[int, ...] = _LABEL
 
     def __new__(cls, variables: Iterable[Var], body: Expr, targets: Iterable[Expr], shape: tuple[int, ...]) -> Self:
         return cls.make(shape, (body, *targets), tuple(variables), body.dtype)
@@ -309,22 +305,15 @@ class Scatter(Binder):
     def targets(self) -> tuple[Expr, ...]:
         return self.args[1:]
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.label
-
 
 class Listing(Binder):
     """How often the body, a condition, holds. Then the `key` of each such case, in any order, while there is room."""
 
     __slots__ = ()
+    shape: tuple[int, ...] = _LABEL
 
     def __new__(cls, variables: Iterable[Var], body: Expr, key: Expr, room: int) -> Self:
         return cls.make((1 + room,), (body, key, Const(room)), tuple(variables), INDEX_TYPE)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.label
 
 
 class Call(Expr):

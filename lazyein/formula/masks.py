@@ -23,7 +23,8 @@ def support(bodies: Sequence[Expr], blanks: Sequence[Expr], var: Var, on_data: b
     for mask in masks:
         for truth in (FALSE, TRUE):
             assumed = rewrite(bodies, _propagate, lambda node: _assume(node, mask, truth, var))  # noqa: B023
-            if all(_equal(value, blank) for value, blank in zip(assumed, blanks, strict=True)):
+            pairs = zip(assumed, blanks, strict=True)
+            if all(isinstance(a, Const) and isinstance(b, Const) and a.value == b.value for a, b in pairs):
                 condition = condition & (mask if truth is FALSE else ~mask)
     return condition
 
@@ -37,10 +38,6 @@ def _assume(node: Expr, mask: Expr, truth: Expr, var: Var) -> Expr | None:
     if node is mask:
         return truth
     return None if var in node.free else node
-
-
-def _equal(value: Expr, blank: Expr) -> bool:
-    return isinstance(value, Const) and isinstance(blank, Const) and value.value == blank.value
 
 
 def _is_infinite(value: object) -> bool:

@@ -59,10 +59,6 @@ def _by_base(g: Expr, y: Expr, base: Expr, power: Expr) -> Expr:
     return where(power.eq(0), 0, g * (power * apply("pow", base, lowered)))
 
 
-def _by_power(g: Expr, y: Expr, base: Expr, power: Expr) -> Expr:
-    return g * where(base.eq(0) & (power >= 0), 0, y * apply("log", base))
-
-
 def _torch_distance(squared: Tensor) -> Tensor:
     zero = squared == 0
     return torch.where(zero, 0, torch.where(zero, 1, squared).sqrt())
@@ -109,7 +105,7 @@ _op("square", lambda g, y, x: (g + g) * x, expand=lambda x: x * x)
 _op("reciprocal", lambda g, y, x: -g * (y * y), cost=6)
 _op("sqrt", lambda g, y, x: g / (y + y), cost=9)
 _op("rsqrt", lambda g, y, x: g * -0.5 * (y * y * y), cost=15)
-_op("pow", _by_base, _by_power, cost=95)
+_op("pow", _by_base, lambda g, y, base, power: g * where(base.eq(0) & (power >= 0), 0, y * apply("log", base)), cost=95)
 _op("hypot", lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y), cost=25)
 _op("conj", lambda g, y, x: g, spelling=torch.conj_physical)
 

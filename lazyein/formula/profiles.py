@@ -10,6 +10,7 @@ from functools import reduce
 import torch
 
 from lazyein.formula.derivatives import slope, varying
+from lazyein.formula.discarding import is_zero
 from lazyein.formula.expr import TRUE, Apply, Call, Const, Expr, Read, Reduce, Source, apply
 from lazyein.formula.reductions import reduce_over
 from lazyein.formula.simplify import is_sum_of_squares
@@ -118,10 +119,6 @@ def _in_terms_of(radius: Expr, r: Expr) -> Iterator[tuple[Expr, Expr]]:
                 node = inner
             case _:
                 return
-
-
-def is_zero(node: Expr) -> bool:
-    return isinstance(node, Const) and node.value == 0
 
 
 def folded(node: Expr) -> Expr:

@@ -22,10 +22,10 @@ from operator import add
 import torch
 
 from lazyein.formula.derivatives import varying
-from lazyein.formula.discarding import may_spoil
+from lazyein.formula.discarding import is_zero, may_spoil
 from lazyein.formula.expr import Apply, Const, Expr, Program, Read, Reduce, Var, apply, where
 from lazyein.formula.ops import RADII
-from lazyein.formula.profiles import ROUNDINGS, Profile, folded, is_zero, magnitude
+from lazyein.formula.profiles import ROUNDINGS, Profile, folded, magnitude
 from lazyein.formula.walk import postorder, rewrite
 
 # A polynomial with more terms than this is not multiplied out. A Matérn 7/2 has seven.

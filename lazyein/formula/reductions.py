@@ -72,6 +72,10 @@ REDUCTIONS = {
 PLAIN_REDUCTIONS = tuple(kind for kind, entry in REDUCTIONS.items() if entry.merge and entry.partial)
 
 
+def is_float_sum(node: Expr) -> bool:
+    return node.label == "sum" and node.dtype.is_floating_point
+
+
 def start_of(node: Reduce) -> Const:
     return Const(REDUCTIONS[node.kind].start(node.dtype), node.dtype)
 

@@ -236,14 +236,12 @@ def _distribute(node: Reduce) -> Expr:
             others = factors[:place] + factors[place + 1 :]
             parts = [[term] for term in special] + [[term for term in terms if term not in special]]
             sums = [total([var], reduce(mul, others, _signed_sum(part))) for part in parts if part]
-            result = reduce(add, [_simplified_sum(each) for each in sums])
+            result = reduce(
+                add, [_sum(s) if isinstance(s, Reduce) and s.kind == "sum" else s for s in sums]
+            )
             if operations([result]) < operations([node]):
                 return result
     return node
-
-
-def _simplified_sum(node: Expr) -> Expr:
-    return _sum(node) if isinstance(node, Reduce) and node.kind == "sum" else node
 
 
 def _signed_terms(expr: Expr) -> list[tuple[int, Expr]]:

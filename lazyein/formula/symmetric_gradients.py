@@ -13,7 +13,7 @@ from itertools import permutations, product
 from lazyein.formula.expr import Apply, Array, Call, Const, Expr, Output, Reduce, Var, where
 from lazyein.formula.masks import support
 from lazyein.formula.ops import OPS
-from lazyein.formula.reductions import total
+from lazyein.formula.reductions import is_float_sum, total
 from lazyein.formula.symmetry import Forms
 from lazyein.formula.walk import body_at, canonical, operations, postorder
 
@@ -38,7 +38,7 @@ def join_symmetric_terms(terms: Sequence[tuple[int, Output]]) -> list[tuple[int,
 
 def _summed(term: Output) -> Var | None:
     """The variable of a real array that is a sum, and small enough to be joined."""
-    if not (isinstance(term, Array) and term.body.label == "sum" and term.dtype.is_floating_point):
+    if not (isinstance(term, Array) and is_float_sum(term.body)):
         return None
     nodes = list(postorder([term]))
     return term.body.binds[0] if len(nodes) <= MAX_NODES and not any(isinstance(n, Call) for n in nodes) else None

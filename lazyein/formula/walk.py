@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -173,3 +174,8 @@ def operations(roots: Iterable[Expr]) -> int:
     return sum(
         points((*n.free, *n.binds)) * (example(n.function.operations) if isinstance(n, Call) else 1) for n in nodes
     )
+
+
+def size_in_bytes(*arrays: Any) -> int:
+    """What sources or outputs take together."""
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)

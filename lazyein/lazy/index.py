@@ -45,7 +45,7 @@ class IndexLazyTensor(ThroughParts, ExpressionLazyTensor):
             return False
         *batch, rows, cols = (None if isinstance(i, slice) else getattr(i, "shape", ()) for i in self.indices)
         height, width = self.matrix_shape
-        layouts = [(None, None), ((height,), None), (None, (width,))]
+        layouts: list[Any] = [(None, None), ((height,), None), (None, (width,))]
         layouts += [((height, 1), (width,)), ((height, 1), (1, width))]
         return all(item is None for item in batch) and (rows, cols) in layouts
 

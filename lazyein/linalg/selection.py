@@ -30,15 +30,7 @@ from lazyein.linalg.elementary import (
 from lazyein.linalg.iterative import PROBES, IterativeSolver
 from lazyein.linalg.kronecker import KroneckerSolver, ShiftedKroneckerSolver, can_diagonalise
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
-from lazyein.linalg.structure import (
-    Inverse,
-    Term,
-    is_low_rank,
-    is_square,
-    is_too_deep,
-    split_diagonal,
-    sum_of,
-)
+from lazyein.linalg.structure import Inverse, Term, is_low_rank, is_square, is_too_deep, split_diagonal, sum_of
 from lazyein.linalg.triangular import TriangularSolver
 from lazyein.linalg.woodbury import WoodburySolver
 from lazyein.runtime.memory import over_budget

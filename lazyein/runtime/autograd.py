@@ -63,9 +63,8 @@ class Looped(torch.autograd.Function):
         options = ctx.options._replace(backend="dense") if is_batched else ctx.options
         gradients = None if is_batched else _by_recomputing(ctx, saved, wanted, cotangents)
         if gradients is None:
-            by_formulas = partial(
-                _by_formulas, ctx, wanted, operands, tuple(g is not None for g in cotangents), options
-            )
+            given = tuple(g is not None for g in cotangents)
+            by_formulas = partial(_by_formulas, ctx, wanted, operands, given, options)
             # Dropping NaNs slows kernels and keeps products from BLAS, so if possible it waits until one appears.
             can_retry = ctx.is_discardable and not is_batched and _can_look_at_gradients(ctx.device, saved)
             gradients = by_formulas(ctx.is_discardable and not can_retry)

@@ -23,10 +23,10 @@ from lazyein.formula.discarding import in_branches, may_spoil
 from lazyein.formula.expr import FALSE, TRUE, Array, Call, Expr, Program, Read, is_inexact, where
 from lazyein.formula.radial import has_radial_function, has_slopes, has_stored_squares, with_steady_slopes
 from lazyein.formula.reductions import finds_ties, reduce_over
+from lazyein.formula.walk import size_in_bytes
 from lazyein.runtime.autograd import Looped
 from lazyein.runtime.batching import batch_size, run_as_one_batch
 from lazyein.runtime.graphs import run_in_graph
-from lazyein.runtime.jobs import size_in_bytes
 from lazyein.runtime.limits import check_limits, too_deep
 from lazyein.runtime.memory import budget_for
 from lazyein.runtime.plan import Plan, Step
@@ -97,12 +97,7 @@ def run_steps(
     if options.group is not None:
         Ranks(options.group).require_agreement(tuple(step._program for step in plan.steps), tensors)
     # The formula has already fixed every dtype, so autocast has no say.
-    with (
-        showing("evaluating", options.progress),
-        no_autocast(),
-        avoiding_dead_threads(),
-        keeping_orders(),
-    ):
+    with showing("evaluating", options.progress), no_autocast(), avoiding_dead_threads(), keeping_orders():
         if plan._faults and (fault := first_fault(plan._faults, list(values.values()), device, options)):
             raise fault.error()
         for step in tracked(steps, weights=[step._executable.seconds for step in steps]):
@@ -235,8 +230,6 @@ def _hazards(plan: Plan, are_results_discardable: bool) -> dict[Step, tuple[bool
         may_spread_nan = any(map(may_spoil, exposed))
         # A node's own route is differentiated whole either way, and autograd need not run it again.
         is_route = any(isinstance(node, Call) and not node.function.is_formula for node in moving)
-        hazards[step] = (
-            is_discardable and may_spread_nan,
-            (may_spread_nan or has_radial_function(moving)) and not is_route,
-        )
+        needs_formulas = (may_spread_nan or has_radial_function(moving)) and not is_route
+        hazards[step] = is_discardable and may_spread_nan, needs_formulas
     return hazards

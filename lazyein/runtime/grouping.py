@@ -60,17 +60,13 @@ def _in_terms_of(nest: Nest, groups: Sequence[Group]) -> Nest:
     return replace(nest, outputs=(cast(Array, output.with_args([output.body.with_args(terms)])),))
 
 
-def _loops(job: Job) -> object:
-    return job.nest.lane, job.nest.row, job.nest.outer, type(job.nest.kind)
-
-
 def group_jobs(jobs: Sequence[Job]) -> list[Group]:
     """The jobs in groups, each after those that it reads."""
     by_loops: dict[object, list[Group]] = {}
     by_slot: dict[int, Group] = {}
     for job in jobs:
         needs = [by_slot[source.slot] for source in sources(job.nest.outputs) if source.slot in by_slot]
-        alike = by_loops.setdefault(_loops(job), [])
+        alike = by_loops.setdefault((job.nest.lane, job.nest.row, job.nest.outer, type(job.nest.kind)), [])
         job.nest = _in_terms_of(job.nest, alike)
         group = Group(job)
         partner = next((g for g in alike if not g.work.isdisjoint(group.work) and not g.is_upstream_of(needs)), None)

@@ -5,7 +5,6 @@ Whatever does not depend on both of a job's loops is hoisted: it becomes an earl
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import permutations
@@ -42,7 +41,7 @@ from lazyein.formula.ranges import linear
 from lazyein.formula.reductions import running_peak, total
 from lazyein.formula.rounding import is_distance
 from lazyein.formula.symmetry import Forms
-from lazyein.formula.walk import body_at, canonical, postorder, rebind, replace, rewrite, sources
+from lazyein.formula.walk import body_at, canonical, postorder, rebind, replace, rewrite, size_in_bytes, sources
 from lazyein.runtime.loops import choose_channels, choose_pair
 
 # Every order of an array's axes is tried for a twin, so only this many: a batch, the points and their features.
@@ -63,10 +62,6 @@ class Job:
     @property
     def pairs(self) -> int:
         return self.nest.lane.size * self.nest.row.size
-
-
-def size_in_bytes(array: Source | Output) -> int:
-    return math.prod(array.shape) * array.dtype.itemsize
 
 
 class Splitter:
@@ -125,15 +120,12 @@ class Splitter:
 
         Were they stored apart, no later proof could tell that the two sides of a formula are alike.
         """
-        alike = [
-            other
-            for other in self._by_output
-            if len(other.binds) == array.ndim and other.body.label == array.body.label
-        ]
-        if not (alike and 0 < array.ndim <= MAX_TWIN_AXES):
+        rank, label = array.ndim, array.body.label
+        alike = [other for other in self._by_output if len(other.binds) == rank and other.body.label == label]
+        if not (alike and 0 < rank <= MAX_TWIN_AXES):
             return None
         stored = {self._forms[other].exact: self._by_output[other].target for other in alike}
-        for order in permutations(range(array.ndim)):
+        for order in permutations(range(rank)):
             transposed = canonical(Array([array.binds[axis] for axis in order], array.body))
             if (target := stored.get(self._forms[transposed].exact)) is not None:
                 return Read(target, [indices[axis] for axis in order])

@@ -19,9 +19,9 @@ from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Program, volume
 from lazyein.formula.reductions import finds_ties
 from lazyein.formula.simplify import simplify
-from lazyein.formula.walk import compact, postorder
+from lazyein.formula.walk import compact, postorder, size_in_bytes
 from lazyein.runtime.grouping import group_jobs
-from lazyein.runtime.jobs import Splitter, size_in_bytes
+from lazyein.runtime.jobs import Splitter
 from lazyein.runtime.memory import over_budget
 from lazyein.runtime.plan import Plan, Step
 
@@ -51,7 +51,7 @@ class Context(NamedTuple):
 
 @lru_cache(maxsize=512)
 def make_plan(program: Program, context: Context) -> Plan:
-    result_bytes = sum(size_in_bytes(output) for output in program)
+    result_bytes = size_in_bytes(*program)
     if result_bytes > context.budget:
         shapes = " and ".join(str(output.shape) for output in program)
         raise over_budget(f"a result of shape {shapes}", result_bytes, context.budget)
@@ -64,7 +64,7 @@ def make_plan(program: Program, context: Context) -> Plan:
     results = tuple(splitter.result(output) for output in simplify(program, bool(context.differentiable)))
     groups = [(group, group.nest) for group in group_jobs(splitter.jobs)]
     held = sum(size_in_bytes(output) for _, nest in groups for output in nest.outputs)
-    held += result_bytes - sum(size_in_bytes(source) for source in set(results))
+    held += result_bytes - size_in_bytes(*set(results))
 
     steps, peak, differentiable = [], held, set(context.differentiable)
     # One step counts the ties for an extreme and others find them again. Kernels and torch would not find the same.

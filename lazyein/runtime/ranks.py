@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -43,17 +43,14 @@ class Ranks:
         flat.view(tensor.shape).copy_(tensor.detach())  # a view as bytes takes neither strides nor a lazy conjugate
         flat = flat.view(torch.uint8)
         received = [torch.empty_like(flat) for _ in range(self.count)]
-        self._wait(lambda: dist.all_gather(received, flat, self._group, async_op=True))
-        return [part.to(tensor.device).view(tensor.dtype).view(tensor.shape) for part in received]
-
-    def _wait(self, start: Callable[[], Any]) -> None:
         try:
-            work, began = start(), time.monotonic()
+            work, began = dist.all_gather(received, flat, self._group, async_op=True), time.monotonic()
             while not work.is_completed():  # a plain wait would not notice Ctrl-C
                 time.sleep(min((time.monotonic() - began) / 10, LONGEST_PAUSE_SECONDS))
             work.wait()
         except RuntimeError as error:
             raise GroupError(f"another rank has died or stopped answering: {error}") from error
+        return [part.to(tensor.device).view(tensor.dtype).view(tensor.shape) for part in received]
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -91,28 +88,19 @@ def _digest(programs: tuple[Program, ...]) -> int:
     """48 bits, which a float64 holds, that are the same in every process."""
     nodes = list(postorder(output for program in programs for output in program))
     place = {node: number for number, node in enumerate(nodes)}
-    rows = [
-        (
-            node.function.name if isinstance(node, Call) else node.label,
-            node.dtype,
-            [place[arg] for arg in node.args],
-            [var.label for var in node.binds],
-        )
-        for node in nodes
-    ]
+    rows = []
+    for node in nodes:
+        label = node.function.name if isinstance(node, Call) else node.label
+        rows.append((label, node.dtype, [place[arg] for arg in node.args], [var.label for var in node.binds]))
     return int.from_bytes(hashlib.blake2b(repr(rows).encode(), digest_size=6).digest())
 
 
 def _sample(tensor: Tensor) -> Tensor:
     """The size of some of its entries, and a signed mix of them."""
-    tensor = unwrapped(tensor)
+    tensor = unwrapped(tensor).detach()
     count = min(tensor.numel(), SAMPLED_ENTRIES)
     places = torch.arange(count) * (tensor.numel() - 1) // max(count - 1, 1)
-    picked = (
-        tensor.detach()[torch.unravel_index(places, tensor.shape)]
-        if tensor.ndim and count
-        else tensor.detach().flatten()
-    )
+    picked = tensor[torch.unravel_index(places, tensor.shape)] if tensor.ndim and count else tensor.flatten()
     values = (picked.real if picked.is_complex() else picked).cpu().double().nan_to_num(0, 0, 0)
     values = values / values.abs().sum().clamp_min(1e-300) * (1 + values.abs().sum().log1p())  # all tensors count alike
     return torch.stack([values.abs().sum(), values @ torch.arange(count).double().sin()])

@@ -22,8 +22,8 @@ from lazyein._options import Options, format_bytes
 from lazyein._progress import showing, tracked
 from lazyein.backends.tiled.reads import row_major
 from lazyein.formula.expr import Array
+from lazyein.formula.walk import size_in_bytes
 from lazyein.runtime.destinations import numpy_dtype
-from lazyein.runtime.jobs import size_in_bytes
 from lazyein.runtime.ranks import Ranks
 from lazyein.runtime.streaming import Stream
 

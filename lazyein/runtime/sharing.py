@@ -12,8 +12,7 @@ from torch import Tensor
 from lazyein.backends.tiled.merging import Merger, merge_all
 from lazyein.formula.accumulator import Accumulator
 from lazyein.formula.expr import Array, Call, Listing, Program, Reduce, Scatter, Var
-from lazyein.formula.walk import operations, postorder
-from lazyein.runtime.jobs import size_in_bytes
+from lazyein.formula.walk import operations, postorder, size_in_bytes
 from lazyein.runtime.ranks import Ranks
 from lazyein.runtime.slicing import restrict
 
@@ -34,16 +33,13 @@ def split_of(program: Program, ranks: int) -> Var | None:
     if ranks == 1 or has_own_route or is_slight or isinstance(program[0], Listing):
         return None
     axes = [var for var in program[0].binds if var.role in ("lane", "row", "outer")]
-    axis = max((var for var in axes if all(var in output.binds for output in program)), key=_size, default=None)
+    shared = (var for var in axes if all(var in output.binds for output in program))
+    axis = max(shared, key=lambda var: var.size, default=None)
     body = program[0].body
     rows = [var for var in body.binds if var.role == "row" and isinstance(body, Reduce)]
     if rows and (axis is None or axis.size < min(MIN_SHARE * ranks, rows[0].size)):
         axis = rows[0]
     return axis if axis is not None and axis.size >= ranks else None
-
-
-def _size(var: Var) -> int:
-    return var.size
 
 
 def run_shared(program: Program, tensors: Sequence[Tensor], var: Var, ranks: Ranks, run: Runner) -> Sequence[Tensor]:
@@ -78,6 +74,6 @@ def _joined(value: Tensor, axis: int, size: int, ranks: Ranks) -> Tensor:
 
 def exchange_bytes(program: Program, var: Var, ranks: int) -> int:
     """What a rank allocates in order to join the parts."""
-    size = sum(map(size_in_bytes, program))
+    size = size_in_bytes(*program)
     is_cut = isinstance(program[0], Array) and var in program[0].binds
     return size + 2 * size // ranks if is_cut else 3 * size * (ranks + 2)

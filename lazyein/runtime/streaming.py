@@ -12,8 +12,8 @@ from torch import Tensor
 from lazyein._options import Options
 from lazyein._options import options as set_options
 from lazyein.formula.expr import Array
+from lazyein.formula.walk import size_in_bytes
 from lazyein.runtime.execution import plan_for, run, run_steps
-from lazyein.runtime.jobs import size_in_bytes
 from lazyein.runtime.memory import budget_for
 from lazyein.runtime.slicing import restrict
 

@@ -94,14 +94,14 @@ def _check_gradients(lazy: LazyTensor, dense: Tensor, draw: Callable[..., Tensor
         grad = partial(torch.autograd.grad, inputs=leaves, grad_outputs=weights, retain_graph=True, allow_unused=True)
         for number, (found, wanted) in enumerate(zip(grad(result), grad(expected), strict=True) if leaves else ()):
             if wanted is not None:
-                found = torch.zeros_like(wanted) if found is None else found
-                _compare(f"the gradient of {name} by tensor {number}", found, wanted)
+                gradient = torch.zeros_like(wanted) if found is None else found
+                _compare(f"the gradient of {name} by tensor {number}", gradient, wanted)
     if dense.ndim >= 2 and not dense.dtype.is_complex:
         left, right = draw(*dense.shape[:-1], 2), draw(*dense.shape[:-2], dense.shape[-1], 2)
         own, default = lazy._quad_form_derivative(left, right), LazyTensor._quad_form_derivative(lazy, left, right)
-        for number, (found, wanted) in enumerate(zip(own, default, strict=True)):
-            if wanted is not None and tensors[number].requires_grad:
-                _compare(f"_quad_form_derivative for tensor {number}", found, wanted)
+        for number, (claimed, derived) in enumerate(zip(own, default, strict=True)):
+            if derived is not None and tensors[number].requires_grad:
+                _compare(f"_quad_form_derivative for tensor {number}", claimed, derived)
 
 
 def _compare(name: str, found: Any, wanted: Tensor) -> None:

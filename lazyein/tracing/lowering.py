@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -60,10 +59,6 @@ def autocast_of(device: torch.device) -> Autocast | None:
     kind = device.type
     is_on = is_autocast_on() and torch.is_autocast_enabled(kind)
     return Autocast(kind, torch.get_autocast_dtype(kind)) if is_on else None
-
-
-def python_operator(name: str) -> Callable[..., Any]:
-    return getattr(operator, f"__{name}__")
 
 
 @lru_cache(maxsize=1024)

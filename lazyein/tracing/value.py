@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -34,7 +35,6 @@ from lazyein.tracing.lowering import (
     autocast_of,
     lower,
     meaning_of,
-    python_operator,
 )
 from lazyein.tracing.pointwise import is_pointwise
 from lazyein.tracing.rules.registry import RULES
@@ -146,12 +146,12 @@ def _define_operator(dunder: str, function: Callable[..., Any], reflected: bool 
 
 
 for _name in (*BINARY_OPERATORS, "matmul"):
-    _define_operator(_name, python_operator(_name))
-    _define_operator(f"r{_name}", python_operator(_name), reflected=True)
+    _define_operator(_name, getattr(operator, f"__{_name}__"))
+    _define_operator(f"r{_name}", getattr(operator, f"__{_name}__"), reflected=True)
     if _name != "matmul":
         _define_operator(f"i{_name}", getattr(Tensor, f"__i{_name}__"))
 for _name in (*COMPARISON_OPERATORS, *UNARY_OPERATORS, "getitem"):
-    _define_operator(_name, python_operator(_name))
+    _define_operator(_name, getattr(operator, f"__{_name}__"))
 
 
 def has_values(key: Any) -> bool:

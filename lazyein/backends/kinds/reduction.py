@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial, reduce
+from functools import reduce
 from operator import or_
 from typing import cast
 
@@ -16,7 +16,7 @@ from lazyein.backends.tiled.merging import State, merge_all, merger_of, states_b
 from lazyein.backends.tiled.reads import Window
 from lazyein.formula.accumulator import Accumulator
 from lazyein.formula.expr import Array, Expr, Output, Program, Reduce, Var, where
-from lazyein.formula.reductions import REDUCTIONS, by_values, start_of
+from lazyein.formula.reductions import REDUCTIONS, by_values, is_float_sum, start_of
 from lazyein.formula.walk import replace
 
 
@@ -48,7 +48,7 @@ class Reduction(Kind):
         """A guide comes last among the fields, so a softmax goes by its scores."""
         node = cast(Reduce, self.standings[-1].body)
         if node.kind in ("sum", "prod"):
-            return abs(node.body) if node.kind == "sum" and node.dtype.is_floating_point else None
+            return abs(node.body) if is_float_sum(node) else None
         return lower_first(node.body) if node.kind == "amin" else node.body
 
     def standings_from(self, stored: Callable[[Array], Expr], position: Expr) -> Sequence[Expr]:
@@ -67,16 +67,16 @@ class Reduction(Kind):
         return states_bytes(self.outputs, self.row, lengths)
 
     def _blocks(self, windows: Sequence[Window], compute: Callable[[Window], State]) -> Iterable[tuple[Window, State]]:
-        def merge(first: State, second: State, window: Window) -> State:
-            return merger_of(self.accumulator, first[0].device)(first, second, window)
+        def merge(first: State, second: State) -> State:
+            return merger_of(self.accumulator, first[0].device)(first, second, windows[0])
 
-        return [(windows[0], self.finish(merge_all(map(compute, tracked(windows)), partial(merge, window=windows[0]))))]
+        return [(windows[0], self.finish(merge_all(map(compute, tracked(windows)), merge)))]
 
 
 def _changes(node: Reduce, known: Mapping[Expr, Expr], position: Expr) -> Expr:
     """Whether a term may change a reduction that stands as it is `known` to."""
     (term,), standing = replace([node.body], known), known[node]
-    if node.kind == "sum" and node.dtype.is_floating_point:
+    if is_float_sum(node):
         # A partial sum is at most the sum of all magnitudes, so n such terms stay below half a rounding of that.
         limits = torch.finfo(node.dtype)
         negligible = abs(standing) * (limits.eps / 4 / max(node.var.size, 1))

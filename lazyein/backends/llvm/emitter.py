@@ -21,7 +21,7 @@ from lazyein.formula.checks import in_range
 from lazyein.formula.expr import Apply, Const, Expr, Read, Reduce, Var
 from lazyein.formula.ops import OPS
 from lazyein.formula.ranges import linear
-from lazyein.formula.reductions import REDUCTIONS, start_of
+from lazyein.formula.reductions import REDUCTIONS, is_float_sum, start_of
 from lazyein.formula.rounding import factors_of, is_distance, sum_blocks
 from lazyein.formula.walk import postorder
 
@@ -245,9 +245,8 @@ class Emitter:
                 total = self._step(node, total, {**point, var: self._small_index(place)})
             assert total is not None
             return [total]
-        is_float_sum = node.kind == "sum" and node.dtype.is_floating_point
         length = self.schedule.rows if var is self.nest.row else var.size
-        blocks = sum_blocks(length) if is_float_sum else ()
+        blocks = sum_blocks(length) if is_float_sum(node) else ()
         return self._fold_in_blocks(node, points, *self.range_of(var), blocks)
 
     def _fold_in_blocks(

@@ -29,7 +29,7 @@ from lazyein.backends.template import Template, generalise
 from lazyein.backends.tiled.grid import live_fraction
 from lazyein.formula.expr import Number, Read, Source, volume
 from lazyein.formula.ops import OPS
-from lazyein.formula.walk import postorder
+from lazyein.formula.walk import postorder, size_in_bytes
 
 # Compile time grows faster than a formula's size. At this many nodes it is some seconds.
 MAX_NODES = 2000
@@ -127,7 +127,7 @@ class Fused:
             self._parts = max(1, min(MAX_COPIES, affordable, self._items, nest.operations // (8 * part_bytes)))
             self._task_items = max(1, min(-(-self._items // self._parts), int(SECONDS_PER_LAUNCH / 4 / per_item)))
             self._launch_items = self._task_items * self._parts
-        results = 0 if kind.adds_anywhere else sum(math.prod(out.shape) * out.dtype.itemsize for out in nest.outputs)
+        results = 0 if kind.adds_anywhere else size_in_bytes(*nest.outputs)
         copies = self._parts * (kind.merge_copies if self._parts > 1 or kind.adds_anywhere else 1)
         self.workspace = self._threads * schedule.scratch_bytes + ALIGNMENT + copies * part_bytes - results
         self.seconds = LAUNCH_SECONDS * (1 + self._parts // 2) + self._work / self._threads
@@ -183,8 +183,7 @@ def in_pieces(items: range, size: int) -> list[range]:
 def _bytes_swept(nest: Nest) -> int:
     """The size of the matrices of which each vector of lanes reads a little from every row."""
     reads = (node for node in postorder(nest.outputs) if isinstance(node, Read) and nest.row in node.free)
-    swept = {read.source for read in reads if nest.lane in read.args[-1].free}
-    return sum(math.prod(source.shape) * source.dtype.itemsize for source in swept)
+    return size_in_bytes(*{read.source for read in reads if nest.lane in read.args[-1].free})
 
 
 def _as_word(value: Number) -> int:

@@ -21,7 +21,7 @@ from lazyein.backends.llvm.timing import LAUNCH_SECONDS, SECONDS_PER_INSTRUCTION
 from lazyein.backends.nest import Nest, Refusal
 from lazyein.formula.expr import Expr, Read, Source, Var, volume
 from lazyein.formula.symmetry import Forms, exchanged, reusing
-from lazyein.formula.walk import operations, postorder, sources
+from lazyein.formula.walk import operations, postorder, size_in_bytes, sources
 
 # The estimates are rough and the kernel is longer, so it must promise to be this many times as fast.
 MIN_GAIN = 1.1
@@ -89,7 +89,7 @@ class Mirrored(Fused):
 
         self._shapes = [(*(a.size for a in lane_last(o.binds, nest.lane)[:-1]), size + PADDING) for o in nest.outputs]
         held = sum(math.prod(shape) * torch.float64.itemsize for shape in self._shapes)
-        held += sum(math.prod(copy.shape) * copy.dtype.itemsize for copy in self._transposed.values())
+        held += size_in_bytes(*self._transposed.values())
         self._threads = max(1, min(self._threads, tasks, (budget - held - ALIGNMENT) // schedule.scratch_bytes))
         self._launch_items = max(int(SECONDS_PER_LAUNCH / per_tile), self._task_items) * self._threads
         self.workspace = self._threads * schedule.scratch_bytes + ALIGNMENT + held

@@ -90,11 +90,8 @@ class Schedule:
             self.rows = self.rows - self.rows % math.lcm(TILE, ROW_GROUP) or max(self.rows // ROW_GROUP, 1) * ROW_GROUP
         self.scratch_bytes = 0
         self.buffers: dict[Expr, Buffer] = {}
-        for node in (
-            *self.prologue,
-            *self.block,
-            *(n for n in nodes if isinstance(n, Symbol) and n in self._per_block),
-        ):
+        states = [node for node in nodes if isinstance(node, Symbol) and node in self._per_block]
+        for node in (*self.prologue, *self.block, *states):
             offset = self.reserve(self.bytes_of(node, self.rows))
             self.buffers[node] = Buffer(offset, self.loops_of(node), self.lanes_of(node))
         self.ahead: dict[Expr, Expr] = {}

@@ -21,7 +21,7 @@ from lazyein.backends.llvm.vector import Vec
 from lazyein.backends.nest import Nest
 from lazyein.backends.template import Symbol
 from lazyein.formula.expr import Expr, Var
-from lazyein.formula.reductions import by_values
+from lazyein.formula.reductions import by_values, is_float_sum
 
 CPU = torch.device("cpu")
 
@@ -146,7 +146,7 @@ class Accumulate(Sink):
         self._accumulator = accumulator = cast(Reduction, nest.kind).accumulator
         self.results = [(field.binds, field.dtype) for field in accumulator.fields]
         self._state = [
-            Symbol("state", place, torch.float64 if _is_float_sum(field.body) else field.dtype, field.binds)
+            Symbol("state", place, torch.float64 if is_float_sum(field.body) else field.dtype, field.binds)
             for place, field in enumerate(accumulator.fields)
         ]
         parts = by_values([field.body for field in accumulator.fields], {nest.row: nest.pairs.position(nest.row)})
@@ -184,7 +184,3 @@ def without_gain(emit: Emitter, sums: Vec, dtype: torch.dtype) -> Vec:
     with builder.if_then((~(fabs(sums) < math.inf)).any().value, likely=False):
         emit.overflowed.store(index(builder, 0), index(builder, 1))
     return sums.cast(torch.float64) * (1 / emit.value(gain(dtype), {}).cast(torch.float64))
-
-
-def _is_float_sum(node: Expr) -> bool:
-    return node.label == "sum" and node.dtype.is_floating_point

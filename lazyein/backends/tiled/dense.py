@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +12,7 @@ from lazyein.backends.tiled import estimates
 from lazyein.backends.tiled.program import Instruction, TorchProgram
 from lazyein.formula.expr import Array, Call, Pick, Read
 from lazyein.formula.printing import describe
+from lazyein.formula.walk import size_in_bytes
 
 
 class Dense:
@@ -42,7 +42,7 @@ class Dense:
         ]
         self.workspace = estimates.peak_bytes(program, {}, keeps_all=differentiable and not is_blas)
         if is_blas and all(len(out.binds) <= 2 and out.body.free == out.binds for out in nest.outputs):
-            self.workspace -= sum(math.prod(output.shape) * output.dtype.itemsize for output in nest.outputs)
+            self.workspace -= size_in_bytes(*nest.outputs)
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [

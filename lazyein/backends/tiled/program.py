@@ -36,7 +36,7 @@ from lazyein.formula.opaque import Derivative, Opaque
 from lazyein.formula.ops import OPS
 from lazyein.formula.reductions import REDUCTIONS
 from lazyein.formula.rounding import ROOTS, delicate_values, factors_of, sum_blocks
-from lazyein.formula.walk import postorder
+from lazyein.formula.walk import postorder, size_in_bytes
 from lazyein.shapes.fakes import is_recorded
 from lazyein.shapes.sizes import example
 
@@ -261,11 +261,8 @@ class TorchProgram:
 
     @_translate.register
     def _topk(self, node: TopK) -> Instruction:
-        own, full, dims = (
-            self._dims(node.body),
-            (*(v for v in node.free if v is not node.rank), node.var),
-            self._dims(node),
-        )
+        own, dims = self._dims(node.body), self._dims(node)
+        full = (*(var for var in node.free if var is not node.rank), node.var)
 
         def run(frame: Frame, scores: Tensor) -> Tensor:
             part = span(node.var, frame.window)
@@ -304,7 +301,7 @@ class TorchProgram:
             results = function.batched(flat, [0 if own else None for own in dims])
             return [result.unflatten(0, sizes) for result in results]
 
-        results = sum(math.prod(result.shape) * result.dtype.itemsize for result in function.results)
+        results = size_in_bytes(*function.results)
         operands = [
             (batch if arg.free else (), math.prod(v.size for v in arg.binds) * arg.dtype.itemsize)
             for place, arg in enumerate(node.args)

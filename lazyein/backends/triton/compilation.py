@@ -84,13 +84,8 @@ def load(stage: Stage, variant: Variant) -> Any:
 
 def compiler_options(variant: Variant) -> dict[str, Any]:
     """Products are fused with sums only where the source says so, and libdevice keeps subnormal numbers."""
-    tiles = variant.tiles
-    return {
-        "num_warps": tiles.warps,
-        "num_stages": tiles.stages,
-        "enable_fp_fusion": False,
-        "enable_reflect_ftz": False,
-    }
+    _, _, warps, stages = variant.tiles
+    return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
 def launch(stage: Stage, variant: Variant, programs: int, arguments: Sequence[Any], device: torch.device) -> None:

@@ -30,7 +30,7 @@ from lazyein.formula.expr import (
     where,
     working_type,
 )
-from lazyein.formula.reductions import REDUCTIONS, start_of
+from lazyein.formula.reductions import REDUCTIONS, is_float_sum, start_of
 from lazyein.formula.rounding import factors_of, sum_blocks
 from lazyein.formula.walk import postorder
 
@@ -196,7 +196,7 @@ class Emitter:
 
     def _step(self, node: Reduce, total: Value, point: Point) -> Value:
         """One more term. This is the only place where a product and a sum are fused, so results repeat exactly."""
-        if node.kind == "sum" and node.dtype.is_floating_point and len(parts := factors_of(node.body)) == 2:
+        if is_float_sum(node) and len(parts := factors_of(node.body)) == 2:
             factors = [self.value(part, point) for part in parts]
             axes = axes_of([*factors, total])
             return self.code.map("tl.fma({}, {}, {})", *(self.code.broadcast(x, axes) for x in (*factors, total)))
@@ -231,22 +231,12 @@ class Emitter:
                 total.set(code.map("{} + {}", total.get(), code.cast(part, dtype)))
             return code.cast(total.get(), start.dtype)
 
-        is_float_sum = node.kind == "sum" and node.dtype.is_floating_point
-        return fold(self.index(0), self.extent(var), sum_blocks(var.size) if is_float_sum else ())
-
-    def _sum_of_slices(self, node: Reduce, width: int, axes: Sequence[Axis], part: Callable[[Value], Value]) -> Value:
-        code = self.code
-        dtype = torch.float64 if node.var.size == Var.UNSIZED else working_type(node.dtype)
-        total = Variable(code, code.constant(0.0, dtype), axes)
-        slices = code.map(f"({{}} + {width - 1}) // {width}", self.extent(node.var))
-        with code.loop(self.index(0), slices, self.index_type) as number:
-            total.set(code.map("{} + {}", total.get(), code.cast(part(number), dtype)))
-        return code.cast(total.get(), node.dtype)
+        return fold(self.index(0), self.extent(var), sum_blocks(var.size) if is_float_sum(node) else ())
 
     # Matrix products
 
     def _sliced_dot(self, node: Reduce, product: Product, point: Point) -> Value:
-        var = node.var
+        code, var = self.code, node.var
         on_tensor_cores = product.dtype != torch.float32 or self._precision == "tf32"
         most = MAX_DOT_WIDTH if on_tensor_cores else MAX_FLOAT32_DOT_WIDTH
         width = max(MIN_DOT_WIDTH, min(power_of_two(var.size), most)) if var.size > 0 else most
@@ -256,7 +246,12 @@ class Emitter:
 
         if 0 < var.size <= width:
             return part(self.index(0))
-        return self._sum_of_slices(node, width, axes_of(point[var] for var in product.variables), part)
+        dtype = torch.float64 if var.size == Var.UNSIZED else working_type(node.dtype)
+        total = Variable(code, code.constant(0.0, dtype), axes_of(point[each] for each in product.variables))
+        slices = code.map(f"({{}} + {width - 1}) // {width}", self.extent(var))
+        with code.loop(self.index(0), slices, self.index_type) as number:
+            total.set(code.map("{} + {}", total.get(), code.cast(part(number), dtype)))
+        return code.cast(total.get(), node.dtype)
 
     def _features(self, var: Var, number: Value, width: int) -> Value:
         """The same tile for every block of rows, so that what only the lanes read along it is loaded once."""

@@ -23,7 +23,7 @@ from lazyein.backends.triton.tiling import Tiles, alternatives, choose_tiles, in
 from lazyein.formula.expr import INDEX_TYPE, Reduce, volume
 from lazyein.formula.ranges import within
 from lazyein.formula.reductions import REDUCTIONS
-from lazyein.formula.walk import postorder
+from lazyein.formula.walk import postorder, size_in_bytes
 
 # A kernel holds two copies of its block, and Triton takes some seconds to compile this many nodes.
 MAX_NODES = 1000
@@ -78,11 +78,8 @@ class Fused:
         self._nest, self._device, self._is_narrow = nest, device, _has_narrow_indices(nest)
         self._parameters = [int(value) if isinstance(value, bool) else value for value in self._arguments.parameters]
         # Strides that follow from the sizes which the kernel is specialised on anyway.
-        self._known_strides = {
-            0,
-            1,
-            *(var.size for node in postorder(self._template.nest.outputs) for var in node.binds),
-        }
+        sizes = (var.size for node in postorder(self._template.nest.outputs) for var in node.binds)
+        self._known_strides = {0, 1, *sizes}
         bits = limb_bits(nest) if nest.kind.adds_anywhere else 0
         self._sink, self._main = make_sink(nest, limb_bits=bits), Stage(self._template, "main", bits)
         if any(product.dtype == torch.float32 for product in schedule_of(self._main).products.values()):
@@ -119,7 +116,7 @@ class Fused:
 
     def _divide_work(self, budget: int) -> None:
         nest, sink = self._nest, self._sink
-        size = sum(math.prod(buffer.shape) * buffer.dtype.itemsize for buffer in sink.buffers)
+        size = size_in_bytes(*sink.buffers)
         programs = INTERPRETED_PROGRAMS if compilation.is_interpreted() else MIN_PROGRAMS
         if schedule_of(self._main).widths:
             programs = min(programs, MIN_WIDE_PROGRAMS)
@@ -140,14 +137,14 @@ class Fused:
         if self._is_finished_by_torch:
             self.workspace *= 1 + sink.temporaries
         else:
-            self.workspace -= sum(math.prod(output.shape) * output.dtype.itemsize for output in nest.outputs)
+            self.workspace -= size_in_bytes(*nest.outputs)
 
     def _choose_copies(self, budget: int) -> None:
         """The inputs that are worth a transposed copy, and have room for one."""
         self._transposed = set()
         for place in sorted(schedule_of(self._main).transposed_slots):
             array = self._arguments.sources[place]
-            size = math.prod(array.shape) * array.dtype.itemsize
+            size = size_in_bytes(array)
             if array.shape[-2] <= self._nest.lane.size and self.workspace + size <= budget:
                 self._transposed.add(place)
                 self.workspace += size
@@ -195,13 +192,8 @@ class Fused:
         """The source of each kernel, for inputs of any strides."""
         ranks = [len(source.shape) for source in self._template.inputs]
         ranks += [len(self._leading) + len(buffer.shape) for buffer in self._sink.buffers]
-        variant = partial(
-            Variant,
-            strides=tuple((None,) * rank for rank in ranks),
-            index_type=torch.int32 if self._is_narrow else INDEX_TYPE,
-            precision=_precision(),
-        )
-        return "\n\n".join(source(stage, variant(tiles)) for stage, tiles in self._tiles.items())
+        settings = tuple((None,) * rank for rank in ranks), torch.int32 if self._is_narrow else INDEX_TYPE, _precision()
+        return "\n\n".join(source(stage, Variant(tiles, *settings)) for stage, tiles in self._tiles.items())
 
 
 def _precision() -> str:

@@ -33,23 +33,11 @@ def _to_triton(tensor: Tensor) -> Any:
     return tl.tensor(TensorHandle(np.atleast_1d(data), dtype), kind)
 
 
-def _lifted(function: Callable[..., Tensor]) -> Callable[..., Any]:
-    return lambda *args: _to_triton(function(*(_to_torch(x) if isinstance(x, tl.tensor) else x for x in args)))
-
-
-def _exp2(x: Tensor) -> Tensor:
-    return x.exp2().masked_fill(x < -126, 0)
-
-
 def _dot(left: Tensor, right: Tensor, precision: str) -> Tensor:
     left, right = left.float(), right.float()
     if precision == "tf32":  # which ignores the low 13 bits
         left, right = ((x.view(torch.int32) & -(2**13)).view(torch.float32) for x in (left, right))
     return (left.double() @ right.double()).float()
-
-
-def _peak(x: Tensor, axis: int) -> Tensor:
-    return x.masked_fill(x.isnan(), -torch.inf).amax(axis)
 
 
 def _range(*ends: Any) -> range:
@@ -58,14 +46,17 @@ def _range(*ends: Any) -> range:
 
 
 def _namespace(**functions: Callable[..., Tensor]) -> SimpleNamespace:
-    return SimpleNamespace(**{name: _lifted(function) for name, function in functions.items()})
+    def call(function: Callable[..., Tensor], *args: Any) -> Any:
+        return _to_triton(function(*(_to_torch(x) if isinstance(x, tl.tensor) else x for x in args)))
+
+    return SimpleNamespace(**{name: partial(call, function) for name, function in functions.items()})
 
 
 STAND_INS = {
     "range": _range,
     "libdevice": _namespace(rint=torch.round, **{n: getattr(torch, n) for n in (*LIBDEVICE, *LIBDEVICE_BINARY)}),
     "intrinsics": _namespace(
-        exp2=_exp2,
+        exp2=lambda x: x.exp2().masked_fill(x < -126, 0),
         to_bfloat16=partial(Tensor.to, dtype=torch.bfloat16),
         round_to_bfloat16=lambda x: x.bfloat16().float(),
         dot=_dot,
@@ -74,6 +65,6 @@ STAND_INS = {
         prod=lambda x, axis: x.prod(axis, dtype=x.dtype),
         amax=torch.amax,
         amin=torch.amin,
-        peak=_peak,
+        peak=lambda x, axis: x.masked_fill(x.isnan(), -torch.inf).amax(axis),
     ),
 }

@@ -40,10 +40,6 @@ def _remainder(a: Expr, b: Expr) -> Expr:
     return where(_rounds_up(rest, b), rest + b, rest)
 
 
-def _floor_divide_integers(a: Expr, b: Expr) -> Expr:
-    return apply("trunc_divide", a, b) - _rounds_up(apply("fmod", a, b), b).to(a.dtype)
-
-
 def _floor_divide_floats(a: Expr, b: Expr) -> Expr:
     """Python's algorithm, which agrees with the remainder where floor(a / b) would not."""
     rest = apply("fmod", a, b)
@@ -72,20 +68,16 @@ def _integer_power(base: Expr, exponent: Expr) -> Expr:
     return where(negative & abs(base).ne(1), 0, power)
 
 
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+
 _ANY: dict[str, Spelling] = {
-    **{name: f"{{}} {sign} {{}}" for name, sign in {"add": "+", "sub": "-", "mul": "*"}.items()},
-    **{name: f"{{}} {sign} {{}}" for name, sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}.items()},
-    **{name: f"{{}} {sign} {{}}" for name, sign in {"gt": ">", "ge": ">="}.items()},
+    **{name: f"{{}} {sign} {{}}" for name, sign in _SIGNS.items()},
     "where": "tl.where({}, {}, {})",
     "abs": "tl.abs({})",
     "sign": _sign,
     "remainder": _remainder,
 }
-_BITS: dict[str, Spelling] = {
-    "bitwise_and": "{} & {}",
-    "bitwise_or": "{} | {}",
-    "bitwise_xor": "{} ^ {}",
-}
+_BITS: dict[str, Spelling] = {"bitwise_and": "{} & {}", "bitwise_or": "{} | {}", "bitwise_xor": "{} ^ {}"}
 _BOOLEAN: dict[str, Spelling] = {**_BITS, "bitwise_not": "~{}", "where": _ANY["where"], "ne": "{} ^ {}"}
 _INTEGER: dict[str, Spelling] = {
     **_ANY,
@@ -97,7 +89,7 @@ _INTEGER: dict[str, Spelling] = {
     "minimum": "tl.minimum({}, {})",
     "trunc_divide": f"{_DIVIDEND} // {{1}}",
     "fmod": f"{_DIVIDEND} % {{1}}",
-    "floor_divide": _floor_divide_integers,
+    "floor_divide": lambda a, b: apply("trunc_divide", a, b) - _rounds_up(apply("fmod", a, b), b).to(a.dtype),
     "shift_left": "{} << {}",
     "shift_right": "{} >> {}",
     "bitwise_left_shift": _left_shift,

@@ -8,7 +8,7 @@ in one or more 64-bit limbs. Infinities and NaN are added apart, as floats: thei
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -46,18 +46,18 @@ class Add(Sink):
         limbs = [torch.int64] * math.ceil((precision + GUARD_BITS) / bits)
         self.buffers = [Buffer(output.shape, dtype) for dtype in (torch.int32, torch.float32, *limbs)]
 
-    def _terms(self, point: Point) -> tuple[Value, Value, list[Value]]:
-        """The block's values, their biased exponents, and their places."""
-        code = self._emit.code
-        value, *places = (self._emit.value(root, point) for root in self.roots)
-        value = code.broadcast(value, axes_of(point[var] for var in self.nest.outputs[0].binds))
+    def _terms(self, point: Point) -> Iterator[tuple[Value, Value, list[Value]]]:
+        """For each entry that is written out: the block's values, their biased exponents, and their places."""
+        code, binds = self._emit.code, self.nest.outputs[0].binds
         pattern = f"(({{}}.to(tl.int64, bitcast=True) >> {MANTISSA_BITS}) & {NOT_FINITE}).to(tl.int32)"
-        return value, code.map(pattern, value, dtype=torch.int32), places
+        for entry in entries(self._emit, binds, point):
+            value, *places = (self._emit.value(root, entry) for root in self.roots)
+            value = code.broadcast(value, axes_of(entry[var] for var in binds))
+            yield value, code.map(pattern, value, dtype=torch.int32), places
 
     def block(self, point: Point) -> None:
         code, (exponents, _, *limbs) = self._emit.code, self._outputs
-        for entry in entries(self._emit, self.nest.outputs[0].binds, point):
-            value, exponent, places = self._terms(entry)
+        for value, exponent, places in self._terms(point):
             rest = code.map(f"tl.where({{}} < {NOT_FINITE}, {{}}, 0.0)", exponent, value)
             # Into (−1, 1), in two steps because the whole factor may not be a float64.
             down = code.map(f"{BIAS - 1} - {{}}", exponents.load(places))
@@ -86,8 +86,7 @@ class Measure(Add):
 
     def block(self, point: Point) -> None:
         code, (exponents, not_finite, *_) = self._emit.code, self._outputs
-        for entry in entries(self._emit, self.nest.outputs[0].binds, point):
-            value, exponent, places = self._terms(entry)
+        for value, exponent, places in self._terms(point):
             is_special = code.map(f"{{}} == {NOT_FINITE}", exponent, dtype=torch.bool)
             not_finite.write(places, value, "atomic_add", only=is_special)
             # Exponents only grow, so a stale read costs no more than a needless atomic.

@@ -19,7 +19,7 @@ from lazyein.backends.triton.memory import Strided
 from lazyein.formula.accumulator import Accumulator
 from lazyein.formula.expr import Expr, Var, apply
 from lazyein.formula.ops import OPS
-from lazyein.formula.reductions import REDUCTIONS, by_values
+from lazyein.formula.reductions import REDUCTIONS, by_values, is_float_sum
 from lazyein.formula.walk import replace
 
 
@@ -105,9 +105,8 @@ class Accumulate(Sink):
             for guide in self._guides[place] if field.body.label == "sum" else ():
                 # Exponentials that are taken from the peak so far need no rescaling of their own.
                 (block,) = replace([field.body], {fields[guide].body: merged[guide]})
-                merged[place] = (
-                    self._old[place] * apply("exp", self._old[guide] - apply("shift", merged[guide])) + block
-                )
+                scale = apply("exp", self._old[guide] - apply("shift", merged[guide]))
+                merged[place] = self._old[place] * scale + block
         self.roots = by_values(merged)
 
     @contextmanager
@@ -164,8 +163,7 @@ class Accumulate(Sink):
         code, state = self._emit.code, {}
         for place, entry in self._entries(self._point):
             key, field = self._key(place, entry), self._fields[place]
-            is_float_sum = field.body.label == "sum" and field.dtype.is_floating_point
-            dtype = torch.float64 if wide and is_float_sum else field.dtype
+            dtype = torch.float64 if wide and is_float_sum(field.body) else field.dtype
             start = code.constant(REDUCTIONS[field.body.label].start(field.dtype), dtype)
             state[key] = Variable(code, start, axes_of(key[1]))
         return state

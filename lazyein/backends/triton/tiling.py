@@ -64,8 +64,7 @@ def _for_registers(nest: Nest, schedule: Schedule) -> Tiles:
     written_out = {*schedule.unrolled, *(n.var for n in nodes if isinstance(n, Reduce) and is_unrolled(n))}
 
     def copies(variables: tuple[Var, ...]) -> int:
-        each = (var.size if var in written_out else schedule.widths.get(var, 1) for var in variables)
-        return math.prod(each)
+        return math.prod(var.size if var in written_out else schedule.widths.get(var, 1) for var in variables)
 
     kept = sum(copies(n.free) for n in nodes if isinstance(n, Read) and general.lane in n.free)
     kept += 3 * sum(copies(output.binds) for output in general.outputs)

@@ -10,7 +10,7 @@ from lazyein.backends.nest import Nest
 from lazyein.backends.triton.schedule import Schedule
 from lazyein.formula.expr import Apply, Read, Reduce, TopK, volume
 from lazyein.formula.ops import OPS
-from lazyein.formula.walk import postorder
+from lazyein.formula.walk import postorder, size_in_bytes
 
 # Triton's Python launcher, with the allocation of the results; and one torch call, to finish them.
 LAUNCH_SECONDS = 25e-6
@@ -42,6 +42,6 @@ def kernel_seconds(nest: Nest) -> float:
             instructions += points * cost * (2 if node.dtype == torch.float64 else 1)
         elif isinstance(node, Read):
             traffic += min(points, math.prod(node.source.shape)) * node.dtype.itemsize
-    traffic += sum(math.prod(output.shape) * output.dtype.itemsize for output in nest.outputs)
+    traffic += size_in_bytes(*nest.outputs)
     seconds = max(instructions * SECONDS_PER_INSTRUCTION, traffic * SECONDS_PER_BYTE)
     return 2 * seconds + volume(nest.outputs[0].binds) * SECONDS_PER_ATOMIC if nest.kind.adds_anywhere else seconds
