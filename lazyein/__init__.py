@@ -1,11 +1,13 @@
 """Lazy tensor algebra for PyTorch: write one entry of an array in plain torch, and get a fused kernel."""
 
+import gc as _gc
 import importlib as _importlib
 import typing as _typing
 
-from lazyein._importing import collector_paused as _collector_paused
-
-with _collector_paused():
+# Importing makes no garbage, yet sets off a collection that walks all of torch's objects, for about 0.1 s.
+_was_collecting = _gc.isenabled()
+_gc.disable()
+try:
     from lazyein import interop as _interop  # noqa: F401  (registers conversions)
     from lazyein import operations as _operations  # noqa: F401  (registers the operations)
     from lazyein._options import options
@@ -27,6 +29,9 @@ with _collector_paused():
     from lazyein.lazy.non_lazy import lazify
     from lazyein.lazy.toeplitz import toeplitz
     from lazyein.runtime.plan import Plan
+finally:
+    if _was_collecting:
+        _gc.enable()
 
 __all__ = [
     "BackendError",

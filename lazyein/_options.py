@@ -47,13 +47,10 @@ def current_options(**changes: Any) -> Options:
         raise ValueError(f"unknown backend {changes['backend']!r}. Choose one of {', '.join(BACKENDS)}.")
     if not isinstance(changes.get("progress"), bool | None):
         raise ValueError(f"progress must be True, False or None, not {changes['progress']!r}.")
-    if changes.get("group") is not None and not _is_process_group(changes["group"]):
-        raise TypeError(f"group must be a torch.distributed process group of this rank, not {changes['group']!r}.")
+    group, distributed = changes.get("group"), torch.distributed
+    if group is not None and not (distributed.is_available() and isinstance(group, distributed.ProcessGroup)):
+        raise TypeError(f"group must be a torch.distributed process group of this rank, not {group!r}.")
     return _state.options._replace(**changes)
-
-
-def _is_process_group(value: object) -> bool:
-    return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
 
 
 @contextmanager

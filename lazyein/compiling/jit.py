@@ -172,14 +172,10 @@ def _contents(*containers: Any) -> Any:
 
 
 def _settings() -> Hashable:
-    modes = _function_modes() if count_function_modes() else ()
+    # These change torch's calls before a trace sees them. Most often that is a default device.
+    modes = tuple(getattr(mode, "device", mode) for mode in function_modes()) if count_function_modes() else ()
     autograd = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     return current_options(), autograd, torch.get_default_dtype(), modes
-
-
-def _function_modes() -> Hashable:
-    """What changes torch's calls before a trace sees them. Most often that is a default device."""
-    return tuple(getattr(mode, "device", mode) for mode in function_modes())
 
 
 def _category_of(arguments: Arguments) -> Hashable:

@@ -182,9 +182,8 @@ def is_plain(tensor: Tensor) -> bool:
 def _with_history(blank: Tensor) -> Tensor:
     """It requires a gradient, and is no leaf, so that it may be changed in place."""
     with torch.inference_mode(False), torch.enable_grad():
-        return torch.empty_strided(blank.shape, blank.stride(), dtype=blank.dtype, device=blank.device).add_(
-            torch.empty((), dtype=blank.dtype, device=blank.device, requires_grad=True)
-        )
+        leaf = torch.empty((), dtype=blank.dtype, device=blank.device, requires_grad=True)
+        return torch.empty_strided(blank.shape, blank.stride(), dtype=blank.dtype, device=blank.device).add_(leaf)
 
 
 def _apply(step: Callable[..., Any], *tensors: Tensor) -> Any:

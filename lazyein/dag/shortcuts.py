@@ -192,7 +192,8 @@ def _products_in(total: Reduce) -> tuple[_FoundProduct, ...]:
     inner = Var("shortcut", 0, total.var.size)
     factors = operands_of(body_at(total, inner), "mul")
     found = []
-    for place, read in enumerate(map(_unwidened, factors)):
+    for place, factor in enumerate(factors):
+        read = factor.args[0] if factor.label == "cast" and factor.args[0].dtype in HALF_TYPES else factor
         if not isinstance(read, Read) or len(read.args) < 2 or inner not in read.args[-2:]:
             continue
         transposed, others = read.args[-1] is not inner, factors[:place] + factors[place + 1 :]
@@ -208,10 +209,6 @@ def _products_in(total: Reduce) -> tuple[_FoundProduct, ...]:
         if is_whole and is_apart and not may_fault:
             found.append(_FoundProduct(total, read, transposed, inner, rhs, columns))
     return tuple(found)
-
-
-def _unwidened(factor: Expr) -> Expr:
-    return factor.args[0] if factor.label == "cast" and factor.args[0].dtype in HALF_TYPES else factor
 
 
 def _stored(array: Array, indices: Sequence[Expr]) -> Expr:

@@ -90,7 +90,8 @@ def make_safe(roots: Sequence[Expr], only_static: bool = False) -> tuple[tuple[A
             index = as_written(first, second)
             fault = Fault((index < (-second if index is first else 0)) | (index >= second), used[node], second.value)
             may_wrap = index is first and not is_impossible(used[node] & (node.args[0] < 0))
-            result = _safe_index(index, second.value, may_wrap)
+            index = apply("wrap", index, second.value) if may_wrap else index
+            result = index if within(index, 0, second.value) else apply("guard", index, second.value)
         else:
             fault = Fault(second.eq(0), used[node], None)
             result = apply(node.label, first, where(second.eq(0), 1, second))
@@ -123,12 +124,6 @@ def _is_risky(node: Expr) -> bool:
             known = (divisor.value, divisor.value) if isinstance(divisor, Const) else bounds(divisor)
             return known is None or not (is_known(known[0] > 0) or is_known(known[1] < 0))
     return False
-
-
-def _safe_index(index: Expr, size: int, may_wrap: bool) -> Expr:
-    if may_wrap:
-        index = apply("wrap", index, size)
-    return index if within(index, 0, size) else apply("guard", index, size)
 
 
 def _without_empty_reads(node: Expr) -> Expr:

@@ -114,12 +114,15 @@ class Expr:
     def __abs__(self) -> Expr:
         return apply("abs", self)
 
+    def __or__(self, other: Operand) -> Expr:
+        return apply("bitwise_or", self, other)
+
     __add__, __radd__ = _operator("add"), _reflected("add")
     __sub__, __rsub__ = _operator("sub"), _reflected("sub")
     __mul__, __rmul__ = _operator("mul"), _reflected("mul")
     __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
     __floordiv__, __mod__ = _operator("floor_divide"), _operator("remainder")
-    __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
+    __and__ = _operator("bitwise_and")
     eq, ne, __lt__, __le__, __gt__, __ge__ = map(_operator, ("eq", "ne", "lt", "le", "gt", "ge"))
 
 
@@ -151,10 +154,7 @@ class SymbolicNumber(Expr):
     """Any other number that depends on symbolic sizes. It is no `Const`, so that no rewrite looks at its value."""
 
     __slots__ = ()
-
-    @property
-    def value(self) -> Any:
-        return self.label.value
+    value: Any = Const.value
 
 
 class _Unknown(NamedTuple):

@@ -236,9 +236,7 @@ def _distribute(node: Reduce) -> Expr:
             others = factors[:place] + factors[place + 1 :]
             parts = [[term] for term in special] + [[term for term in terms if term not in special]]
             sums = [total([var], reduce(mul, others, _signed_sum(part))) for part in parts if part]
-            result = reduce(
-                add, [_sum(s) if isinstance(s, Reduce) and s.kind == "sum" else s for s in sums]
-            )
+            result = reduce(add, [_sum(s) if isinstance(s, Reduce) and s.kind == "sum" else s for s in sums])
             if operations([result]) < operations([node]):
                 return result
     return node

@@ -66,15 +66,15 @@ def to_lazy(tree: Formula | Read, sizes: Sequence[int], batch: Sequence[int] = (
         return tree.array
     if is_repeatable:
         facts = tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
-        memory = _memory_of(key, shape, facts, torch.get_default_dtype(), is_autocast_on())
-        if memory.blueprint is not None:
-            return memory.blueprint.build([tensors[place] for place in memory.places])
+        traces = _traces_of(key, shape, facts, torch.get_default_dtype(), is_autocast_on())
+        if traces:
+            blueprint, places = traces[0]
+            return blueprint.build([tensors[place] for place in places])
     lazy = ein(lambda *indices: _entry(tree, indices[: -len(sizes)], indices[-len(sizes)], indices[-1]), shape)
     if is_repeatable:
         blueprint, held = take_apart(lazy)
         if all(id(tensor) in arrays for tensor in held):  # otherwise the trace computed a tensor of its own
-            memory.places = [list(arrays).index(id(tensor)) for tensor in held]
-            memory.blueprint = blueprint
+            traces.append((blueprint, [list(arrays).index(id(tensor)) for tensor in held]))
     return lazy
 
 
@@ -87,13 +87,7 @@ def _entry(part: Any, batch: Sequence[Any], i: Any, j: Any) -> Any:
     return part.array[keys] if keys else part.array
 
 
-class _Memory:
-    """A trace without its tensors. On a few hundred points, tracing anew would cost as much as the kernel."""
-
-    blueprint: Blueprint | None = None
-    places: Sequence[int] = ()
-
-
 @lru_cache(maxsize=256)
-def _memory_of(*key: Any) -> _Memory:
-    return _Memory()
+def _traces_of(*key: Any) -> list[tuple[Blueprint, list[int]]]:
+    """A trace and the places of its tensors, once made. On a few hundred points, it costs as much as the kernel."""
+    return []

@@ -51,10 +51,8 @@ class Posterior(Covariance):
 
     @cached_property
     def _shape(self) -> torch.Size:
-        batch = torch.broadcast_shapes(
-            self.prior.batch_shape, self.cross.batch_shape, self.train.covariance.batch_shape
-        )
-        return batch + self.prior.matrix_shape
+        parts = self.prior, self.cross, self.train.covariance
+        return torch.broadcast_shapes(*(part.batch_shape for part in parts)) + self.prior.matrix_shape
 
     def _size(self) -> torch.Size:
         return self._shape

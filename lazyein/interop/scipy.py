@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -98,10 +99,8 @@ def from_lazy(lazy: LazyTensor) -> LinearOperator:
         with torch.no_grad():
             return (matrix.to(vectors.dtype) @ vectors).numpy(force=True).astype(result, copy=False)
 
-    def forward(rhs: np.ndarray) -> np.ndarray:
-        return times(lazy, rhs)
-
     def adjoint(rhs: np.ndarray) -> np.ndarray:
         return times(lazy.mT, rhs.conj()).conj()
 
+    forward = partial(times, lazy)
     return LinearOperator(tuple(lazy.shape), forward, adjoint, matmat=forward, rmatmat=adjoint, dtype=dtype)

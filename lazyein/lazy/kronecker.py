@@ -110,17 +110,15 @@ def _factor_indices(index: Any, sizes: Sequence[int]) -> list[Any]:
 def _along_middle(factor: LazyTensor, x: Tensor) -> Tensor:
     """The factor applied along the middle one of the last three axes."""
     before, size, after = x.shape[-3:]
-    if isinstance(factor, NonLazyTensor):  # BLAS reads either layout in place
-        matrix = factor.tensor
-        return (x.squeeze(-1) @ matrix.mT).unsqueeze(-1) if after == 1 else _stored_times(matrix, x)
-    columns = x.transpose(-3, -2).reshape(*x.shape[:-3], size, before * after)
-    return factor._matmul(columns).unflatten(-1, (before, after)).transpose(-3, -2)
-
-
-def _stored_times(matrix: Tensor, x: Tensor) -> Tensor:
-    if x.shape[-3] == 1:
+    if not isinstance(factor, NonLazyTensor):
+        columns = x.transpose(-3, -2).reshape(*x.shape[:-3], size, before * after)
+        return factor._matmul(columns).unflatten(-1, (before, after)).transpose(-3, -2)
+    matrix = factor.tensor  # BLAS reads either layout in place
+    if after == 1:
+        return (x.squeeze(-1) @ matrix.mT).unsqueeze(-1)
+    if before == 1:
         return (matrix @ x.squeeze(-3)).unsqueeze(-3)
-    if matrix.ndim == 2 and example(x.shape[-1]) >= MIN_COLUMNS_IN_PLACE and not matrix.requires_grad:
+    if matrix.ndim == 2 and example(after) >= MIN_COLUMNS_IN_PLACE and not matrix.requires_grad:
         return matrix @ x  # a gradient would be one matrix for each place on the first axis
     return torch.einsum("...ij,...bja->...bia", matrix, x)
 

@@ -63,9 +63,6 @@ class ScaledLazyTensor(LinearCombination):
     def _operation(self, value: Any, factor: Any) -> Any:
         return value / factor if self.divides else value * factor
 
-    def _over(self, base: LazyTensor) -> LazyTensor:
-        return ScaledLazyTensor(base, self.factor, self.divides)
-
     def _rebuilt(self, change: Change) -> LazyTensor:
         factor = self.factor
         if isinstance(factor, LazyTensor) and factor.ndim:
@@ -80,10 +77,10 @@ class ScaledLazyTensor(LinearCombination):
         return (self.base,)
 
     def _transposed(self) -> LazyTensor:
-        return self._over(self.base._transpose_nonbatch())
+        return ScaledLazyTensor(self.base._transpose_nonbatch(), self.factor, self.divides)
 
     def _submatrix(self, rows: Key, cols: Key) -> LazyTensor:
-        return self._over(submatrix(self.base, rows, cols))
+        return ScaledLazyTensor(submatrix(self.base, rows, cols), self.factor, self.divides)
 
     def _main_diagonal(self) -> LazyTensor:
         factor = self.factor

@@ -206,7 +206,11 @@ def by_shifts(column: Tensor, row: Tensor, rhs: Tensor, height: int) -> Tensor:
         if shift:
             entry = (column if shift > 0 else row)[..., abs(shift), None, None]
             start, stop = max(shift, 0), min(height, width + shift)
-            _add_product(result[..., start:stop, :], entry, rhs[..., start - shift : stop - shift, :])
+            target, rows = result[..., start:stop, :], rhs[..., start - shift : stop - shift, :]
+            if is_func_active():  # vmap has no rule for addcmul_
+                target.add_(entry * rows)
+            else:
+                target.addcmul_(entry, rows)
     return result.to(dtype)
 
 
@@ -214,17 +218,6 @@ def _by_padded_shifts(column: Tensor, row: Tensor, rhs: Tensor, height: int) -> 
     """Every pass has the full height, so that nothing depends on which side is longer."""
     below, above, width = column.shape[-1] - 1, row.shape[-1] - 1, rhs.shape[-2]
     padded = torch.nn.functional.pad(rhs, (0, 0, below, above + (0 if is_known(height <= width) else height)))
-    return reduce(
-        torch.add,
-        (
-            (column if shift >= 0 else row)[..., abs(shift), None, None] * padded.narrow(-2, below - shift, height)
-            for shift in range(-above, below + 1)
-        ),
-    )
-
-
-def _add_product(target: Tensor, a: Tensor, b: Tensor) -> None:
-    if is_func_active():  # vmap has no rule for addcmul_
-        target.add_(a * b)
-    else:
-        target.addcmul_(a, b)
+    shifts = range(-above, below + 1)
+    entries = ((column if shift >= 0 else row)[..., abs(shift), None, None] for shift in shifts)
+    return reduce(torch.add, map(torch.mul, entries, (padded.narrow(-2, below - shift, height) for shift in shifts)))

@@ -69,10 +69,7 @@ def _cycle(
         cosine = torch.where(active, column[..., j] / radius, 1)[..., None]
         sine = torch.where(active, below / radius, 0)[..., None]
         upper, lower = rotations[..., j, :], rotations[..., count, :]
-        rotations[..., j, :], rotations[..., count, :] = (
-            cosine.conj() * upper + sine * lower,
-            cosine * lower - sine * upper,
-        )
+        upper[:], lower[:] = cosine.conj() * upper + sine * lower, cosine * lower - sine * upper
         triangle[..., :j, j] = torch.where(active[..., None], column[..., :j], 0)
         triangle[..., j, j], used[..., j] = torch.where(active, radius, 1), active
         excess = rotations[..., count, 0].abs() * length / target

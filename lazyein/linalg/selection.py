@@ -15,18 +15,9 @@ from lazyein.lazy.non_lazy import value_of
 from lazyein.lazy.permutation import PermutationLazyTensor
 from lazyein.lazy.transposed import TransposedLazyTensor
 from lazyein.lazy.triangular import TriangularLazyTensor
-from lazyein.linalg import costs
+from lazyein.linalg import costs, elementary
 from lazyein.linalg.dense import DenseSolver, bytes_to_factorise
 from lazyein.linalg.derivatives import may_vary
-from lazyein.linalg.elementary import (
-    BlockSolver,
-    DiagonalSolver,
-    PermutationSolver,
-    ProductSolver,
-    ScaledSolver,
-    StackSolver,
-    TransposedSolver,
-)
 from lazyein.linalg.iterative import PROBES, IterativeSolver
 from lazyein.linalg.kronecker import KroneckerSolver, ShiftedKroneckerSolver, can_diagonalise
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
@@ -57,7 +48,7 @@ def routes(A: LazyTensor, request: Request) -> Iterator[Solver]:
             structured = None
         if structured is not None:
             yield structured
-            if isinstance(structured, DiagonalSolver):  # which no other route can improve on
+            if isinstance(structured, elementary.DiagonalSolver):  # which no other route can improve on
                 return
             del structured
     yield from _general(A, request)
@@ -89,10 +80,10 @@ def _general(A: LazyTensor, request: Request) -> Iterator[Solver]:
 def _structured(A: LazyTensor, request: Request) -> Solver | None:
     diagonal, others = split_diagonal(A)
     if not others:
-        return DiagonalSolver(diagonal, A.shape[-1]) if diagonal else None
+        return elementary.DiagonalSolver(diagonal, A.shape[-1]) if diagonal else None
     if not diagonal and len(others) == 1:
         solver = _by_node(others[0].matrix, request)
-        return ScaledSolver(others[0], solver) if solver is not None and others[0].scales else solver
+        return elementary.ScaledSolver(others[0], solver) if solver is not None and others[0].scales else solver
     if len(others) == 1 and can_diagonalise(others[0].matrix, request.room):
         return ShiftedKroneckerSolver(others[0], diagonal)
     return _woodbury(A, diagonal, others, request)
@@ -103,19 +94,19 @@ def _by_node(A: LazyTensor, request: Request) -> Solver | None:
         case TriangularLazyTensor(base=base, upper=upper):
             return TriangularSolver(base, upper, request.room)
         case PermutationLazyTensor(order=order):
-            return PermutationSolver(order, A.dtype)
+            return elementary.PermutationSolver(order, A.dtype)
         case TransposedLazyTensor(base=base) if (solver := _structured(base, request)) is not None:
-            return TransposedSolver(solver)
+            return elementary.TransposedSolver(solver)
         case KroneckerLazyTensor(factors=factors) if _are_parts_of(A, factors):
             sizes = [factor.shape[-1] for factor in factors]
             return KroneckerSolver(_for_parts(factors, request, [A.shape[-1] // size for size in sizes]), sizes)
         case BlockDiagLazyTensor(parts=blocks) if _are_parts_of(A, blocks) and _are_stackable(blocks, request):
             stack = NonLazyTensor(torch.stack([value_of(block) for block in blocks], -3))
-            return StackSolver(DenseSolver(stack, request.room, False), len(blocks))
+            return elementary.StackSolver(DenseSolver(stack, request.room, False), len(blocks))
         case BlockDiagLazyTensor(parts=blocks) if _are_parts_of(A, blocks):
-            return BlockSolver(_for_parts(blocks, request), [block.shape[-1] for block in blocks])
+            return elementary.BlockSolver(_for_parts(blocks, request), [block.shape[-1] for block in blocks])
         case MatmulLazyTensor(left=left, right=right) if _are_parts_of(A, [left, right]):
-            return ProductSolver(*_for_parts([left, right], request))
+            return elementary.ProductSolver(*_for_parts([left, right], request))
         case Inverse(base=base):
             return _InverseSolver(base, request)
     return None
@@ -152,7 +143,7 @@ def _woodbury(A: LazyTensor, diagonal: list[Term], others: list[Term], request: 
     if not rest or not 0 < rank <= n / 2 or needed > request.room:
         return None
     if len(rest) == len(diagonal):
-        return WoodburySolver(DiagonalSolver(diagonal, n), rest, updates, A.batch_shape)
+        return WoodburySolver(elementary.DiagonalSolver(diagonal, n), rest, updates, A.batch_shape)
     method = request.method and "exact"  # a determinant has no residual to expose an inexact base
     base = _structured(sum_of(rest), Request(request.room - needed, request.columns + rank, False, method))
     return None if base is None else WoodburySolver(base, rest, updates, A.batch_shape)

@@ -18,7 +18,7 @@ from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.zero import ZeroLazyTensor
 
 
-class Inverse(Wrapper):
+class Inverse(Wrapper, LazyTensor):
     """A node that stands for the inverse of `base`. Its products are solves, so a later module defines them."""
 
     base: LazyTensor
@@ -108,17 +108,13 @@ def is_low_rank(term: Term) -> bool:
 
 def has_cheap_entries(A: LazyTensor) -> bool:
     """Whether a diagonal or a few rows cost less than a product: not so for a node that can only multiply."""
-    return not any(
-        node._only_multiplies()
-        or (isinstance(node, MatmulLazyTensor) and node.left.shape[-1] >= A.shape[-1] and not _is_stored(node))
-        for node in walk([A])
-    )
+    for node in walk([A]):
+        is_wide = isinstance(node, MatmulLazyTensor) and node.left.shape[-1] >= A.shape[-1]
+        if node._only_multiplies() or (is_wide and not all(isinstance(side, NonLazyTensor) for side in node._operands)):
+            return False
+    return True
 
 
 def has_cheap_transpose(A: LazyTensor) -> bool:
     """Whether a product with the transpose costs about as much as one with `A`, and not n of them."""
     return not any(node._only_multiplies() and type(node)._t_matmul is LazyTensor._t_matmul for node in walk([A]))
-
-
-def _is_stored(product: MatmulLazyTensor) -> bool:
-    return isinstance(product.left, NonLazyTensor) and isinstance(product.right, NonLazyTensor)

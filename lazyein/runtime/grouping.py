@@ -10,7 +10,7 @@ from typing import cast
 from lazyein.backends.kinds import Reduction
 from lazyein.backends.nest import Nest
 from lazyein.formula.accumulator import Accumulator
-from lazyein.formula.expr import Apply, Array, Expr, Reduce
+from lazyein.formula.expr import Apply, Array, Reduce
 from lazyein.formula.symmetry import reusing
 from lazyein.formula.walk import postorder, sources
 from lazyein.runtime.jobs import Job
@@ -22,7 +22,9 @@ class Group:
     def __init__(self, job: Job) -> None:
         self.jobs = [job]
         self.needs: dict[Group, None] = {}
-        self.work = _pairwise_work(job.nest)
+        nodes = postorder(job.nest.outputs if job.nest.kind.is_joinable else ())
+        work = (node for node in nodes if isinstance(node, Apply | Reduce) and not node.index_only)
+        self.work = {node for node in work if job.nest.row in (*node.free, *node.binds) and node.label != "cast"}
 
     @property
     def nest(self) -> Nest:
@@ -41,13 +43,6 @@ class Group:
                 seen.add(group)
                 pending += group.needs
         return self in seen
-
-
-def _pairwise_work(nest: Nest) -> set[Expr]:
-    if not nest.kind.is_joinable:
-        return set()
-    nodes = (node for node in postorder(nest.outputs) if isinstance(node, Apply | Reduce) and not node.index_only)
-    return {node for node in nodes if nest.row in (*node.free, *node.binds) and node.label != "cast"}
 
 
 def _in_terms_of(nest: Nest, groups: Sequence[Group]) -> Nest:

@@ -118,7 +118,8 @@ def _choose(
     if alike := {each: offer for each, offer in fitting.items() if each.compiles is fused}:
         verdicts |= {each.backend: "would round ties differently" for each in fitting if each not in alike}
         fitting = alike
-    runs = _expected_runs(nest, context) if is_core else HOISTED_RUNS
+    core_runs = REPEATED_RUNS if context.is_repeated else CORE_RUNS if nest.operations >= TOY_OPERATIONS else 1
+    runs = core_runs if is_core else HOISTED_RUNS
     costs = {each: offer.seconds + offer.compile_seconds / runs for each, offer in fitting.items()}
     best = min(costs, key=costs.__getitem__)
     if is_forced:
@@ -162,9 +163,3 @@ def _with_skipping(
     except Refusal as refusal:
         return plain, partial(why_nothing_is_skipped, nest, str(refusal))
     return skipping, skipping.describe
-
-
-def _expected_runs(nest: Nest, context: Context) -> int:
-    if context.is_repeated:
-        return REPEATED_RUNS
-    return CORE_RUNS if nest.operations >= TOY_OPERATIONS else 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import traceback
-from typing import Any
 
 from torch import Tensor
 
@@ -29,10 +28,7 @@ def _container_behind(error: Exception) -> str | None:
         if package in ("lazyein", "torch"):
             found = None  # a container that passes the value on to torch is not at fault
         elif found is None and "self" in names and has_values(list(names.values())):
-            is_container = frame.f_code.co_name == "__getitem__" or _is_foreign_array(names["self"])
-            found = f"{package}.{type(names['self']).__name__}" if is_container else None
+            owner = names["self"]
+            is_array = hasattr(type(owner), "__array_priority__") and not isinstance(owner, Tensor | Readable)
+            found = f"{package}.{type(owner).__name__}" if is_array or frame.f_code.co_name == "__getitem__" else None
     return found or ("a dict" if isinstance(error, KeyError) and has_values(error.args) else None)
-
-
-def _is_foreign_array(value: Any) -> bool:
-    return hasattr(type(value), "__array_priority__") and not isinstance(value, Tensor | Readable)

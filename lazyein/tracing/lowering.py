@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -125,17 +126,11 @@ def _lower(function: Callable[..., Any], arguments: Any, whole_ok: bool, autocas
     return call_whole(name, call, autocast=autocast)
 
 
+@dataclass(unsafe_hash=True)
 class Attribute:
     """A tensor property such as `mT`, as a function that can be cached and pickled."""
 
-    def __init__(self, name: str) -> None:
-        self.__name__ = name
+    __name__: str
 
     def __call__(self, tensor: Any) -> Any:
         return getattr(tensor, self.__name__)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Attribute) and other.__name__ == self.__name__
-
-    def __hash__(self) -> int:
-        return hash(self.__name__)

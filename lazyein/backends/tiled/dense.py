@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lazyein.backends.nest import Nest
 from lazyein.backends.tiled import estimates
-from lazyein.backends.tiled.program import Instruction, TorchProgram
+from lazyein.backends.tiled.program import TorchProgram
 from lazyein.formula.expr import Array, Call, Pick, Read
 from lazyein.formula.printing import describe
 from lazyein.formula.walk import size_in_bytes
@@ -24,7 +24,8 @@ class Dense:
         self._outputs, self._kind = nest.outputs, nest.kind
         self._program = program = TorchProgram(nest.kind.dense_formulas, device)
         steps = program.instructions
-        is_blas = any(step.is_product for step in steps) and all(step.is_product or _is_view(step) for step in steps)
+        besides_views = [step for step in steps if not isinstance(step.node, Read | Array) or len(step.makes) > 1]
+        is_blas = bool(besides_views) and all(step.is_product for step in besides_views)
         routes = [s.node.function.name for s in steps if isinstance(s.node, Call) and not s.node.function.is_formula]
         self.is_structured = is_blas or bool(routes)
         self.strategy = "structured" if self.is_structured else "dense"
@@ -52,7 +53,3 @@ class Dense:
 
     def code(self) -> str:
         return "\n".join(describe(output) for output in self._outputs)
-
-
-def _is_view(step: Instruction) -> bool:
-    return isinstance(step.node, Read | Array) and len(step.makes) <= 1

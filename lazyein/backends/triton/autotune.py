@@ -48,19 +48,15 @@ def best_tiles(
 
 def _best_time(call: Callable[[], object], device: torch.device) -> float:
     times: list[float] = []
+    wait = torch.get_device_module(device).synchronize
     try:
         call()
     except KernelError:  # such as too little shared memory
         return math.inf
     while len(times) < RUNS and sum(times) < SECONDS_PER_CANDIDATE:
-        _wait(device)
+        wait(device)
         start = time.perf_counter()
         call()
-        _wait(device)
+        wait(device)
         times.append(time.perf_counter() - start)
     return min(times)
-
-
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

@@ -24,10 +24,6 @@ def items_by_axis(items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
     return enumerate(item for item in items if item is not None and not isinstance(item, bool))
 
 
-def _is_single(item: Any) -> bool:
-    return is_integer(item) or (isinstance(item, Array) and item.ndim == 0)
-
-
 def checked_entry(array: Array, indices: Sequence[Expr]) -> Expr:
     """An entry. A read of a whole tensor keeps its indices, even on axes of size 1, since they limit sizes."""
     if isinstance(array.body, Read) and array is read_all(array.body.source):
@@ -38,7 +34,7 @@ def checked_entry(array: Array, indices: Sequence[Expr]) -> Expr:
 def index(array: Array, key: Any) -> Array:
     """`array[key]`. As in torch, single indices apply first, and index arrays then broadcast together."""
     items = plain_key(array.shape, key)
-    spread = [item for item in items if not _is_single(item)]
+    spread = [item for item in items if not (is_integer(item) or (isinstance(item, Array) and item.ndim == 0))]
     advanced = [place for place, item in enumerate(spread) if isinstance(item, Array | bool)]
     try:
         joint = broadcast_shapes(*(getattr(spread[p], "shape", None) or (int(spread[p]),) for p in advanced))

@@ -45,11 +45,8 @@ def _quadrant(x: Vec) -> tuple[Vec, Vec, Vec]:
     for part in split(PI / 2, x.dtype, parts=3):
         r = fma(n, -part, r)
     square = r * r
-    return (
-        bits(shifted),
-        odd_polynomial(r, square, coefficients.SIN),
-        fma(square, polynomial(square, coefficients.COS), 1),
-    )
+    n_bits, sine = bits(shifted), odd_polynomial(r, square, coefficients.SIN)
+    return n_bits, sine, fma(square, polynomial(square, coefficients.COS), 1)
 
 
 def _patch_huge(result: Vec, libm_function: str, x: Vec) -> Vec:
