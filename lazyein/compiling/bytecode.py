@@ -60,9 +60,8 @@ def names_in(code: CodeType, with_writes: bool) -> Names:
             attributes.update(() if steps[place - 1].opname == "LOAD_CONST" else ("__eq__", "__ne__"))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            for found, inner in zip(
-                (attributes, globals_, cells, imports), names_in(constant, with_writes), strict=True
-            ):
+            nested = names_in(constant, with_writes)
+            for found, inner in zip((attributes, globals_, cells, imports), nested, strict=True):
                 found |= inner
         attributes.update(x for x in (constant if isinstance(constant, tuple) else [constant]) if type(x) is str)
     return Names(*map(frozenset, (attributes, globals_, cells, imports)))

@@ -93,15 +93,12 @@ def _div(plain: LazyTensor, a: Any, b: Any) -> LazyTensor | None:
     return ScaledLazyTensor(a, b, divides=True) if _is_matrix_of(plain, a) and is_scale(b) else None
 
 
-def _triangle(upper: bool) -> Rule:
-    def rule(plain: LazyTensor, input: LazyTensor, diagonal: int = 0) -> LazyTensor | None:
-        if diagonal != 0 or not may_assume(input.shape[-2] == input.shape[-1]):
-            return None
-        if isinstance(input, DiagLazyTensor) or (isinstance(input, TriangularLazyTensor) and input.upper == upper):
-            return input
-        return TriangularLazyTensor(input, upper)
-
-    return rule
+def _triangle(plain: LazyTensor, input: LazyTensor, diagonal: int = 0, *, upper: bool) -> LazyTensor | None:
+    if diagonal != 0 or not may_assume(input.shape[-2] == input.shape[-1]):
+        return None
+    if isinstance(input, DiagLazyTensor) or (isinstance(input, TriangularLazyTensor) and input.upper == upper):
+        return input
+    return TriangularLazyTensor(input, upper)
 
 
 def _diagonal(plain: LazyTensor, input: LazyTensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
@@ -133,8 +130,8 @@ _RULES: dict[str, Rule] = {
     "div": _div,
     "neg": lambda plain, input: ScaledLazyTensor(input, -1),
     "positive": lambda plain, input: input,
-    "tril": _triangle(upper=False),
-    "triu": _triangle(upper=True),
+    "tril": partial(_triangle, upper=False),
+    "triu": partial(_triangle, upper=True),
     "diagonal": _diagonal,
     "trace": _trace,
     "conj": _conj,

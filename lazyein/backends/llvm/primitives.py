@@ -6,6 +6,7 @@ basic blocks (the divisions, integer `pow`, `sin`, `cos` and `tan`), so read `bu
 
 import operator
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -28,19 +29,16 @@ def _rounding(intrinsic: str) -> Callable[[Vec], Vec]:
     return lambda x: lanewise(intrinsic, x) if x.dtype.is_floating_point else x
 
 
-def _extremum(beats: Callable[[Vec, Vec], Vec], intrinsic: str) -> Callable[[Vec, Vec], Vec]:
-    def emit(a: Vec, b: Vec) -> Vec:
-        if not a.dtype.is_floating_point:
-            return where(beats(a, b), a, b)
-        if a.builder.target.architecture == "aarch64":
-            return lanewise(intrinsic, a, b)
-        # x86's instruction passes on a NaN in b alone. The test of a is free for a constant, and cheap for a scalar.
-        if b.literal is not None or b.lanes < a.lanes:
-            a, b = b, a
-        best = bits(where(beats(a, b), a, b))
-        return (best | -a.ne(a).cast(best.dtype)).bitcast(a.dtype)  # All ones is a NaN.
-
-    return emit
+def _extremum(beats: Callable[[Vec, Vec], Vec], intrinsic: str, a: Vec, b: Vec) -> Vec:
+    if not a.dtype.is_floating_point:
+        return where(beats(a, b), a, b)
+    if a.builder.target.architecture == "aarch64":
+        return lanewise(intrinsic, a, b)
+    # x86's instruction passes on a NaN in b alone. The test of a is free for a constant, and cheap for a scalar.
+    if b.literal is not None or b.lanes < a.lanes:
+        a, b = b, a
+    best = bits(where(beats(a, b), a, b))
+    return (best | -a.ne(a).cast(best.dtype)).bitcast(a.dtype)  # All ones is a NaN.
 
 
 def _is_valid_shift(count: Vec) -> Vec:
@@ -92,8 +90,8 @@ PRIMITIVES: dict[str, Callable[..., Vec]] = {
     "ceil": _rounding("llvm.ceil"),
     "trunc": _rounding("llvm.trunc"),
     "round": _rounding("llvm.rint"),
-    "maximum": _extremum(operator.gt, "llvm.maximum"),
-    "minimum": _extremum(operator.lt, "llvm.minimum"),
+    "maximum": partial(_extremum, operator.gt, "llvm.maximum"),
+    "minimum": partial(_extremum, operator.lt, "llvm.minimum"),
     "eq": Vec.eq,
     "ne": Vec.ne,
     "lt": operator.lt,
