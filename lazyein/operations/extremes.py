@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lazyein.backends.openmp import avoiding_dead_threads
 from lazyein.dag.dispatch import operation
 from lazyein.formula.expr import Array, Read, Source, TopK, Var, working_type
 from lazyein.formula.walk import seal
@@ -45,8 +46,9 @@ def topk(input: LazyTensor, k: int, dim: int = -1, largest: bool = True, sorted:
     positions = DerivedLazyTensor("topk", ranking, [input]).evaluate()
     values = DerivedLazyTensor("topk", reading, [input, positions]).evaluate()
     # The second computation may round differently, and the values must be in order all the same.
-    values, order = values.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk((values, positions.gather(dim, order)))
+    with avoiding_dead_threads():
+        values, order = values.sort(dim=dim, descending=largest, stable=True)
+        return torch.return_types.topk((values, positions.gather(dim, order)))
 
 
 @lru_cache(maxsize=256)

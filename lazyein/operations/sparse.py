@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
+from lazyein.backends.openmp import avoiding_dead_threads
 from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.deferral import refuse_to_record
 from lazyein.dag.dispatch import operation
@@ -47,7 +48,8 @@ def to_sparse_csr(input: LazyTensor) -> Tensor:
     """By way of coordinates, since the gradient of torch's own CSR constructor is dense."""
     if input.ndim != 2:
         raise RuntimeError(f"to_sparse_csr takes a matrix, not shape {tuple(input.shape)}. Use to_sparse().")
-    return to_sparse(input).to_sparse_csr()
+    with avoiding_dead_threads():
+        return to_sparse(input).to_sparse_csr()
 
 
 def _indices(input: LazyTensor, call: str, value_bytes: int = 0) -> Tensor:
@@ -58,11 +60,16 @@ def _indices(input: LazyTensor, call: str, value_bytes: int = 0) -> Tensor:
         raise RuntimeError(f"{call} cannot number the entries of shape {tuple(input.shape)}. Take a slice at a time.")
     shifts = [sum(widths) - end for end in accumulate(widths)]
     keys = _keys(input != 0, shifts, 8 * (1 + input.ndim) + value_bytes)
+    with avoiding_dead_threads():
+        return _in_order(keys, shifts, widths)
+
+
+def _in_order(keys: Tensor, shifts: list[int], widths: list[int]) -> Tensor:
     if keys.device.type == "cpu":
         _sort(keys.numpy(), min(torch.get_num_threads(), len(keys) // KEYS_PER_THREAD))
     else:
         keys = keys.sort().values
-    indices = keys.new_empty(input.ndim, len(keys))
+    indices = keys.new_empty(len(shifts), len(keys))
     for index, shift, width in zip(indices, shifts, widths, strict=True):
         field = torch.bitwise_right_shift(keys, shift, out=index) if shift else keys
         if shift + width < sum(widths) or not shift:

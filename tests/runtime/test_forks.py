@@ -14,6 +14,9 @@ def work():
     y = x[:100]
     total = le.ein(lambda i, j: (x[i] * x[i] - y[j]).abs()).sum(1).evaluate(backend="llvm")
     assert total[:50].tolist() == (x[:50, None] ** 2 - y).abs().sum(1).tolist()
+    r = le.ein(lambda i, j: (x[i] - y[j]).abs())
+    assert r.topk(2, largest=False).values[:50].tolist() == [[0, 0]] * 50
+    assert (r[:, :7] == 0).nonzero()[-1].tolist() == [len(x) - 1, (len(x) - 1) % 7]
     assert torch.get_num_threads() == 2
 
 def in_child(function):

@@ -22,6 +22,7 @@ MAX_DIMENSIONS = 32
 
 # A term that is made of these alone is a polynomial, and does not decay.
 _POLYNOMIAL = frozenset({"add", "sub", "mul", "neg", "square", "sum", "cast", "drop_nan", "abs"})
+_EQUALITIES = ("eq", "ne")
 
 
 class Key(NamedTuple):
@@ -139,11 +140,11 @@ def _keys(roots: Sequence[Expr], nest: Nest) -> dict[Var, list[Key]]:
     }
     tiers: list[list[tuple[Expr, Expr, Apply]]] = [[], [], []]
     for node in nodes:
-        if isinstance(node, Apply) and len(node.args) == 2 and node.op != "ne":
+        if isinstance(node, Apply) and len(node.args) == 2:
             for a, b in (node.args, node.args[::-1]):
                 is_pair = lane in a.free and row not in a.free and row in b.free and lane not in b.free
-                if is_pair and not (node.op == "eq" and (a is lane or b is row)):
-                    is_near = node.op == "eq" or (node.op == "sub" and not node.index_only)
+                if is_pair and not (node.op in _EQUALITIES and (a is lane or b is row)):
+                    is_near = node.op in _EQUALITIES or (node.op == "sub" and not node.index_only)
                     tiers[0 if is_near else 1 if node.op in (*COMPARISONS, "sub") else 2].append((a, b, node))
     meetings = next((narrow for tier in tiers if (narrow := [m for m in tier if _is_narrow(m[2])])), [])
     if any(tiers) and not meetings:
@@ -153,7 +154,7 @@ def _keys(roots: Sequence[Expr], nest: Nest) -> dict[Var, list[Key]]:
         for side, feature in ((lane, a), (row, b)):
             if node in scales and node.op == "sub" and node.dtype.is_floating_point:  # as in (x[i] - y[j]) / scale
                 feature = Apply.make(scales[node][0], (feature, scales[node][1]), (), node.dtype)
-            keys[side].append(Key(feature, node.op == "eq"))
+            keys[side].append(Key(feature, node.op in _EQUALITIES))
     if not meetings:  # such as a flag or a weight for each row
         keys[row] = [Key(leaf, False) for leaf in one_sided(roots, row, lane) if _columns(leaf) == 1][:1]
     return keys

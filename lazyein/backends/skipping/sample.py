@@ -39,11 +39,14 @@ class Sample:
 
 def _thinned(node: Expr) -> Expr:
     if isinstance(node, Var) and node.role in SAMPLED:
+        if node.role == "outer":
+            return Const(node.size // 2)
+        # The lanes lie on the rows' grid. A point then meets itself, where no other row may come near its best value.
         few = _few(node)
-        step = (node.size // few.size - 1) | 1 if node.size > few.size else 1  # odd, for points that lie on a grid
-        return (
-            Const(node.size // 2) if node.role == "outer" else few * step + (node.size - 1 - (few.size - 1) * step) // 2
-        )
+        count = min(node.size, SAMPLED["row"]) if node.role == "lane" else few.size
+        step = (node.size // count - 1) | 1 if node.size > count else 1  # odd, for points that lie on a grid
+        place = few * (count // few.size) + count // few.size // 2
+        return place * step + (node.size - 1 - (count - 1) * step) // 2
     binds = tuple(_few(var) if var.role in SAMPLED else var for var in node.binds)
     return node.make(node.label, node.args, binds, node.dtype) if binds else node
 

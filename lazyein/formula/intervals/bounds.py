@@ -8,15 +8,18 @@ from itertools import product
 
 import torch
 
-from lazyein.formula.expr import FALSE, Apply, Const, Expr, Reduce, Var, where
+from lazyein.formula.expr import FALSE, Apply, Const, Expr, Read, Reduce, Var, volume, where, working_type
 from lazyein.formula.intervals import rules
 from lazyein.formula.intervals.interval import Interval, anything, between, is_nan, least, point, widened
 from lazyein.formula.intervals.rules import LOGIC, RULES
 from lazyein.formula.ops import OPS
+from lazyein.formula.reductions import reduce_over
 from lazyein.formula.walk import postorder
 
 # A value that jumps is followed as separate pieces: at most this many, through this many operations.
 MAX_PIECES, MAX_PIECE_DEPTH = 4, 6
+# Each test of a box reads all of a table, so a larger one has no bound.
+MAX_TABLE = 256
 
 
 class Bounds:
@@ -55,6 +58,8 @@ class Bounds:
         match node:
             case Reduce():
                 return _reduction(node, self[node.body])
+            case Read():
+                return _entries(node)
             case Apply("cast", [a]):
                 return rules.cast(self[a], node.dtype)
             case Apply("eq" | "ne" as op, [a, b]) if a is b:
@@ -92,6 +97,17 @@ class Bounds:
                 choices = list(product(*(self._pieces(arg, depth - 1) for arg in args)))
                 found = [RULES[op](*operands) for operands in choices] if 1 < len(choices) <= MAX_PIECES else []
         return found if 1 < len(found) <= MAX_PIECES else [whole]
+
+
+def _entries(read: Read) -> Interval | None:
+    """Whatever a small table holds, such as a cutoff for each pair of types."""
+    axes = [Var("table", axis, size) for axis, size in enumerate(read.source.shape)]
+    if not 0 < volume(axes) <= MAX_TABLE:
+        return None
+    low = high = Read(read.source, axes).to(working_type(read.dtype))
+    for axis in reversed(axes):
+        low, high = reduce_over("amin", [axis], low), reduce_over("amax", [axis], high)
+    return between(low, high, is_nan(low))
 
 
 def _choice(condition: Expr, a: Interval, b: Interval) -> Interval:

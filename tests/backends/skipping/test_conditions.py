@@ -125,6 +125,17 @@ def test_second_derivatives_of_an_energy_skip(streaming_backend):
     assert min(seen.skipped) > 0.2
 
 
+@pytest.mark.parametrize("odd", [0.5, math.nan])
+def test_a_cutoff_for_each_pair_of_types(streaming_backend, odd):
+    n = sized(streaming_backend)
+    x, kind, radii = SIDE * torch.rand(n, 2), torch.randint(5, (n,)), 0.4 * torch.rand(5, 5)
+    radii[1, 2] = odd
+    with forced() as seen:
+        result = le.ein(lambda i, j: ~((x[i] - x[j]).norm() >= radii[kind[i], kind[j]])).sum(1).evaluate()
+    assert torch.equal(result, (~((x[:, None] - x).norm(dim=-1) >= radii[kind[:, None], kind])).sum(1))
+    assert min(seen.skipped) > 0.25 or math.isnan(odd)
+
+
 def test_the_gradient_of_a_table_that_pairs_read(streaming_backend):
     n = sized(streaming_backend)
     x, kind, table = SIDE * torch.rand(n, 2), torch.randint(4, (n,)), torch.randn(4, 4, requires_grad=True)

@@ -36,6 +36,15 @@ def test_a_large_step_skips_unasked_and_says_so(caplog):
     torch.testing.assert_close(result[::9999], bump((x[::9999, None] - x).norm(dim=-1)) @ v)
 
 
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo().min])
+def test_shuffled_documents_skip_unasked(fill):
+    doc, (q, k, v) = torch.randint(500, (20_000,)), torch.randn(3, 20_000, 8)
+    with watching() as seen:
+        result = le.ein(lambda i, j: (q[i] @ k[j]).masked_fill(doc[i] != doc[j], fill)).softmax(-1) @ v
+    torch.testing.assert_close(result[:99], (q[:99] @ k.T).masked_fill(doc[:99, None] != doc, fill).softmax(-1) @ v)
+    assert min(seen.skipped) > 0.98
+
+
 def test_points_that_are_all_near_build_no_tree():
     x = points(12_000) / 100
     with watching() as seen:
