@@ -38,6 +38,7 @@ GLOBAL_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)
 set_grad_enabled, set_forward_grad_enabled = _C._set_grad_enabled, _C._set_fwd_grad_enabled
 is_forward_grad_enabled, forward_grad_mode = _C._is_fwd_grad_enabled, forward_ad._set_fwd_grad_enabled
 is_autocast_on, no_autocast = _C._is_any_autocast_enabled, _C._DisableAutocast
+is_jit_tracing = _C._is_tracing
 no_torch_function, no_subclass_function = _C.DisableTorchFunction, _C.DisableTorchFunctionSubclass
 count_function_modes, function_modes = _C._len_torch_function_stack, torch.overrides._get_current_function_mode_stack
 count_dispatch_modes, dispatch_mode = _C._len_torch_dispatch_stack, _C._get_dispatch_mode

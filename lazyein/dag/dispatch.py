@@ -50,7 +50,7 @@ def delegated(signature: F) -> F:
 
 
 def dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if has_values(args) or has_values(list(kwargs.values())):
+    if has_values(args) or (kwargs and has_values(list(kwargs.values()))):
         return trace_call(function, args, kwargs)
     name, swapped, in_place, is_torch = meaning_of(function)
     if in_place or kwargs.get("inplace") or kwargs.get("out") is not None:

@@ -58,9 +58,10 @@ class Node(Readable):
     def _adopt(self, *operands: Any) -> None:
         """Take further operands, while being constructed."""
         self._operands += operands
-        self._watch(operands)
         for child in operands:
-            if isinstance(child, Node):
+            if isinstance(child, Tensor):
+                self._versions += ((ref(child), fingerprint(child)),)
+            elif isinstance(child, Node):
                 is_merged = self._is_associative and type(child) is type(self)
                 self._depth = max(self._depth, child._depth + (not is_merged))
                 self._visits = min(self._visits + child._visits, 2**62)

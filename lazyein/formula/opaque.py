@@ -68,7 +68,7 @@ class Frozen(NamedTuple):
 
 def freeze(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
     """Nested arguments made hashable, with `leaf` applied to whatever is not a container or a number."""
-    if isinstance(value, Tensor):  # the commonest case first: this runs for every call that is traced
+    if type(value) is int or value is None or isinstance(value, Tensor):  # This runs for every call that is traced.
         return leaf(value)
     if isinstance(value, (tuple, list)):
         return Frozen(list if isinstance(value, list) else tuple, tuple([freeze(part, leaf) for part in value]))

@@ -368,8 +368,9 @@ def program_of(tensors: Sequence[LazyTensor]) -> tuple[tuple[Array, ...], list[T
     refuse_to_record("writing a result in blocks")
     for tensor in tensors:
         tensor._check_fresh()
-    for node in walk([tensor for tensor in tensors if tensor._needs_preparing]):
-        node._prepare()
+    if unprepared := [tensor for tensor in tensors if tensor._needs_preparing]:
+        for node in walk(unprepared):
+            node._prepare()
     return link(tensors, shortcuts=True)
 
 

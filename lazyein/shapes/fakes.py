@@ -6,14 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import torch
-
 from lazyein._torch import (
     FAKE_MODE,
     PROXY_MODE,
     FakeTensorMode,
     dispatch_mode,
     enable_python_dispatcher,
+    is_jit_tracing,
     no_dispatch_modes,
     no_torch_function,
 )
@@ -27,7 +26,7 @@ def is_recorded() -> bool:
 
 def refuse_jit_trace() -> None:
     """That tracer turns sizes into tensors, and would record what kernels and solvers return as constants."""
-    if torch.jit.is_tracing():
+    if is_jit_tracing():
         raise TraceError(
             "torch.jit.trace cannot record lazy tensors, solvers or fused kernels. For speed, use le.jit or "
             "torch.compile. To deploy a formula, use lazyein.export.export; for a GP, trace the model without fuse."

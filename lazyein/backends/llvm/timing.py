@@ -43,8 +43,8 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
         width = max(part.dtype.itemsize for part in (node, *node.args))
         return schedule.lanes * max(width, 4) / target.vector_bytes if nest.lane in node.free else 1
 
-    instructions = 0.0
-    for node in postorder(nest.formulas if schedule.grouped else nest.outputs):
+    instructions, mirrors = 0.0, nest.pairs.formulas if schedule.grouped else ()
+    for node in postorder((*nest.outputs, *mirrors)):
         if isinstance(node, Apply):
             instructions += runs(node) * registers(node) * OPS[node.op].cost
         elif isinstance(node, Reduce | TopK):
@@ -52,7 +52,7 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
         elif isinstance(node, Read) and nest.lane in node.free:
             is_run = all(nest.lane not in index.free for index in node.args[:-1])
             instructions += runs(node) * schedule.lanes * (0.5 if is_run else INSTRUCTIONS_PER_GATHERED_LANE)
-    instructions += sum(runs(term) * (registers(term) + INSTRUCTIONS_PER_MIRRORED_ROW) for term in schedule.grouped)
+    instructions += sum(runs(term) * (registers(term) + INSTRUCTIONS_PER_MIRRORED_ROW) for term in mirrors)
     for output in nest.outputs:
         is_run = not nest.kind.adds_anywhere and (output.binds[-1:] == (nest.lane,) or not isinstance(output, Array))
         instructions += volume(output.binds) * (2 if is_run else INSTRUCTIONS_PER_GATHERED_LANE)
