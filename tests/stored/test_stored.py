@@ -8,7 +8,7 @@ import torch
 
 import lazyein as le
 import lazyein.linalg
-from lazyein.dag.node import walk
+from lazyein.lazy.node import walk
 from tests.support.checks import assert_matches
 
 FILES = sorted(Path(__file__).parent.glob("*.pkl"))
