@@ -202,7 +202,7 @@ _OF_THE_TREE = ("_depth", "_visits", "_has_shortcut_below", "_needs_preparing")
 
 
 class settled(Generic[T]):
-    """A `cached_property` without the lock that Python 3.11 takes, which is a tenth of the time to build a node."""
+    """A `cached_property` without the lock that Python 3.11 takes, which shows in the time of a short call."""
 
     def __init__(self, find: Callable[[Any], T]) -> None:
         self.func, self.__doc__ = find, find.__doc__

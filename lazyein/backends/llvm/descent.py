@@ -22,7 +22,6 @@ from lazyein.backends.llvm.emitter import Emitter, Point
 from lazyein.backends.llvm.fused import Fused, in_pieces
 from lazyein.backends.llvm.kernel import Kernel
 from lazyein.backends.llvm.ordering import split
-from lazyein.backends.llvm.sinks import CPU
 from lazyein.backends.llvm.topk import select_for_few_rows
 from lazyein.backends.llvm.vector import Vec, where
 from lazyein.backends.nest import Nest, Pairs, Refusal
@@ -32,6 +31,7 @@ from lazyein.backends.skipping.order import CELL
 from lazyein.backends.skipping.points import SortedNest
 from lazyein.backends.skipping.search import Outcome, Tests
 from lazyein.backends.template import Template
+from lazyein.backends.tiled.grid import CPU
 from lazyein.formula.expr import TRUE, Array, Expr, Reduce, Var
 from lazyein.formula.walk import operations, postorder
 from lazyein.formula.walk import replace as replace_nodes
@@ -109,7 +109,7 @@ class DescentKernel(Kernel):
             end = smaller(first.get() + length.get(), stop)
             visited.set(visited.get() + end - first.get())
             yield first.get(), end, depth.get().eq(0)
-        builder.atomic_rmw("add", emit.visited.base, visited.get().value, "monotonic")
+        emit.visited.fetch_add(index(builder, 0), visited.get())
 
     def _children(self, emit: Emitter, point: Point, left: Vec) -> tuple[Vec, Vec, Vec]:
         """Whether a box is needed, whether its sibling is, and whether more lanes would have the sibling first."""

@@ -19,14 +19,13 @@ from lazyein.backends.llvm.jit import Compiled, compile_module
 from lazyein.backends.llvm.kernel import Header, Kernel
 from lazyein.backends.llvm.primitives import PRIMITIVES
 from lazyein.backends.llvm.schedule import ALIGNMENT, MAX_ROWS, lanes_for
-from lazyein.backends.llvm.sinks import CPU
 from lazyein.backends.llvm.target import Target, host
 from lazyein.backends.llvm.threads import Worker, run_on_threads
 from lazyein.backends.llvm.timing import LAUNCH_SECONDS, compile_seconds, kernel_seconds
 from lazyein.backends.llvm.vector import DTYPES
 from lazyein.backends.nest import Nest, Refusal, require_fused_form
 from lazyein.backends.template import Template, generalise
-from lazyein.backends.tiled.grid import live_fraction
+from lazyein.backends.tiled.grid import CPU, live_fraction
 from lazyein.formula.expr import Number, Read, Source, volume
 from lazyein.formula.ops import OPS
 from lazyein.formula.walk import postorder, size_in_bytes

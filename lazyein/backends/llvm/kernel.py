@@ -92,8 +92,7 @@ class Kernel:
         words = Memory(builder, builder.function.args[0], torch.int64)
 
         def claim(counter: Header, amount: Vec) -> Vec:
-            address = words.at(index(builder, counter))
-            return Vec(builder, builder.atomic_rmw("add", address, amount.value, "monotonic"), torch.int64)
+            return words.fetch_add(index(builder, counter), amount)
 
         end, size, copies = (words.load(index(builder, w)) for w in (Header.END_ITEM, Header.TASK_ITEMS, Header.COPIES))
         scratch = builder.inttoptr(

@@ -11,7 +11,6 @@ from lazyein.backends.llvm.emitter import Emitter, Point
 from lazyein.backends.llvm.memory import Strided, spill
 from lazyein.backends.llvm.schedule import Schedule
 from lazyein.backends.llvm.sinks import Sink, for_each_lane_in
-from lazyein.backends.llvm.vector import Vec
 from lazyein.backends.nest import Nest
 from lazyein.formula.reductions import by_values
 
@@ -51,7 +50,7 @@ class Append(Sink):
     def end(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
         builder, shared, count = emit.builder, outputs[0].memory, self._count.get()
         with builder.if_then((count > 0).value), emit.scope():
-            earlier = Vec(builder, builder.atomic_rmw("add", shared.base, count.value, "monotonic"), torch.int64)
+            earlier = shared.fetch_add(index(builder, 0), count)
             fitting = smaller(count, emit.value(self._room, point) - earlier)
             with builder.if_then((fitting > 0).value), loop_range(builder, 0, fitting) as place:
                 shared.store(earlier + place + 1, self._keys.load(place))

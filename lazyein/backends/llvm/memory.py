@@ -44,6 +44,10 @@ class Memory(NamedTuple):
             operands = [value.splat(mask.lanes).to_memory(), self.at(offset), self._align, mask]
             self.builder.intrinsic("llvm.masked.store", ir.VoidType(), operands)
 
+    def fetch_add(self, offset: Vec, amount: Vec) -> Vec:
+        """Add to an integer that threads share, and give its value before."""
+        return Vec(self.builder, self.builder.atomic_rmw("add", self.at(offset), amount.value, "monotonic"), self.dtype)
+
     def gather(self, offsets: Vec) -> Vec:
         """Every lane's offset must be valid."""
         kind = with_lanes(memory_type(self.dtype), offsets.lanes)

@@ -96,7 +96,7 @@ def _compiled(dtype: torch.dtype) -> tuple[Any, Compiled]:
     tasks, cells, largest, last, count, axes, mask, *addresses = (words.load(index(builder, n)) for n in range(1, 10))
 
     def claim() -> Vec:
-        return Vec(builder, builder.atomic_rmw("add", words.base, index(builder, 1).value, "monotonic"), torch.int64)
+        return words.fetch_add(index(builder, 0), index(builder, 1))
 
     def memory(address: Vec, offset: Vec, dtype: torch.dtype) -> Memory:
         return Memory(builder, builder.inttoptr((address + offset * dtype.itemsize).value, POINTER), dtype)

@@ -20,10 +20,9 @@ from lazyein.backends.llvm.underflow import amplified, gain
 from lazyein.backends.llvm.vector import Vec
 from lazyein.backends.nest import Nest
 from lazyein.backends.template import Symbol
+from lazyein.backends.tiled.grid import CPU
 from lazyein.formula.expr import Expr, Var
 from lazyein.formula.reductions import by_values, is_float_sum
-
-CPU = torch.device("cpu")
 
 
 class Sink:

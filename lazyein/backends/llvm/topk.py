@@ -137,7 +137,7 @@ class SelectTogether(Select):
                     old = [memory.load(slot, lanes) for memory in (self._keys, self._rows)]
                     beats = key < old[0]
                     for memory, stays, moves in zip((self._keys, self._rows), old, pushed, strict=True):
-                        # Frozen, or LLVM makes it a masked store, which takes 20 times as long on AMD's cores.
+                        # Frozen, or LLVM makes it a masked store, which is very slow on AMD's cores.
                         memory.store(slot, where(beats, moves, Vec(builder, builder.freeze(stays.value), stays.dtype)))
                     pushed = [where(beats, stays, fresh) for stays, fresh in zip(old, new, strict=True)]
 

@@ -15,7 +15,7 @@ from lazyein.backends.skipping.criteria import Criterion
 from lazyein.backends.skipping.order import Split, order_of, points_from
 from lazyein.backends.tiled.program import TorchProgram
 from lazyein.formula.expr import INDEX_TYPE, Apply, Array, Expr, Read, Source, Var, apply, free_in, volume, where
-from lazyein.formula.walk import canonical, rewrite, sources
+from lazyein.formula.walk import canonical, rewrite, size_in_bytes, sources
 
 # While it is being ordered, each coordinate of a point takes a key and a tagged copy, and each point a few words.
 ORDERING_BYTES_PER_AXIS, ORDERING_BYTES = 32, 32
@@ -85,7 +85,7 @@ class SortedNest:
         self.slots = self._inputs + 2 + len(self._copies)
         self._program = TorchProgram([array for _, array in self._copies], device)
         self._inverted = {source.slot for source in sources(array for _, array in self._copies)}
-        sizes = [math.prod(array.shape) * array.dtype.itemsize for _, array in self._copies]
+        sizes = [size_in_bytes(array) for _, array in self._copies]
         kept = sum(side.kept_bytes for side in self._sides.values())
         inverses = sum(8 * volume((*side.batch, side.var)) for side in self._sides.values())
         self.held_bytes = kept + inverses + sum(sizes) + max(sizes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from functools import cache
 
@@ -19,7 +18,7 @@ from lazyein.backends.skipping.points import SortedNest
 from lazyein.backends.skipping.sample import Sample
 from lazyein.backends.skipping.search import Search
 from lazyein.formula.expr import volume
-from lazyein.formula.walk import sources
+from lazyein.formula.walk import size_in_bytes, sources
 
 logger = logging.getLogger("lazyein")
 
@@ -65,7 +64,7 @@ class Skipping:
             raise Refusal("it has too few points for their dimension")
         self._sample = Sample(nest, self._criteria, device)
         self._sorted = [SortedNest(nest, criterion, device) for criterion in self._criteria]
-        results = sum(math.prod(output.shape) * output.dtype.itemsize for output in nest.outputs)
+        results = size_in_bytes(*nest.outputs)
         held = max(points.held_bytes for points in self._sorted) + results
         self._room = min(budget - held, max(plain.workspace, held // 4 + 4 * results + SEARCH_BYTES))
         before = max(self._sample.workspace, *(points.ordering_bytes for points in self._sorted))
