@@ -108,3 +108,23 @@ def test_the_result_is_the_same(seed):
     limits = torch.finfo(dtype)
     is_same = (result == expected) | (result.isnan() & expected.isnan())
     assert (is_same | ((result - expected).abs() <= 100 * limits.eps * scale + limits.tiny)).all(), names
+
+
+@pytest.mark.parametrize("cloud", CLOUDS)
+@pytest.mark.parametrize("profile", ["cutoff", "negated cutoff"])
+def test_sieved_rows_give_the_same_product_and_gradient(cloud, profile, monkeypatch):
+    monkeypatch.setattr("lazyein.backends.llvm.descent.SIEVE_RATIO", 0)
+    x = CLOUDS[cloud](torch.rand(701, 2, dtype=torch.float64)).requires_grad_()
+    v, weights = torch.randn(2, 701, 2, dtype=torch.float64)
+
+    def outcome():
+        product = le.ein(lambda i, j: PROFILES[profile]((x[i] - x[j]).norm())) @ v
+        return product, torch.autograd.grad(product, x, weights)
+
+    with le.options(backend="llvm"):
+        with never():
+            expected = outcome()
+        with forced(MAX_SIZE_SHARE=0) as seen:
+            result = outcome()
+    torch.testing.assert_close(result, expected, equal_nan=True)
+    assert len(seen.skipped) >= 2
