@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 BACKENDS = ("auto", "llvm", "triton", "tiled", "dense")
+SOLVERS = ("auto", "direct", "iterative")
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*((?:[kmgt]i?)?)b?\s*", re.IGNORECASE)
@@ -25,6 +26,7 @@ class Options(NamedTuple):
     backend: str = "auto"
     progress: bool | None = None
     group: Any = None
+    solver: str = "auto"
 
 
 class _State(threading.local):
@@ -45,6 +47,8 @@ def current_options(**changes: Any) -> Options:
         changes["max_memory"] = parse_bytes(changes["max_memory"])
     if changes.get("backend", "auto") not in BACKENDS:
         raise ValueError(f"unknown backend {changes['backend']!r}. Choose one of {', '.join(BACKENDS)}.")
+    if changes.get("solver", "auto") not in SOLVERS:
+        raise ValueError(f"unknown solver {changes['solver']!r}. Choose one of {', '.join(SOLVERS)}.")
     if not isinstance(changes.get("progress"), bool | None):
         raise ValueError(f"progress must be True, False or None, not {changes['progress']!r}.")
     group, distributed = changes.get("group"), torch.distributed
@@ -62,6 +66,7 @@ def options(**changes: Any) -> Iterator[None]:
         backend: "auto", "llvm", "triton", "tiled" or "dense".
         progress: Whether to show a bar. With None, one appears on a terminal or in a notebook after 2 s.
         group: A `torch.distributed` process group whose ranks share the work. Each must do the same evaluations.
+        solver: "auto", "direct" (structure or a factorisation) or "iterative". A named kind runs or raises.
     """
     with use_options(current_options(**changes)):
         yield

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein._options import current_options
 from lazyein._torch import is_transformed
 from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.constants import as_built_now
@@ -34,7 +35,8 @@ class InverseLazyTensor(Inverse):
 
     _fields = ("base",)
     _system: System | None = None
-    _transient = Inverse._transient | {"_system"}
+    _kind = "auto"  # of solver, as the options named it when that system's route was chosen
+    _transient = Inverse._transient | {"_system", "_kind"}
 
     def __init__(self, base: LazyTensor) -> None:
         super().__init__(base)
@@ -76,13 +78,15 @@ class InverseLazyTensor(Inverse):
     def _system_for(self, request: Request) -> System:
         if is_transformed():
             return System(self.base, request)
-        kept = None if self._system is None else self._system.solver
+        kept, kind = None if self._system is None else self._system.solver, current_options().solver
         system = self._system = System(self.base, request)
         # Finished factors suit any request. A preconditioner does if iterating is still best, in about as much memory.
         if not isinstance(kept, IterativeSolver):
-            system.solver = kept
+            system.solver = kept if kind in ("auto", self._kind) else None
         elif isinstance(route := system.route(), IterativeSolver):
             route.inherit(kept)
+        if system.solver is not kept:
+            self._kind = kind
         return system
 
     def _transpose_nonbatch(self) -> LazyTensor:

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lazyein._options import options
+from lazyein._options import current_options, options
 from lazyein.lazy import LazyTensor, MatmulLazyTensor
 from lazyein.lazy.non_lazy import value_of
 from lazyein.linalg import costs
@@ -35,14 +35,17 @@ class LeastSquaresSolver(Solver):
         self.is_worth_factorising = costs.is_quick(costs.diagonalisation_cost(A))
 
     def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
+        kind = current_options().solver
         if (entries := diagonal_entries(self.A)) is not None:
             return torch.where(entries.unsqueeze(-1) == 0, 0, b / entries.unsqueeze(-1))
-        if costs.bytes_to_diagonalise(self.A) <= self.room:
+        if kind != "iterative" and costs.bytes_to_diagonalise(self.A) <= self.room:
             self.is_worth_factorising |= ZERO_PIVOT in goal.findings
             if not self.is_worth_factorising:
                 raise Unsuitable
             inverse = self._pseudoinverse.mT if transposed else self._pseudoinverse
             return with_batch_as_columns(inverse.matmul, b, self.A.ndim - 2)
+        if kind == "direct":
+            raise Unsuitable
         with options(max_memory=max(self.room // 2, 1)):
             return self._by_normal_equations(self.A.mT if transposed else self.A, b, goal)
 

@@ -93,14 +93,20 @@ def _coloured(A: LazyTensor, noise: Tensor) -> Tensor:
 
 
 def _is_cheaper_to_factorise(A: LazyTensor, cost: float, columns: int) -> bool:
+    if (kind := current_options().solver) != "auto":
+        return kind == "direct"
     return costs.is_quick(cost) or cost <= ROOT_ITERATIONS * costs.iteration_cost(A, columns)
 
 
 def _root_times(A: LazyTensor, b: Tensor, inverse: bool, tol: float) -> Tensor:
-    budget = current_budget(A.device)
+    budget, kind = current_budget(A.device), current_options().solver
+    if kind == "iterative":
+        return _iterated_root_times(A, b, inverse, tol, budget)
     with suppress(ConvergenceError, MemoryBudgetError):  # the parts may fail where the whole does not
         if (root := _structured_root(A, inverse)) is not None:
             return root @ b
+    if kind == "direct":
+        require_room('a square root by solver="direct"', costs.bytes_to_diagonalise(A), A.device)
     fits = costs.bytes_to_diagonalise(A) <= budget
     if not (fits and _is_cheaper_to_factorise(A, costs.diagonalisation_cost(A), b.shape[-1])):
         try:

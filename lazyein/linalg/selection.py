@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lazyein._options import current_options
 from lazyein.errors import MemoryBudgetError
 from lazyein.lazy import KroneckerLazyTensor, LazyTensor, MatmulLazyTensor, NonLazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
@@ -41,7 +42,8 @@ class Request(NamedTuple):
 
 def routes(A: LazyTensor, request: Request) -> Iterator[Solver]:
     """Each is made only when the one before has failed."""
-    if request.method != "estimate":
+    kind = _kind_for(request.method)
+    if kind != "iterative":
         try:
             structured = _structured(A, request)
         except MemoryBudgetError:  # a part does not fit its share of the room
@@ -54,20 +56,30 @@ def routes(A: LazyTensor, request: Request) -> Iterator[Solver]:
     yield from _general(A, request)
 
 
+def _kind_for(method: str | None) -> str:
+    """The kind of solver that the options name, or that a determinant's method implies."""
+    named = current_options().solver
+    implied = {"exact": "direct", "estimate": "iterative"}.get(method or "auto", named)
+    if named not in ("auto", implied):
+        raise ValueError(f'method="{method}" cannot run under le.options(solver="{named}"). Leave one of them out.')
+    return implied
+
+
 def _general(A: LazyTensor, request: Request) -> Iterator[Solver]:
     room, columns, is_positive, method = request
     may_be_false = is_positive and method is None  # a determinant never relies on the declaration
     with_inverse = method is not None and may_vary(A)
     needed = bytes_to_factorise(A, with_inverse)
-    if method == "exact" and needed > room:
-        raise over_budget("an exact logdet", needed, room)
-    if method == "estimate" or needed > room:
+    kind = _kind_for(method)
+    if kind == "direct" and needed > room:
+        raise over_budget("an exact logdet" if method == "exact" else 'solver="direct"', needed, room)
+    if kind == "iterative" or needed > room:
         yield IterativeSolver(A, room, is_positive)
         if may_be_false and not (undeclared := IterativeSolver(A, room, False)).is_symmetric:
             yield undeclared
         return
     cost = costs.factorisation_cost(A, columns) * (3 if with_inverse else 1)
-    if method != "exact" and not costs.is_quick(cost):
+    if kind == "auto" and not costs.is_quick(cost):
         step = costs.iteration_cost(A, columns if method is None else columns + PROBES)
         expected = costs.TYPICAL_ITERATIONS * step
         if cost > (expected if method is None else EXACT_FACTOR * expected + EXACT_ALLOWANCE):

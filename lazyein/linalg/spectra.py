@@ -25,7 +25,7 @@ from lazyein.linalg.structure import diagonal_entries
 from lazyein.linalg.symmetry import is_provably_symmetric, require_finite, require_symmetric
 from lazyein.linalg.vectors import Operator, default_tolerance, dot, nonzero
 from lazyein.runtime.eager import entry_point
-from lazyein.runtime.memory import advising, current_budget, over_budget
+from lazyein.runtime.memory import advising, current_budget, over_budget, require_room
 
 # Two more vectors than are wanted keep the next eigenvalue from slowing the last one down.
 SPARE_VECTORS = 2
@@ -129,17 +129,23 @@ def _largest(
 ) -> Pairs:
     """By Lanczos, unless a dense decomposition fits and is cheaper, or Lanczos has already cost as much."""
     room, block = current_budget(A.device), k + SPARE_VECTORS
-    needed, cost = costs.bytes_to_diagonalise(A), costs.diagonalisation_cost(A)
+    needed, cost, kind = costs.bytes_to_diagonalise(A), costs.diagonalisation_cost(A), current_options().solver
+    if kind == "direct":
+        require_room('a decomposition by solver="direct"', needed, A.device)
+        return dense()
+    may_decompose = kind == "auto" and needed <= room
     vector = A.batch_shape.numel() * n * A.dtype.itemsize
     # Besides the basis, an iteration holds about six blocks.
     size = min((3 * room // 4 // vector - 6 * block) // lanczos.COPIES, max(BASIS_BLOCKS * block, MIN_BASIS), n // 2)
     if size < 3 * block:
-        if needed > room:
+        if kind == "iterative" and n < 6 * block:
+            raise ValueError(f'solver="iterative" needs {6 * block} rows for k={k}, not {n}. Use solver="auto".')
+        if not may_decompose:
             least = needed if n < 6 * block else (3 * lanczos.COPIES + 6) * block * vector * 4 // 3
-            raise over_budget(f"finding {k} eigenvectors", min(needed, least), room)
+            raise over_budget(f"finding {k} eigenvectors", min(needed, least) if kind == "auto" else least, room)
         return dense()
     worth = iteration_limit(n)
-    if needed <= room:
+    if may_decompose:
         worth = 0 if costs.is_quick(cost) else int(cost / costs.iteration_cost(A, block))
         if worth < costs.TYPICAL_ITERATIONS:
             return dense()
@@ -147,7 +153,7 @@ def _largest(
     try:
         return finish(*lanczos.block_lanczos(multiply, _empty(A, n, 0), k, block, size, worth))
     except ConvergenceError:
-        if needed > room:
+        if not may_decompose:
             raise
     return dense()
 
