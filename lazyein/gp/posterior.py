@@ -152,7 +152,7 @@ class Posterior(Covariance):
         """A difference has the rounding errors of the prior, so it may have no root. The joint prior has one."""
         with self._as_when_made():
             needed = DENSE_COPIES * costs.bytes_of(self) + 4 * self._cross_bytes
-            if needed <= current_budget(self.device):
+            if needed <= current_budget(self.device) and current_options().solver != "iterative":
                 with suppress(ConvergenceError):
                     root = linalg.cholesky(self._dense())
                     noise = torch.randn(*self.shape[:-1], num_samples, dtype=self.dtype, device=self.device)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein._options import current_options, use_options
 from lazyein._torch import forward_grad_mode, is_func_active, is_transformed
 from lazyein.dag.node import walk
 from lazyein.lazy.base import LazyTensor
@@ -67,6 +68,36 @@ def first_order(value: Tensor, what: str) -> Tensor:
     return _FirstOrder.apply(value, what) if value.requires_grad or is_transformed() else value
 
 
+def with_higher_orders(value: Tensor, exact: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
+    """`value`, whose own graph gives its gradient, unless that is to be differentiated: then `exact(*tensors)` does."""
+    return _HigherOrders.apply(value, exact, *tensors) if value.requires_grad else value
+
+
+class _HigherOrders(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, exact: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        ctx.exact, ctx.options = exact, current_options()
+        ctx.set_materialize_grads(False)
+        return value.clone()
+
+    @staticmethod
+    @entry_point
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        if gradients[0] is None or not torch.is_grad_enabled():
+            return gradients[0], None, *[None] * len(tensors)
+        places = [place for place, is_wanted in enumerate(ctx.needs_input_grad[2:]) if is_wanted]
+
+        def exact(*moving: Tensor) -> Tensor:
+            given = dict(zip(places, moving, strict=True))
+            return ctx.exact(*(given.get(place, tensor) for place, tensor in enumerate(tensors)))
+
+        with use_options(ctx.options):
+            found = pullback(exact, [tensors[place] for place in places], gradients[0])
+        return None, None, *map(dict(zip(places, found, strict=True)).get, range(len(tensors)))
+
+
 class _FirstOrder(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -78,12 +109,13 @@ class _FirstOrder(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
         ctx.save_for_backward(inputs[0])
         ctx.save_for_forward(inputs[0])
+        ctx.set_materialize_grads(False)
         ctx.what = inputs[1]
 
     @staticmethod
     @entry_point
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _Final.apply(gradients[0], *ctx.saved_tensors, ctx.what), None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None]:
+        return None if gradients[0] is None else _Final.apply(gradients[0], *ctx.saved_tensors, ctx.what), None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyein._torch import is_transformed, no_autocast
+from lazyein._options import current_options
+from lazyein._torch import is_transformed, no_autocast, vmaps
 from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
 from lazyein.lazy import LazyTensor, NonLazyTensor
 from lazyein.linalg import results
 from lazyein.linalg.arguments import as_columns, as_matrix, check_limits, is_declared_positive
-from lazyein.linalg.dense import DenseSolver, Quadratics
+from lazyein.linalg.dense import DenseSolver, Quadratics, bytes_to_factorise
+from lazyein.linalg.derivatives import reads_other_parameters, rebuilt, with_higher_orders
 from lazyein.linalg.iterative import NOT_DEFINITE, PROBES, IterativeSolver
 from lazyein.linalg.selection import Request
 from lazyein.linalg.solver import LogDet, Unsuitable
@@ -126,13 +128,29 @@ def _logdet(
             solver.passenger = passenger
         try:
             with no_autocast():
-                return _as_torch_gives_it(solver.slogdet(generator), A.batch_shape)
+                value, error = _as_torch_gives_it(solver.slogdet(generator), A.batch_shape)
+                return _differentiable_twice(system, value) if isinstance(solver, IterativeSolver) else value, error
         except Unsuitable as reason:
             causes.append(str(reason))
         del solver  # its factors make room for the next route's
     require_finite(A, "logdet")
     cause = "; ".join(filter(None, dict.fromkeys(causes)))
     raise ConvergenceError(f'logdet failed: {cause}. Use method="exact", with a max_memory that fits a factorisation.')
+
+
+def _differentiable_twice(system: System, estimate: Tensor) -> Tensor:
+    """An estimate that nobody asked for leaves a second derivative to the factorisation, if that fits."""
+    A, request = system.A, system.request
+    is_chosen = request.method == current_options().solver == "auto"
+    if not is_chosen or bytes_to_factorise(A, True) > request.room or reads_other_parameters(A):
+        return estimate
+
+    def exact(*tensors: Tensor) -> Tensor:
+        return _logdet(System(rebuilt(A, tensors), request._replace(method="exact")), None)[0]
+
+    if not is_transformed():
+        return with_higher_orders(estimate, exact, A._tensors())
+    return exact(*A._tensors()) if sum(level is None for level in vmaps()) > 1 else estimate
 
 
 def _as_torch_gives_it(found: LogDet, batch: torch.Size) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from contextlib import suppress
 from functools import cached_property, partial
@@ -14,11 +15,12 @@ from lazyein.errors import MemoryBudgetError
 from lazyein.lazy.base import LazyTensor
 from lazyein.linalg import cg, gmres, minres
 from lazyein.linalg.costs import product_cost
-from lazyein.linalg.derivatives import first_order, may_vary, undifferentiated
+from lazyein.linalg.derivatives import first_order, may_vary, reads_other_parameters, undifferentiated
 from lazyein.linalg.preconditioners import Preconditioner, general_preconditioner, positive_preconditioner
 from lazyein.linalg.quadrature import log_quadrature
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.symmetry import is_symmetric
+from lazyein.linalg.vecchia import SparseInverse, neighbour_preconditioner
 from lazyein.linalg.vectors import (
     Operator,
     default_tolerance,
@@ -31,8 +33,13 @@ from lazyein.linalg.vectors import (
 )
 from lazyein.runtime.memory import current_budget, over_budget
 
+logger = logging.getLogger("lazyein")
+
 # As many as a fused product takes at little more than the cost of one. The standard error is then about 0.001 a row.
 PROBES = 16
+# The defect of a sparse inverse factor G is ‖G A Gᵀ − I‖² / n. On eight problems, G's own derivative halved the
+# noise of the gradient up to the first defect, so that a quarter of the probes do as well, and helped up to the second.
+FEW_PROBES, MAX_DEFECT, MAX_CONTROLLED_DEFECT = 4, 0.02, 1
 # The quadrature's error is about the square of the residual, and the gradient's is far below that of sampling.
 PROBE_TOLERANCE = 1e-3
 # Beyond this, orthogonalising against the basis costs more than the product with all but the dearest matrices.
@@ -82,6 +89,19 @@ class IterativeSolver(Solver):
         self.worth = min(worth or MAX_ITERATIONS, iteration_limit(A.shape[-1]))
         self.passenger: Tensor | None = None
         self.carried: Tensor | None = None
+        self._method, self._iterations = "iteration", 0
+
+    def __str__(self) -> str:
+        return f"{self._method}, after {self._iterations} iterations"
+
+    def _product(self, A: LazyTensor, room: int) -> Operator:
+        multiply = product_with(A, room)
+
+        def counted(b: Tensor) -> Tensor:
+            self._iterations += 1
+            return multiply(b)
+
+        return counted
 
     def inherit(self, earlier: IterativeSolver) -> None:
         """Take over what a solver for the same matrix found out, and its preconditioner if that suits this room."""
@@ -100,7 +120,8 @@ class IterativeSolver(Solver):
     @cached_property
     def preconditioner(self) -> Preconditioner:
         with undifferentiated(), options(max_memory=max(self.room // 2, 1)), suppress(MemoryBudgetError):
-            return positive_preconditioner(self.A, 2 * self.room // 5)
+            room = 2 * self.room // 5
+            return neighbour_preconditioner(self.A, room) or positive_preconditioner(self.A, room)
         return Preconditioner()
 
     @cached_property
@@ -128,10 +149,11 @@ class IterativeSolver(Solver):
 
     def _conjugate_gradients(self, b: Tensor, tol: float | Tensor, limit: int) -> list[cg.Iterate]:
         """One run for each group of columns that fits, up to the first that finds the matrix indefinite."""
+        self._method = f"conjugate gradients, preconditioned by {self.preconditioner}"
         entry = cg.VECTORS * self.working_dtype.itemsize
         width = columns_that_fit(b, entry * 5 // 2, self.room, "conjugate gradients on one column")
         vectors = b[..., :width].numel() * entry
-        multiply, runs = product_with(self.A, 3 * self.room // 5 - vectors), []
+        multiply, runs = self._product(self.A, 3 * self.room // 5 - vectors), []
         for start in range(0, b.shape[-1], width):
             part = b[..., start : start + width].to(self.working_dtype)
             aim = tol[start : start + width] if isinstance(tol, Tensor) else tol
@@ -142,9 +164,10 @@ class IterativeSolver(Solver):
         return runs
 
     def _minres(self, b: Tensor, goal: Goal, limit: int) -> Tensor:
+        self._method = "MINRES"
         entry = minres.VECTORS * self.working_dtype.itemsize
         width = columns_that_fit(b, 2 * entry, self.room, "MINRES on one column")
-        run = partial(minres.minres, product_with(self.A, self.room // 2), goal, limit, eps_of(b.dtype))
+        run = partial(minres.minres, self._product(self.A, self.room // 2), goal, limit, eps_of(b.dtype))
         return joined([run(part.to(self.working_dtype)).to(b.dtype) for part in b.split(width, -1)])
 
     def _gmres(self, A: LazyTensor, b: Tensor, goal: Goal, limit: int) -> Tensor:
@@ -155,9 +178,10 @@ class IterativeSolver(Solver):
         fitting = int((math.sqrt(n * n + 8 * (entries - gmres.VECTORS * n)) - n) / 4)
         restart = max(1, min(fitting, MAX_RESTART, n))
         width = max(1, entries // ((restart + gmres.VECTORS) * n + 2 * restart**2))
-        multiply, preconditioner = product_with(A, self.room // 5), Preconditioner()
+        multiply, preconditioner = self._product(A, self.room // 5), Preconditioner()
         with suppress(MemoryBudgetError):
             preconditioner = general_preconditioner(A)
+        self._method = f"GMRES, preconditioned by {preconditioner}"
         run = partial(gmres.gmres, multiply, preconditioner.solve, goal, limit, restart)
         return joined([run(part) for part in b.split(width, -1)])
 
@@ -171,23 +195,36 @@ class IterativeSolver(Solver):
         with undifferentiated():
             if not self.is_symmetric:
                 raise Unsuitable("A is not real and symmetric, which an estimate needs")
-            generator = generator or fixed_generator()
-            bits = gaussian((n, PROBES), A.dtype, A.device, generator).signbit().to(A.dtype)
-            probes = self.preconditioner.root(bits.mul_(2).sub_(1).expand(*A.batch_shape, -1, -1))
+            generator, P = generator or fixed_generator(), self.preconditioner
+            signs = gaussian((n, PROBES), A.dtype, A.device, generator).signbit().to(A.dtype).mul_(2).sub_(1)
+            defect = self._defect(P) if isinstance(P, SparseInverse) else math.inf
+            count = FEW_PROBES if defect <= MAX_DEFECT else PROBES
+            probes = P.root(signs[:, :count].expand(*A.batch_shape, -1, -1))
+            del signs
             solved, samples = self._solve_probes(probes)
-            magnitude = (self.preconditioner.logdet() + samples.mean(-1)).to(A.dtype)
-            error = (samples.std(-1) / math.sqrt(PROBES)).to(A.dtype)
+            # A few samples may agree by chance, but their variance is known to be about twice ‖G A Gᵀ − I‖².
+            variance = samples.var(-1).clamp(min=2 * n * defect if count < PROBES else 0)
+            magnitude, error = (P.logdet() + samples.mean(-1)).to(A.dtype), (variance / count).sqrt().to(A.dtype)
+        logger.info("estimated a logdet of %d rows from %d probes, by %s", n, count, self)
         if may_vary(A):  # d log det A = tr(A⁻¹ dA) = E[(A⁻¹ R z)ᵀ dA (P⁻¹ R z)]
-            form = (solved * product_with(A, self.room // 2)(self.preconditioner.solve(probes))).sum((-2, -1)) / PROBES
-            magnitude = first_order(magnitude + (form - form.detach()), "an estimated logdet")
+            form = (solved * product_with(A, self.room // 2)(P.solve(probes))).sum((-2, -1)) / count
+            if isinstance(P, SparseInverse) and defect <= MAX_CONTROLLED_DEFECT and not reads_other_parameters(A):
+                form = form + P.control_variate(A, probes)
+            magnitude = first_order(magnitude + (form - form.detach()).to(A.dtype), "an estimated logdet")
         return LogDet(torch.ones_like(error), magnitude, error)
+
+    def _defect(self, P: SparseInverse) -> float:
+        """‖G A Gᵀ − I‖² / n, from a probe of its own, so that the estimate stays unbiased."""
+        noise = gaussian((self.A.shape[-1], 1), torch.float64, self.A.device, fixed_generator(stream=3))
+        image = P.whiten(product_with(self.A, self.room // 2)(P.whiten_transposed(noise)))
+        return float((image - noise).square().mean())
 
     def _solve_probes(self, probes: Tensor) -> tuple[Tensor, Tensor]:
         """A⁻¹ times the probes, and each one's estimate of log det A − log det P."""
-        n, extra = self.A.shape[-1], self.passenger
+        n, count, extra = self.A.shape[-1], probes.shape[-1], self.passenger
         columns = probes if extra is None else torch.cat([probes, extra], -1)
         tol = torch.full(columns.shape[-1:], default_tolerance(self.A.dtype) / 2, device=probes.device)
-        tol[:PROBES] = min(PROBE_TOLERANCE, 0.1 / math.sqrt(n))  # a tenth of a probe's share along one eigenvector
+        tol[:count] = min(PROBE_TOLERANCE, 0.1 / math.sqrt(n))  # a tenth of a probe's share along one eigenvector
         if not is_finite(columns):
             raise Unsuitable("A or b holds NaN or infinite entries")
         runs = self._conjugate_gradients(columns, tol, self.worth)
@@ -196,6 +233,6 @@ class IterativeSolver(Solver):
         if not all(run.is_converged for run in runs):
             raise Unsuitable(f"A is singular or too ill-conditioned for {self.worth} Lanczos iterations")
         solved = joined([run.solution for run in runs])
-        self.carried = None if extra is None else solved[..., PROBES:]
+        self.carried = None if extra is None else solved[..., count:]
         logs = joined([log_quadrature(run.steps, run.turns) for run in runs if run.steps])
-        return solved[..., :PROBES], n * logs[..., :PROBES]
+        return solved[..., :count], n * logs[..., :count]

@@ -18,8 +18,13 @@ NOISE_ROUNDINGS = 32
 FLAT = 3
 
 
-def randomly_pivoted_cholesky(A: LazyTensor, diagonal: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """At most `rank` rows F with Fᵀ F ≈ A, and the diagonal of A − Fᵀ F.
+def shuffled(n: int, device: torch.device, stream: int) -> Tensor:
+    """A random order that is the same on every call and device."""
+    return torch.randperm(n, generator=fixed_generator(stream), device="cpu").to(device)
+
+
+def randomly_pivoted_cholesky(A: LazyTensor, diagonal: Tensor, rank: int, enough: Tensor) -> tuple[Tensor, Tensor]:
+    """At most `rank` rows F with Fᵀ F ≈ A, and the diagonal of A − Fᵀ F. It stops once that sums to `enough`.
 
     Pivots are drawn in blocks, in proportion to that diagonal. The matrices of a batch share them.
     """
@@ -45,6 +50,8 @@ def randomly_pivoted_cholesky(A: LazyTensor, diagonal: Tensor, rank: int) -> tup
         if not count and (diagonal - left).sum() < FLAT * size / n * diagonal.sum() < diagonal.sum() / ROUNDS:
             return rows[..., :size, :].clone(), left
         count += size
+        if (left.sum(-1, keepdim=True) <= enough).all():
+            break
     return rows[..., :count, :], left
 
 

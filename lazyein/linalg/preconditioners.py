@@ -13,7 +13,7 @@ from lazyein.lazy import LazyTensor, ToeplitzLazyTensor
 from lazyein.lazy.non_lazy import value_of
 from lazyein.linalg.costs import READ_COST, TYPICAL_ITERATIONS, diagonalisation_cost, iteration_cost, product_cost
 from lazyein.linalg.kronecker import can_diagonalise, diagonalise, kronecker_times
-from lazyein.linalg.pivoting import randomly_pivoted_cholesky
+from lazyein.linalg.pivoting import randomly_pivoted_cholesky, shuffled
 from lazyein.linalg.solver import Unsuitable
 from lazyein.linalg.structure import Term, diagonal_column, has_cheap_entries, split_diagonal, sum_of
 from lazyein.linalg.vectors import eps_of, is_finite
@@ -23,10 +23,15 @@ from lazyein.linalg.vectors import eps_of, is_finite
 BUILD_PRODUCTS = 6
 # A lower rank is not worth the two passes over its factor in each iteration.
 MIN_RANK = 16
+# Once the trace that a factor leaves is this share of the noise, each iteration gains three digits.
+NEGLIGIBLE = 0.01
 
 
 class Preconditioner:
     """The identity. A positive definite one also has a root R, with R Rᵀ = P, and a log-determinant."""
+
+    def __str__(self) -> str:
+        return "nothing"
 
     @property
     def nbytes(self) -> int:
@@ -47,6 +52,9 @@ class Jacobi(Preconditioner):
     def __init__(self, diagonal: Tensor) -> None:
         self.diagonal = diagonal
 
+    def __str__(self) -> str:
+        return "the diagonal"
+
     def solve(self, r: Tensor) -> Tensor:
         return r / self.diagonal
 
@@ -62,6 +70,9 @@ class Circulant(Preconditioner):
 
     def __init__(self, spectrum: Tensor, n: int) -> None:
         self.spectrum, self.inverse, self.n = spectrum.unsqueeze(-2), spectrum.reciprocal().unsqueeze(-2), n
+
+    def __str__(self) -> str:
+        return "a circulant"
 
     def _filter(self, b: Tensor, gains: Tensor) -> Tensor:
         return torch.fft.irfft(torch.fft.rfft(b.mT).mul_(gains), self.n).mT
@@ -83,6 +94,9 @@ class Eigenbasis(Jacobi):
     def __init__(self, bases: list[Tensor], values: Tensor) -> None:
         self.bases, self.diagonal = bases, values
 
+    def __str__(self) -> str:
+        return "a Kronecker product"
+
     def solve(self, r: Tensor) -> Tensor:
         rotated = kronecker_times([basis.mT for basis in self.bases], r.to(self.diagonal.dtype))
         return kronecker_times(self.bases, super().solve(rotated)).to(r.dtype)
@@ -102,6 +116,9 @@ class LowRankPlusDiagonal(Preconditioner):
             gram += chunk @ chunk.mT
         gram.diagonal(0, -2, -1).add_(1)
         self.G, self.failures = torch.linalg.cholesky_ex(gram)
+
+    def __str__(self) -> str:
+        return f"a factor of rank {self.W.shape[-2]}"
 
     def solve(self, r: Tensor) -> Tensor:
         r = r / self.scale
@@ -137,11 +154,7 @@ def positive_preconditioner(A: LazyTensor, room: int) -> Preconditioner:
     diagonal = A.diag().unsqueeze(-1)
     if not (is_finite(diagonal) and (diagonal > 0).all()):
         return Preconditioner()
-    # Per matrix, rank k takes 1.5 n k entries with the block being added, and three k × k matrices in float64.
-    each, linear = room / A.batch_shape.numel(), 1.5 * n * A.dtype.itemsize
-    fitting = (math.sqrt(linear**2 + 96 * each) - linear) / 48
-    cost = product_cost(A) / n  # Applying the factor reads it twice, and should cost no more than the product.
-    rank = int(min(math.sqrt(BUILD_PRODUCTS * cost / 3), cost / (2 * READ_COST), fitting, n / 2))
+    rank = affordable_rank(A, room)
     if rank >= MIN_RANK and not (low_rank := _nystrom(A, diagonal, rank)).failures.any():
         return low_rank
     return Preconditioner() if (diagonal == diagonal[..., :1, :]).all() else Jacobi(diagonal)
@@ -160,13 +173,42 @@ def general_preconditioner(A: LazyTensor) -> Preconditioner:
     return Preconditioner()
 
 
+def affordable_rank(A: LazyTensor, room: int) -> int:
+    n = A.shape[-1]
+    # Per matrix, rank k takes 1.5 n k entries with the block being added, and three k × k matrices in float64.
+    each, linear = room / A.batch_shape.numel(), 1.5 * n * A.dtype.itemsize
+    fitting = (math.sqrt(linear**2 + 96 * each) - linear) / 48
+    cost = product_cost(A) / n  # Applying the factor reads it twice, and should cost no more than the product.
+    return int(min(math.sqrt(BUILD_PRODUCTS * cost / 3), cost / (2 * READ_COST), fitting, n / 2))
+
+
+def low_rank_logdet(A: LazyTensor, diagonal: Tensor, rank: int, rows: Tensor) -> float:
+    """About log det P / n for a low-rank preconditioner of one matrix, from random pivots and a sample of rows."""
+    (kernel, noise), n = _kernel_and_noise(A, diagonal[:, None]), len(diagonal)
+    order = shuffled(n, A.device, stream=1)
+    pivots = order[~torch.isin(order, rows)][: max(rank, 1)]
+    share, block = len(pivots) / n, kernel[pivots][:, pivots].evaluate().double()
+    block.diagonal().add_(noise.expand(n, 1)[pivots, 0], alpha=share)  # each pivot stands for many rows
+    lower, failure = torch.linalg.cholesky_ex(block)
+    if failure:  # A lower rank is exact to rounding.
+        return -math.inf
+    explained = torch.linalg.solve_triangular(lower, kernel[pivots][:, rows].evaluate().double(), upper=False)
+    left = (diagonal[rows] - explained.square().sum(0)).clamp(min=0).log().mean()
+    return float(left + (2 * lower.diagonal().log() - math.log(share) - left).clamp(min=0).sum() / n)
+
+
+def _kernel_and_noise(A: LazyTensor, diagonal: Tensor) -> tuple[LazyTensor, Tensor]:
+    """A without its diagonal terms, and those as a column, if they are positive."""
+    noise_terms, others = split_diagonal(A)
+    if noise_terms and others and ((column := diagonal_column(noise_terms)) > 0).all():
+        return sum_of(others), column
+    return A, torch.zeros_like(diagonal)
+
+
 def _nystrom(A: LazyTensor, diagonal: Tensor, rank: int) -> LowRankPlusDiagonal:
     """A low-rank factor of A without its diagonal terms, and the diagonal that makes P's equal A's."""
-    noise_terms, others = split_diagonal(A)
-    kernel, noise = A, torch.zeros_like(diagonal)
-    if noise_terms and others and ((column := diagonal_column(noise_terms)) > 0).all():
-        kernel, noise = sum_of(others), column
-    rows, left = randomly_pivoted_cholesky(kernel, (diagonal - noise).squeeze(-1), rank)
+    kernel, noise = _kernel_and_noise(A, diagonal)
+    rows, left = randomly_pivoted_cholesky(kernel, (diagonal - noise).squeeze(-1), rank, NEGLIGIBLE * noise.amin(-2))
     share = (left.unsqueeze(-1) + noise) / diagonal
     if kernel is A:  # Nothing is left at the pivots, so they get what is typical of the rest.
         share = torch.maximum(share, share.median(-2, keepdim=True).values)

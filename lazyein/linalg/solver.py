@@ -48,6 +48,10 @@ class Solver:
     # Whether it has found out that the matrix is not positive definite.
     is_indefinite = False
 
+    def __str__(self) -> str:
+        """How the log names the route."""
+        return type(self).__name__.strip("_")
+
     def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
         """Nearly A⁻¹ b, or A⁻ᵀ b, unchecked and outside autograd. `b` has at least the matrix's batch axes."""
         raise NotImplementedError

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import threading
 from collections.abc import Callable, Iterator
@@ -34,6 +35,8 @@ from lazyein.linalg.vectors import (
     nonzero,
     norm,
 )
+
+logger = logging.getLogger("lazyein")
 
 # Refinement goes on while it halves a residual, and each round usually gains several digits.
 MAX_ROUNDS = 10
@@ -99,6 +102,7 @@ class System:
             for solver in self.solvers():
                 try:
                     if attempt.succeeds_by(solver):
+                        attempt.report(solver)
                         return attempt.solution()
                 except Unsuitable as reason:
                     attempt.findings.append(str(reason))
@@ -118,6 +122,9 @@ class _EquilibratedSolver(Solver):
 
     def __init__(self, A: LazyTensor, request: Request) -> None:
         self.A, self.request = A, request
+
+    def __str__(self) -> str:
+        return "the system with evened-out scales"
 
     @cached_property
     def _scaled(self) -> tuple[System, Tensor, Tensor]:
@@ -161,7 +168,7 @@ class _Attempt:
         self._check = self.multiply if self._wide == b.dtype else product_with(A.to(self._wide), room // 2)
         self.x: Tensor | None = None
         self.findings: list[str] = []
-        self.is_cut_short = self.is_factorised = False
+        self.is_cut_short = self.is_factorised = self.is_vouched = False
 
     def solution(self) -> Tensor:
         return torch.zeros_like(self.b) if self.x is None else self.x
@@ -193,7 +200,7 @@ class _Attempt:
         if self.worst() >= SUSPICIOUS_RESIDUAL or isinstance(solver, _EquilibratedSolver):
             x = solver.solve(self.b, goal, self.transposed)
             if not self.is_strict and solver.vouches_for(x, self.b, self.tol, self.transposed) and is_finite(x):
-                self.x = x
+                self.x, self.is_vouched = x, True
                 return True
             self.offer(x)
         for _ in range(MAX_ROUNDS):
@@ -232,6 +239,13 @@ class _Attempt:
             return True
         self.findings.append("A is singular to working precision")
         return False
+
+    def report(self, solver: Solver) -> None:
+        if logger.isEnabledFor(logging.INFO):
+            check = "which needs no product to check it"
+            if not self.is_vouched:
+                check = f"to a residual of {self.worst():.2g}, checked by an exact product"
+            logger.info("solved %d rows for %d columns by %s, %s", *self.b.shape[-2:], solver, check)
 
     def check_finite(self) -> None:
         """No other route is worth trying on NaN."""

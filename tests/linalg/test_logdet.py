@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import lazyein as le
-from lazyein.linalg import inv_quad_logdet, logdet
-from lazyein.linalg.dense import Factors
+from lazyein.linalg import inv_quad_logdet, logdet, selection
+from lazyein.linalg.dense import DenseSolver, Factors
 from lazyein.linalg.iterative import IterativeSolver
 from tests.linalg.catalogue import N, every_kind, every_positive_kind, forced, make, matern
 from tests.support.checks import assert_matches, assert_matches_with_gradients, randn
@@ -133,3 +133,23 @@ def test_inv_quad_logdet_iterates_once_with_its_backward_pass(monkeypatch):
         assert_matches_with_gradients(quadratic, b @ torch.linalg.solve(dense, b), leaves, 1e-6)
     assert abs(value - dense.logdet()) < 4 * error
     assert len(calls) == 1
+
+
+def test_the_second_derivative_of_an_automatic_estimate_comes_from_the_factorisation(monkeypatch):
+    def iteration_first(A, request):
+        if request.method == "auto":
+            yield IterativeSolver(A, request.room, False)
+        yield DenseSolver(A, request.room, False)
+
+    monkeypatch.setattr(selection, "_general", iteration_first)
+    x, scales = randn(300, 3), torch.tensor([0.7, 0.1], dtype=torch.float64)
+
+    def matrix(scales):
+        return matern(x, scales[0]) + scales[1] * le.eye(300, dtype=x.dtype)
+
+    assert logdet(matrix(scales), return_error=True)[1] > 0
+    expected = torch.autograd.functional.hessian(lambda s: matrix(s).evaluate().logdet(), scales)
+    assert_matches(torch.autograd.functional.hessian(lambda s: logdet(matrix(s)), scales), expected, 1e-8)
+    assert_matches(torch.func.jacrev(torch.func.grad(lambda s: logdet(matrix(s))))(scales), expected, 1e-8)
+    with le.options(max_memory="2500kB"), pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.functional.hessian(lambda s: logdet(matrix(s)), scales)

@@ -1,0 +1,89 @@
+"""Which rows of a positive definite matrix are near one another, found from its formula or its entries."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from lazyein.dag.linking import link
+from lazyein.formula.expr import Array, Call, Expr, Pick
+from lazyein.formula.walk import compact, postorder
+from lazyein.lazy import LazyTensor
+from lazyein.lazy.formula import FormulaLazyTensor
+from lazyein.lazy.non_lazy import lazify
+from lazyein.linalg.structure import has_cheap_entries, split_diagonal, sum_of
+
+# So many rows are searched in one call, since a tree over fewer would not pay.
+FIRST_ROWS = 2048
+
+
+def has_scattered_entries(A: LazyTensor) -> bool:
+    """Whether entries cost as little one by one as they do in whole rows."""
+    if not has_cheap_entries(A):
+        return False
+    return not any(isinstance(node, Call | Pick) for node in postorder(link([A])[0]))
+
+
+def nearness(A: LazyTensor, diagonal: Tensor, like: LazyTensor | None = None) -> LazyTensor:
+    """A matrix whose largest entries in each row are at that row's neighbours.
+
+    If the formula sees a pair only through one distance, that decides. It is cheaper than the entry, has tighter
+    bounds, and neither underflows nor ties. Otherwise the correlation does.
+
+    Args:
+        A: Covariances, between any points and the points of its columns.
+        diagonal: The variances of the columns.
+        like: The same covariance among the points of the columns, if `A` is not that itself.
+    """
+    among = _meeting(_without_diagonal(A if like is None else like))
+    if among is not None and not among.diag().any() and (distance := _meeting(_without_diagonal(A))) is not None:
+        return -distance.abs()
+    sizes = _without_diagonal(A).abs()
+    return sizes if (diagonal == diagonal[0]).all() else sizes * lazify(diagonal.rsqrt()[None])
+
+
+def _without_diagonal(A: LazyTensor) -> LazyTensor:
+    diagonal, others = split_diagonal(A)
+    return sum_of(others) if diagonal and others else A
+
+
+def _meeting(A: LazyTensor) -> LazyTensor | None:
+    """The first number in the formula that depends on both indices and no others, if there is only one."""
+    (array,), tensors = link([A])
+    both = set(array.binds)
+    found: list[Expr] = []
+    above: set[Expr] = set()
+    for node in postorder([array.body]):
+        if any(arg in above for arg in node.args):
+            above.add(node)
+        elif set(node.free) == both:
+            found.append(node)
+            above.add(node)
+    if len(found) != 1 or not found[0].dtype.is_floating_point:
+        return None
+    (inner,), slots = compact([Array(array.binds, found[0])])
+    return FormulaLazyTensor(inner, [tensors[slot] for slot in slots], A.device)
+
+
+def nearest(near: LazyTensor, count: int) -> Tensor:
+    """The columns of each row's `count` largest entries, the largest first."""
+    return near.topk(count).indices
+
+
+def nearest_earlier(near: LazyTensor, order: Tensor, places: Tensor, count: int) -> Tensor:
+    """For the points at these rising places in `order`, the places of their nearest predecessors, and last their own.
+
+    A point with too few predecessors gets other points in their stead.
+    """
+    others = torch.arange(max(int(places[-1]), count) + 1, device=order.device)
+    own, other = lazify(places[:, None]), lazify(others[None])
+    scores = near[order[places]][:, order[others]].masked_fill(other >= own, -torch.inf)
+    return torch.cat([nearest(scores, count), places[:, None]], 1)
+
+
+def stages(n: int) -> list[slice]:
+    """Runs of places, in each of which at least half of the points up to its end precede any one of its own."""
+    stops = [n]
+    while stops[-1] > FIRST_ROWS:
+        stops.append(stops[-1] // 2)
+    return [slice(start, stop) for start, stop in zip([0, *stops[:0:-1]], stops[::-1], strict=True)]

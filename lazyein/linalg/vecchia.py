@@ -1,0 +1,210 @@
+"""A sparse inverse Cholesky factor (Vecchia's): in a random order, each row is conditioned on its nearest earlier ones.
+
+It suits the rough or short kernels that a low rank does not. It reads only entries, so it knows no kernel by name.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein._options import current_options, use_options
+from lazyein._progress import tracked
+from lazyein._torch import is_transformed
+from lazyein.dag.sparse_product import Layout, sparse_product
+from lazyein.lazy import LazyTensor
+from lazyein.linalg.costs import READ_COST, product_cost
+from lazyein.linalg.derivatives import rebuilt
+from lazyein.linalg.neighbours import has_scattered_entries, nearest_earlier, nearness, stages
+from lazyein.linalg.pivoting import shuffled
+from lazyein.linalg.preconditioners import BUILD_PRODUCTS, Preconditioner, affordable_rank, low_rank_logdet
+from lazyein.linalg.vectors import eps_of, is_finite
+from lazyein.runtime.eager import entry_point
+from lazyein.runtime.memory import current_budget
+
+# On 14,000 spatial points, 15, 25 and 40 neighbours took 13, 9 and 7 iterations. More cost more than they save.
+MIN_NEIGHBOURS, MAX_NEIGHBOURS = 8, 40
+# Finding m neighbours, and evaluating and factorising their block, takes as long as this times m² operations.
+BLOCK_COST = 1000
+# Below this, the Python of the search and of the trial costs more than the iterations that they could save.
+MIN_ROWS = 2000
+# An entry of the factor is held twice, with a 32-bit index. The sort that transposes it takes as much again.
+ENTRY_BYTES = 48
+# Blocks are worked on in batches of this many entries, which stay in the cache. Each has up to six copies in float64.
+BATCH_ENTRIES, BATCH_ENTRY_BYTES = 2**20, 48
+# The rows on which the two kinds of preconditioner are compared, and the error that leaves in log det P / n.
+TRIAL_ROWS, TRIAL_ERROR = 256, 0.02
+# A low rank k leaves its excess in log det P to about k directions. On ten problems in 1 to 9 dimensions, it took fewer
+# iterations than the neighbours wherever that excess was under this for each direction.
+RANK_EXCESS = 4
+# Substitution takes rows in runs that add this share to those before, so that few of a run depend on one another.
+RUN_GROWTH = 1 / 8
+
+
+class SparseInverse(Preconditioner):
+    """P⁻¹ = Gᵀ G, where G is lower triangular once its columns are put in `order`.
+
+    Row k of G has `weights[k]` at `places[k]`, of which the last is k.
+    """
+
+    def __init__(self, order: Tensor, places: Tensor, weights: Tensor) -> None:
+        (n, width), device = places.shape, places.device
+        self.order, self.places, self.weights = order, places, weights
+        self.starts = torch.arange(0, n * width + 1, width, dtype=places.dtype, device=device)
+        columns, entries = places.flatten().sort(stable=True)
+        lines = torch.arange(n + 1, dtype=places.dtype, device=device)
+        starts, values = torch.searchsorted(columns, lines).to(places.dtype), weights.flatten()[entries]
+        self.transposed = [starts, entries.div_(width, rounding_mode="floor").to(places.dtype), values]
+
+    def __str__(self) -> str:
+        return f"a sparse inverse factor of {self.places.shape[1] - 1} neighbours"
+
+    def _times(self, starts: Tensor, places: Tensor, weights: Tensor, b: Tensor) -> Tensor:
+        layout = Layout((len(starts) - 1, len(b)), 0, True, current_budget(b.device))
+        return sparse_product(layout, (starts, places.flatten()), weights.flatten(), b, False)
+
+    def _unordered(self, b: Tensor) -> Tensor:
+        return torch.empty_like(b).index_copy_(0, self.order, b)
+
+    def whiten(self, r: Tensor) -> Tensor:
+        """G r"""
+        return self._times(self.starts, self.places, self.weights, r.index_select(0, self.order).to(self.weights.dtype))
+
+    def whiten_transposed(self, noise: Tensor) -> Tensor:
+        starts, places, weights = self.transposed
+        return self._unordered(self._times(starts, places, weights, noise))
+
+    def solve(self, r: Tensor) -> Tensor:
+        return self.whiten_transposed(self.whiten(r)).to(r.dtype)
+
+    def root(self, noise: Tensor) -> Tensor:
+        """G⁻¹ noise. Each sweep over a run of rows settles those whose neighbours are settled."""
+        x, start = torch.zeros_like(noise, dtype=self.weights.dtype), 0
+        while start < len(x):
+            run = slice(start, min(start + 1 + int(start * RUN_GROWTH), len(x)))
+            places, pivots = self.places[run], self.weights[run, -1:]
+            others = self.weights[run].index_fill(1, self.order.new_tensor(-1), 0)
+            for _ in range(len(places)):
+                settled = (noise[run] - self._times(self.starts[: len(places) + 1], places, others, x)) / pivots
+                if torch.equal(settled, x[run]):
+                    break
+                x[run] = settled
+            start = run.stop
+        return self._unordered(x)
+
+    def logdet(self) -> Tensor:
+        return -2 * self.weights[:, -1].log().sum()
+
+    def control_variate(self, A: LazyTensor, probes: Tensor) -> Tensor:
+        """A zero whose gradient has mean 0, and cancels most of the noise in that of an estimate from these probes."""
+        return _ControlVariate.apply(self, A, probes, *A._tensors())
+
+
+class _ControlVariate(torch.autograd.Function):
+    """For z = G⁻¹ ε, the estimate (A⁻¹ z)ᵀ dA (P⁻¹ z) is nearly −2 εᵀ dG z, whose mean is d log det P.
+
+    A row g of G comes from a block B of A, and dg = −(B⁻¹ − g gᵀ / 2) dB g.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, factor: SparseInverse, A: LazyTensor, probes: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.factor, ctx.A, ctx.options = factor, A, current_options()
+        ctx.save_for_backward(probes, *tensors)
+        return probes.new_zeros((), dtype=A.dtype)
+
+    @staticmethod
+    @entry_point
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        factor, (probes, *tensors), wanted = ctx.factor, ctx.saved_tensors, ctx.needs_input_grad[3:]
+        leaves = [tensor.detach().requires_grad_(is_wanted) for tensor, is_wanted in zip(tensors, wanted, strict=True)]
+        with use_options(ctx.options):
+            noise, z = factor.whiten(probes) * (2 / probes.shape[-1]), probes[factor.order]
+            with torch.enable_grad():
+                A = rebuilt(ctx.A, leaves)
+            for rows in _batches(slice(0, len(z)), factor.places):
+                places, g = factor.places[rows].long(), factor.weights[rows, :, None]
+                with torch.enable_grad():
+                    blocks = blocks_of(A, factor.order[places])
+                if not blocks.requires_grad:
+                    break
+                lower, is_used = _factorised(blocks, places)
+                c = z[places].to(g.dtype) @ noise[rows, :, None]
+                c[:, -1] -= 2 / g[:, -1]
+                halfway = torch.linalg.solve_triangular(lower, c * is_used, upper=False)
+                h = torch.linalg.solve_triangular(lower.mT, halfway, upper=True) - g * (g.mT @ c) / 2
+                blocks.backward((-h * g.mT).to(blocks.dtype), retain_graph=True)
+        return None, None, None, *(None if leaf.grad is None else leaf.grad * gradients[0] for leaf in leaves)
+
+
+def neighbour_preconditioner(A: LazyTensor, room: int) -> SparseInverse | None:
+    """One for a symmetric matrix, in `room` bytes, if a trial shows it to be better than a low rank would be."""
+    n = A.shape[-1]
+    if A.ndim > 2 or n < MIN_ROWS or A.device.type == "mps" or is_transformed() or not has_scattered_entries(A):
+        return None
+    cost = product_cost(A) / n
+    count = int(min(math.sqrt(BUILD_PRODUCTS * cost / BLOCK_COST), room / (ENTRY_BYTES * n) - 1, MAX_NEIGHBOURS, n - 1))
+    if count < MIN_NEIGHBOURS or cost < READ_COST * n / 2:  # a structured product may cost far less than the search
+        return None
+    diagonal = A.diag()
+    if not (is_finite(diagonal) and (diagonal > 0).all()):
+        return None
+    near, order = nearness(A, diagonal), shuffled(n, A.device, stream=2)
+    if not _beats_low_rank(A, diagonal, near, order, count, affordable_rank(A, room)):
+        return None
+    index_type = torch.int32 if n * (count + 1) < 2**31 else torch.int64
+    places, weights = (order.new_empty(n, count + 1, dtype=dtype) for dtype in (index_type, torch.float64))
+    for stage in stages(n):
+        found = nearest_earlier(near, order, torch.arange(stage.start, stage.stop, device=A.device), count)
+        places[stage], weights[stage] = found, _weights(A, order, found)
+    return SparseInverse(order, places, weights) if is_finite(weights) else None
+
+
+def _beats_low_rank(A: LazyTensor, diagonal: Tensor, near: LazyTensor, order: Tensor, count: int, rank: int) -> bool:
+    """Both have tr(P⁻¹ A) ≈ n, so the one with the lower log det P has the lower KL divergence from A."""
+    n, size = len(order), min(TRIAL_ROWS, len(order))
+    trial = (2 * torch.arange(size, device=A.device) + 1) * n // (2 * size)
+    own = -2 * _weights(A, order, nearest_earlier(near, order, trial, count))[:, -1].log().mean()
+    return low_rank_logdet(A, diagonal, rank, order[trial]) - float(own) > max(RANK_EXCESS * rank / n, TRIAL_ERROR)
+
+
+def blocks_of(A: LazyTensor, indices: Tensor) -> Tensor:
+    """The principal submatrix at each row of `indices`."""
+    return A[indices[:, :, None], indices[:, None, :]].evaluate()
+
+
+def _batches(rows: slice, places: Tensor) -> Iterator[slice]:
+    entries = min(BATCH_ENTRIES, current_budget(places.device) // BATCH_ENTRY_BYTES)
+    height = max(entries // places.shape[1] ** 2, 1)
+    for start in tracked(range(rows.start, rows.stop, height)):
+        yield slice(start, start + height)
+
+
+def _weights(A: LazyTensor, order: Tensor, places: Tensor) -> Tensor:
+    """The rows of G: each is the last row of the inverse of its block's Cholesky factor."""
+    weights = torch.zeros(*places.shape, 1, dtype=torch.float64, device=A.device)
+    weights[:, -1] = 1
+    for rows in _batches(slice(0, len(places)), places):
+        lower, _ = _factorised(blocks_of(A, order[places[rows]]), places[rows])
+        weights[rows] = torch.linalg.solve_triangular(lower.mT, weights[rows], upper=True)
+    return weights.squeeze(-1)
+
+
+def _factorised(blocks: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+    """Cholesky factors in float64, and as columns which places they couple.
+
+    Places that do not precede the last are left out, and so are all those of a block that is not positive definite.
+    """
+    margin = 1 + places.shape[1] * eps_of(blocks.dtype)  # or rounding would make a block of repeated points indefinite
+    blocks = blocks.detach().to(torch.float64, copy=True)
+    diagonal, is_used = blocks.diagonal(0, -2, -1).mul_(margin).clone(), (places < places[:, -1:]).unsqueeze(-1)
+    is_used[:, -1] = True
+    if not is_used.all():
+        blocks.mul_(is_used & is_used.mT).diagonal(0, -2, -1).copy_(diagonal)
+    lower, failures = torch.linalg.cholesky_ex(blocks.mT)
+    if (is_failed := failures > 0).any():
+        lower[is_failed], is_used[is_failed, :-1] = torch.diag_embed(diagonal[is_failed].sqrt()), False
+    return lower, is_used
