@@ -22,6 +22,7 @@ try:
         TraceError,
     )
     from lazyein.frontend.ein import ein, ein_arr, infer_output_shape, sum
+    from lazyein.frontend.grad import grad
     from lazyein.lazy import LazyTensor
     from lazyein.lazy.base import evaluate
     from lazyein.lazy.diag import diag
@@ -48,6 +49,7 @@ __all__ = [
     "ein_arr",
     "evaluate",
     "eye",
+    "grad",
     "infer_output_shape",
     "jit",
     "lazify",

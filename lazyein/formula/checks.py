@@ -144,3 +144,9 @@ def in_range(indices: Sequence[Expr]) -> Expr:
             case Apply("guard", [raw, size]):
                 condition = condition & (raw >= 0) & (raw < size)
     return condition
+
+
+def guards_hold(node: Expr) -> Expr:
+    """The same for the guards that the node always uses. Where it fails, some `where` must discard the node."""
+    guards = [part for part, used in conditions_of_use([node]).items() if part.label == "guard" and used is TRUE]
+    return in_range([guard for guard in guards if guard.index_only and set(guard.free) <= set(node.free)])

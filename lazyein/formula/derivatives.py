@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from lazyein.formula.checks import in_range
+from lazyein.formula.checks import guards_hold, in_range
 from lazyein.formula.discarding import Masked, added, condition_on, is_zero, may_spoil, zero_stays_zero
 from lazyein.formula.expr import (
     INDEX_TYPE,
@@ -171,17 +171,20 @@ def _result_cotangent(result: Source, picks: list[tuple[Pick, Masked]]) -> Array
     axes = [Var("result", place, size) for place, size in enumerate(result.shape)]
     body: Expr = Const(0, working_type(result.dtype))
     for pick, masked in picks:
-        if pick.result != result:
-            continue
-        own, g = _own_variables(pick), masked.formula
-        renamed: dict[Var, Expr] = {}
-        for index, axis in zip(pick.indices, axes, strict=True):
-            if isinstance(index, Var) and index in own and index not in renamed and index.size == axis.size:
-                renamed[index] = axis
-            else:
-                g = where(index.eq(axis), g, 0)
-        body = body + total([var for var in own if var not in renamed], substitute(g, renamed))
+        if pick.result == result:
+            body = body + added_at(axes, pick.indices, _own_variables(pick), masked.formula)
     return seal(Array(axes, body.to(result.dtype)))
+
+
+def added_at(axes: Sequence[Var], targets: Sequence[Expr], variables: Sequence[Var], value: Expr) -> Expr:
+    """The entry at `axes` of an array of zeros, to which the value is added at `targets` over all the variables."""
+    renamed: dict[Var, Expr] = {}
+    for index, axis in zip(targets, axes, strict=True):
+        if isinstance(index, Var) and index in variables and index not in renamed and index.size == axis.size:
+            renamed[index] = axis
+        else:
+            value = where(guards_hold(index), where(index.eq(axis), value, 0), 0)
+    return total([var for var in variables if var not in renamed], substitute(value, renamed))
 
 
 def pushforward(program: Program, tangents: Mapping[int, Source]) -> tuple[Any, ...]:

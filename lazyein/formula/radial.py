@@ -17,13 +17,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import lru_cache, reduce
 from itertools import product
-from operator import add
+from operator import add, and_
 
 import torch
 
 from lazyein.formula.derivatives import varying
 from lazyein.formula.discarding import is_zero, may_spoil
-from lazyein.formula.expr import Apply, Const, Expr, Program, Read, Reduce, Var, apply, where
+from lazyein.formula.expr import TRUE, Apply, Const, Expr, Program, Read, Reduce, Var, apply, where
 from lazyein.formula.ops import RADII
 from lazyein.formula.profiles import ROUNDINGS, Profile, folded, magnitude
 from lazyein.formula.walk import postorder, rewrite
@@ -31,6 +31,7 @@ from lazyein.formula.walk import postorder, rewrite
 # A polynomial with more terms than this is not multiplied out. A Matérn 7/2 has seven.
 MAX_TERMS = 24
 
+_POLYNOMIAL_OPS = frozenset({"add", "sub", "mul", "div", "neg", "square", "where"})
 _SCALINGS = frozenset({"mul", "div", "neg", "cast"})
 
 # Factors with their powers, and for each such product its coefficient and the magnitudes that were added up to that.
@@ -48,16 +49,23 @@ def _cancelled_slope(node: Expr) -> Expr:
     ]
     if not terms or any(powers.get(profile.variable, 0) < 1 for powers, _ in terms):
         return node
-    for powers, _ in terms:
+    by_tests: dict[tuple[Expr, ...], list[tuple[dict[Expr, int], float]]] = {}
+    tests = [part for part in postorder([profile.function]) if part.dtype == torch.bool]
+    for powers, coefficient in terms:
         powers[profile.variable] -= 1
-    quotient = profile.at(profile.radius, _factored(terms, profile))
+        by_tests.setdefault(tuple(test for test in tests if powers.pop(test, 0)), []).append((powers, coefficient))
+    sums = (where(reduce(and_, held, TRUE), _factored(group, profile), 0) for held, group in by_tests.items())
+    quotient = profile.at(profile.radius, reduce(add, sums))
     return where(profile.radius.ne(0) | (abs(quotient) < math.inf), quotient, 0)  # at 0, it multiplies a zero
 
 
 def _multiplied_out(profile: Profile) -> _Polynomial:
-    """The function as a sum of products. A product of two sums stays one factor, since (1 − r)⁴ would lose digits."""
+    """The function as a sum of products. A product of two sums stays one factor, since (1 − r)⁴ would lose digits.
+
+    The test of a `where` that otherwise gives 0 is a factor too.
+    """
     found: dict[Expr, _Polynomial] = {}
-    for node in postorder([profile.function], lambda node: node.label in ("add", "sub", "mul", "div", "neg", "square")):
+    for node in postorder([profile.function], lambda node: node.label in _POLYNOMIAL_OPS):
         terms: _Polynomial | None = None
         match node:
             case Const(value) if math.isfinite(value):
@@ -71,13 +79,19 @@ def _multiplied_out(profile: Profile) -> _Polynomial:
                     terms[factors] = old + (value if op == "add" else -value), old_size + size
             case Apply("mul" | "square", args) if min(len(found[arg]) for arg in args) == 1:
                 terms = _times(found[args[0]], found[args[-1]])
-            case Apply("div", [a, b]) if len(found[b]) == 1:
+            case Apply("where", [test, a, Const(0)]) if node in profile.moving:
+                terms = _times(found[a], {frozenset({(test, 1)}): (1, 1)})
+            case Apply("div", [a, b]) if len(found[b]) == 1 and not _has_tests(found[b]):
                 ((factors, (value, _)),) = found[b].items()
                 inverse = frozenset((factor, -power) for factor, power in factors)
                 terms = _times(found[a], {inverse: (1 / value, abs(1 / value))}) if value else None
         is_tame = terms and len(terms) <= MAX_TERMS and all(1e-15 < size < 1e15 for _, size in terms.values())
         found[node] = terms if terms and is_tame else {frozenset({(node, 1)}): (1, 1)}
     return found[profile.function]
+
+
+def _has_tests(terms: _Polynomial) -> bool:
+    return any(factor.dtype == torch.bool for factors in terms for factor, _ in factors)
 
 
 def _times(first: _Polynomial, second: _Polynomial) -> _Polynomial:
@@ -197,6 +211,21 @@ def has_slopes(derivatives: Program) -> bool:
 def with_steady_slopes(derivatives: Program) -> Program:
     """The same, in the form whose own derivatives are right at a small distance."""
     return rewrite(derivatives, _steady_slope)
+
+
+def with_steady_signs(derivatives: Program) -> Program:
+    """The steady form of the slopes through `abs` alone, which costs next to nothing."""
+    return rewrite(derivatives, lambda node: _steady_slope(node) if node.label == "mul" else node)
+
+
+def with_steady_distances(formulas: Program, slots: Collection[int]) -> Program:
+    """Formulas about to be differentiated by these slots, with the slopes that `le.grad` left in them made steady."""
+
+    def visit(node: Expr) -> Expr:
+        parts = as_slope(node) if node.label == "where" else None
+        return _steady_slope(node) if parts and parts[1] in varying(parts[1:], slots) else node
+
+    return rewrite(formulas, visit) if slots else formulas
 
 
 def with_steady_quotients(formulas: Program) -> Program:

@@ -46,7 +46,7 @@ class Limit(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def bare_uses(array: Array, key: Any) -> tuple[BareUse, ...]:
-    slot = array.body.source.slot if isinstance(array.body, Read) else None
+    slot = array.body.source.slot if isinstance(array.body, Read) and array.body.source.slot >= 0 else None
     return tuple(
         BareUse(item.body, array.shape[axis], slot, axis)
         for axis, item in items_by_axis(plain_key(array.shape, thaw(key)))

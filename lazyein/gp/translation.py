@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 from gpytorch import kernels
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import Kernel, keops
 from linear_operator import to_dense
 from torch import Tensor
 
 from lazyein.errors import ShapeError
+from lazyein.frontend.grad import grad
 from lazyein.gp import entries
-from lazyein.gp.formulas import Formula, Read, formula, to_lazy
+from lazyein.gp.formulas import Formula, Read, as_function, formula, to_lazy
 from lazyein.gp.tiles import own_entries
 from lazyein.gp.views import plain_class
 from lazyein.lazy import KroneckerLazyTensor, LazyTensor
@@ -73,7 +74,7 @@ def translate(kernel: Kernel, points: Points) -> Tree:
 
 def _called(kernel: Kernel, points: Points) -> Tree:
     """`kernel(x1, x2)`"""
-    if not plain_class(kernel).__call__.__module__.startswith(("gpytorch.kernels.kernel", "lazyein.")):
+    if not plain_class(kernel).__call__.__module__.startswith(("gpytorch.kernels.kernel", keops.__name__, "lazyein.")):
         return _by_own_code(kernel, points, "__call__")
     if kernel.active_dims is not None:
         points = points.mapped(lambda x: x.index_select(-1, kernel.active_dims))
@@ -134,11 +135,13 @@ def _phasors(points: Points, frequencies: Tensor, dtype: torch.dtype) -> Points:
     return points.mapped(features)
 
 
+@rule(keops.RBFKernel)
 @rule(kernels.RBFKernel)
 def _rbf(kernel: Any, points: Points) -> Tree:
     return formula(entries.decay, _metric(entries.squared_distance, points, math.sqrt(0.5) / kernel.lengthscale))
 
 
+@rule(keops.MaternKernel)
 @rule(kernels.MaternKernel)
 def _matern(kernel: Any, points: Points) -> Tree:
     profile = {0.5: entries.decay, 1.5: entries.matern32, 2.5: entries.matern52}[kernel.nu]
@@ -158,6 +161,7 @@ def _piecewise_polynomial(kernel: Any, points: Points) -> Tree:
     return formula(entries.piecewise_polynomial, r, points.x1.shape[-1] // 2 + kernel.q + 1, kernel.q)
 
 
+@rule(keops.PeriodicKernel)
 @rule(kernels.PeriodicKernel)
 def _periodic(kernel: Any, points: Points) -> Tree:
     """2 sin²((α − β) / 2) is half the squared chord between two points of a circle, so no pair takes a sine."""
@@ -194,6 +198,28 @@ def _linear(kernel: Any, points: Points) -> Tree:
 def _polynomial(kernel: Any, points: Points) -> Tree:
     offset = kernel.offset.squeeze(-1)
     return formula(entries.polynomial, *points.promoted(offset).reads(), Read(offset), kernel.power)
+
+
+@rule(kernels.RBFKernelGrad)
+@rule(kernels.Matern52KernelGrad)
+@rule(kernels.PolynomialKernelGrad)
+def _with_derivatives(kernel: Any, points: Points) -> Tree:
+    """Each point has a row for the function's value and one for each partial derivative, in that order."""
+    width = points.x1.shape[-1]
+    _, base, *_ = (RULES[parent] for parent in type(kernel).__mro__ if parent in RULES)
+    function, reads = as_function(base(kernel, points.mapped(lambda x: x.repeat_interleave(width + 1, -2))))
+    unit = torch.eye(width + 1, dtype=reads[0].array.dtype, device=points.x1.device)
+    selectors = points.mapped(lambda x: unit.repeat(x.shape[-2], 1))
+    return formula(_observed, function, *selectors.reads(), *reads)
+
+
+def _observed(function: Callable[..., Tensor], u: Tensor, v: Tensor, *operands: Tensor) -> Tensor:
+    """The covariance of two combinations of a value and its gradient, with weights `u` and `v`."""
+
+    def combined(f: Callable[..., Tensor], side: int, weights: Tensor) -> Callable[..., Tensor]:
+        return lambda *args: weights[0] * f(*args) + (weights[1:] * grad(f, side)(*args)).sum()
+
+    return combined(combined(function, 0, u), 1, v)(*operands)
 
 
 @rule(kernels.ConstantKernel)

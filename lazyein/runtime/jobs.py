@@ -13,10 +13,9 @@ from typing import Any
 import torch
 
 from lazyein.backends.nest import INNER_LIMIT, Nest
-from lazyein.formula.checks import conditions_of_use, in_range
+from lazyein.formula.checks import guards_hold
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import (
-    TRUE,
     ZERO,
     Apply,
     Array,
@@ -210,8 +209,7 @@ def _zero_where_discarded(node: Expr) -> Expr:
     """A value that leaves the `where` which discards it takes the condition along, to keep NaN out of gradients."""
     if isinstance(node, Read) or not is_inexact(node.dtype) or (isinstance(node, Reduce) and node.kind != "sum"):
         return node
-    guards = [part for part, used in conditions_of_use([node]).items() if part.label == "guard" and used is TRUE]
-    is_used = in_range([guard for guard in guards if guard.index_only and set(guard.free) <= set(node.free)])
+    is_used = guards_hold(node)
     return node.with_args([where(is_used, node.body, 0)]) if isinstance(node, Reduce) else where(is_used, node, 0)
 
 

@@ -17,6 +17,7 @@ from lazyein.errors import BackendError
 from lazyein.formula.checks import make_safe
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Program, volume
+from lazyein.formula.radial import with_steady_distances
 from lazyein.formula.reductions import finds_ties
 from lazyein.formula.simplify import simplify
 from lazyein.formula.walk import compact, postorder, size_in_bytes
@@ -55,7 +56,7 @@ def make_plan(program: Program, context: Context) -> Plan:
     if result_bytes > context.budget:
         shapes = " and ".join(str(output.shape) for output in program)
         raise over_budget(f"a result of shape {shapes}", result_bytes, context.budget)
-    program, faults = make_safe(program)
+    program, faults = make_safe(with_steady_distances(program, context.differentiable))
     strategies = strategies_for(context.backend, context.device)
     allowance = (context.budget - result_bytes) // (KEPT_SHARE if context.differentiable else 2)
     splitter = Splitter(

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from lazyein.errors import ShapeError, TraceError
 from lazyein.formula.expr import NUMBERS, Array, Const, Expr, Var
+from lazyein.formula.walk import sources
 from lazyein.shapes.fakes import is_recorded
 from lazyein.shapes.sizes import example, shape_of
 from lazyein.tracing.arrays import indices_of, over, scalar
@@ -44,6 +45,8 @@ def call_on_indices(trace: Trace, function: Callable[..., Any], indices: Sequenc
     if isinstance(result, Value):
         if result.trace_of is not trace:
             raise TraceError("the function returns a value from another index function's run.")
+        if trace.expired and not trace.expired.isdisjoint(sources([result.array])):
+            raise TraceError("a value from inside le.grad's function was kept. Compute it again outside le.grad.")
         return result.array
     if isinstance(result, Tensor | Readable | np.ndarray):
         return trace.lift(result)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
+from itertools import count
 from types import TracebackType
 from typing import Any
 from weakref import ref
@@ -51,6 +53,7 @@ class Trace(Operands):
         sizes: What an earlier run of the same function found out about its indices.
         is_provisional: Whether an inner index had to be given a made-up size, so that another run is needed.
         is_final: Whether this is that other run.
+        expired: The stand-ins for the arguments of each `le.grad` that has returned.
     """
 
     def __init__(self, sizes: dict[Var, int] | None = None, is_final: bool = False) -> None:
@@ -62,12 +65,23 @@ class Trace(Operands):
         self.sizes = dict(sizes or {})
         self.is_provisional, self.is_final = False, is_final
         self.indices: dict[Var, str] = {}
+        self.expired: set[Source] = set()
+        self._stand_in_slots = count(-2, -1)  # slot -1 is taken by the passes that differentiate
         self._watcher = _Watcher(self.watched)
 
     def new_index(self, name: str) -> Var:
         var = _index(len(self.indices))
         self.indices[var] = name
         return var
+
+    @contextmanager
+    def standing_in(self, arrays: Sequence[Array]) -> Iterator[list[Source]]:
+        """A source for each array. Their slots are negative, and have no operand."""
+        stand_ins = [Source(next(self._stand_in_slots), array.shape, array.dtype) for array in arrays]
+        try:
+            yield stand_ins
+        finally:
+            self.expired.update(stand_ins)
 
     def source_of(self, operand: Tensor | Readable) -> Source:
         source = super().source_of(operand)
@@ -79,7 +93,7 @@ class Trace(Operands):
 
     def has_gradient(self, array: Array) -> bool:
         """Whether torch would record a gradient for this formula, in the mode that the function was called in."""
-        slots = {source.slot for source in sources([array]) if self.items[source.slot].requires_grad}
+        slots = {slot for slot, _, _ in sources([array]) if slot < 0 or self.items[slot].requires_grad}
         return self._modes[0] and array in varying([array], slots)
 
     def __enter__(self) -> Trace:

@@ -114,6 +114,11 @@ class Value(Tensor):
         if self.requires_grad:
             raise _no_graph("grad_fn, which a module's backward hook also asks for,")
 
+    def array_in(self, trace: Trace) -> Array:
+        if getattr(self, "trace_of", None) is not trace:
+            raise _escaped()
+        return self.array
+
     def evaluate(self) -> Value:
         """A nested `ein` gives a value, which stands for the lazy tensor and for its result alike."""
         return self
@@ -243,10 +248,8 @@ def _apply(trace: Trace, meaning: Meaning, function: Any, args: tuple[Any, ...],
     def lift(argument: Any) -> Any:
         if not isinstance(argument, Value):
             return trace.lift(argument)
-        if getattr(argument, "trace_of", None) is not trace:
-            raise _escaped()
         values.append(argument)
-        return argument.array
+        return argument.array_in(trace)
 
     arguments = freeze((args, [pair for pair in kwargs.items() if pair[0] != "inplace"]), lift)
     if meaning.name in ("getitem", "embedding"):
@@ -276,14 +279,14 @@ def _as_functional_embedding(
 def _escaped() -> TraceError:
     return TraceError(
         "a value that depends on an index was used outside the run of its index function. "
-        "Do not keep it, and apply torch.func's transforms around the evaluation, not inside the function."
+        "Do not keep it. For a derivative inside the function, use le.grad in place of torch.func's transforms."
     )
 
 
 def _no_graph(what: str) -> TraceError:
     return TraceError(
         f"{what} needs autograd's graph, and a value that depends on an index is not part of one. "
-        "Use it outside the function, on an input or on the evaluated result."
+        "Use it outside the function, on an input or on the evaluated result. For a derivative inside, use le.grad."
     )
 
 

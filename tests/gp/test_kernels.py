@@ -55,7 +55,19 @@ KERNELS = {
     "active dims": lambda **kw: matern(active_dims=[1], **kw) * gk.RBFKernel(active_dims=[0], **kw) + matern(**kw),
     "multitask": lambda **kw: gk.MultitaskKernel(matern(**kw), 3, rank=2, **kw),
     "lcm": lambda **kw: gk.LCMKernel([gk.RBFKernel(**kw), gk.RQKernel(**kw)], 2),
-    "derivatives": gk.RBFKernelGrad,
+    "second derivatives": gk.RBFKernelGradGrad,
+}
+KEOPS = {
+    "rbf": gk.keops.RBFKernel,
+    **{f"matern {nu}": partial(gk.keops.MaternKernel, nu) for nu in (0.5, 2.5)},
+    "periodic": gk.keops.PeriodicKernel,
+}
+WITH_DERIVATIVES = {
+    "rbf": gk.RBFKernelGrad,
+    "rbf, ard": partial(gk.RBFKernelGrad, ard_num_dims=2),
+    "matern": gk.Matern52KernelGrad,
+    "matern, ard": lambda **kw: gk.ScaleKernel(gk.Matern52KernelGrad(ard_num_dims=2, **kw)),
+    "polynomial": partial(gk.PolynomialKernelGrad, 3),
 }
 
 
@@ -72,10 +84,10 @@ def assert_same_entries(kernel, x1, x2=None, tolerance=1e-8):
 def test_entries_and_gradients_match_gpytorch(make, batch):
     kernel = shaken(make(batch_shape=torch.Size(batch)))
     x1, x2 = torch.rand(7, 2, requires_grad=True), torch.rand(7, 2, requires_grad=True)
-    if isinstance(kernel, gk.RBFKernelGrad):  # which does not broadcast
+    if isinstance(kernel, gk.RBFKernelGradGrad):  # which does not broadcast
         x1, x2 = x1.expand(*batch, -1, -1), x2.expand(*batch, -1, -1)
     expected = assert_same_entries(kernel, x1, x2).diagonal(0, -2, -1)
-    if not isinstance(kernel, gk.RBFKernelGrad):  # which has no diagonal for two sets of points
+    if not isinstance(kernel, gk.RBFKernelGradGrad):  # which has no diagonal for two sets of points
         assert_matches_with_gradients(fuse(kernel)(x1, x2, diag=True), expected, [*kernel.parameters()], 1e-8)
 
 
@@ -92,6 +104,32 @@ def test_no_formula_falls_back_to_tiles(make):
     lazy = fuse(make())(torch.rand(3000, 2)).lazy
     assert "tiled" not in strategies((lazy @ le.lazify(torch.rand(3000, 1))).explain(max_memory="5MB"))
     assert is_provably_symmetric(lazy)
+
+
+@cases("make", KEOPS)
+def test_keops_kernels_are_formulas(make):
+    kernel = shaken(make(ard_num_dims=2) * gk.keops.RBFKernel(active_dims=[1]))
+    x1, x2 = torch.rand(7, 2, requires_grad=True), torch.rand(5, 2)
+    assert_same_entries(kernel, x1, x2)
+    assert is_provably_symmetric(fuse(kernel)(x1).lazy)
+
+
+@cases("make", WITH_DERIVATIVES)
+@pytest.mark.parametrize("batch", [(), (3,)], ids=["single", "batched"])
+def test_derivative_kernels_match_gpytorch(make, batch):
+    kernel = shaken(make(batch_shape=torch.Size(batch)))
+    x1, x2 = torch.rand(*batch, 5, 2, requires_grad=True), torch.rand(*batch, 4, 2, requires_grad=True)
+    assert_same_entries(kernel, x1, x2)
+    diagonal = assert_same_entries(kernel, x1.detach(), tolerance=1e-6).diagonal(0, -2, -1)
+    assert_matches(fuse(kernel)(x1, diag=True), diagonal, 1e-6)
+
+
+@cases("make", {name: WITH_DERIVATIVES[name] for name in ("rbf", "matern, ard")})
+def test_derivative_kernels_fuse(make):
+    kernel, x, v = shaken(make()), torch.rand(20, 2), torch.randn(60, 1)
+    with le.options(backend="llvm"):
+        product = fuse(kernel)(x) @ v
+    assert_matches_with_gradients(product, kernel(x).to_dense() @ v, [*kernel.parameters()], 1e-6)
 
 
 def test_a_whole_tree_is_one_formula():
@@ -289,6 +327,7 @@ MISTAKES = {
     "no pair": (lambda: FormulaKernel()(torch.rand(3, 2)).to_dense(), NotImplementedError, "must define pair"),
     "vector pair": (lambda: Vector()(torch.rand(3, 2)).to_dense(), le.ShapeError, "one number"),
     "ard": (lambda: fuse(matern() + gk.RBFKernel(ard_num_dims=3))(torch.rand(3, 2)).to_dense(), RuntimeError, "ard"),
+    "outputs": (lambda: fuse(matern() + gk.RBFKernelGrad())(torch.rand(3, 2)).to_dense(), le.ShapeError, "outputs"),
     "diag": (lambda: fuse(matern())(torch.rand(3, 2), torch.rand(4, 2), diag=True), le.ShapeError, "as many"),
 }
 
