@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 
@@ -34,6 +35,8 @@ from lazyein.runtime.planner import Context, make_plan
 from lazyein.runtime.ranks import Ranks
 from lazyein.runtime.sharing import exchange_bytes, run_shared, split_of
 from lazyein.shapes.fakes import is_recorded
+
+logger = logging.getLogger("lazyein")
 
 
 def plan_for(
@@ -70,6 +73,8 @@ def run(
 def run_plan(
     plan: Plan, tensors: Sequence[Tensor], device: torch.device, options: Options, is_discardable: bool = False
 ) -> list[Tensor]:
+    if logger.isEnabledFor(logging.DEBUG):
+        logger.debug("running a plan:\n%r", plan)
     if plan._is_slight and options.group is None and not options.progress and not _needs_care(tensors, device):
         return list(plan.steps[0]._executable.run([tensors[slot] for slot in plan.steps[0]._inputs]))
     values, slots = run_steps(plan, plan.steps, tensors, device, options, is_discardable), plan._results
