@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
+from lazyein._torch import is_transformed
 from lazyein.errors import MemoryBudgetError
 from lazyein.lazy import KroneckerLazyTensor, LazyTensor, MatmulLazyTensor, NonLazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
@@ -22,7 +23,17 @@ from lazyein.linalg.derivatives import may_vary
 from lazyein.linalg.iterative import PROBES, IterativeSolver
 from lazyein.linalg.kronecker import KroneckerSolver, ShiftedKroneckerSolver, can_diagonalise
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
-from lazyein.linalg.structure import Inverse, Term, is_low_rank, is_square, is_too_deep, split_diagonal, sum_of
+from lazyein.linalg.structure import (
+    Inverse,
+    Term,
+    is_low_rank,
+    is_square,
+    is_too_deep,
+    split_diagonal,
+    sum_of,
+    with_constants_as_products,
+)
+from lazyein.linalg.tasks import TaskSolver, split_tasks
 from lazyein.linalg.triangular import TriangularSolver
 from lazyein.linalg.woodbury import WoodburySolver
 from lazyein.runtime.memory import over_budget
@@ -96,9 +107,29 @@ def _structured(A: LazyTensor, request: Request) -> Solver | None:
     if not diagonal and len(others) == 1:
         solver = _by_node(others[0].matrix, request)
         return elementary.ScaledSolver(others[0], solver) if solver is not None and others[0].scales else solver
-    if len(others) == 1 and can_diagonalise(others[0].matrix, request.room):
+    is_shifted = len(others) == 1 and can_diagonalise(others[0].matrix, request.room)
+    if (tasks := _by_tasks(A, diagonal, others, request, is_shifted)) is not None:
+        return tasks
+    if is_shifted:
         return ShiftedKroneckerSolver(others[0], diagonal)
-    return _woodbury(A, diagonal, others, request)
+    return _woodbury(A, diagonal, with_constants_as_products(others), request)
+
+
+def _by_tasks(
+    A: LazyTensor, diagonal: list[Term], others: list[Term], request: Request, can_shift: bool
+) -> Solver | None:
+    """A factorisation for each task, if those fit, and cost less than an eigendecomposition in float64."""
+    if is_transformed() or (split := split_tasks(others)) is None:
+        return None
+    points, tasks = split[0].matrix.factors
+    with_inverse, count = request.method is not None and may_vary(A), tasks.shape[-1]
+    blocks = points.expand(count, *A.batch_shape, -1, -1)
+    if count > points.shape[-1] or bytes_to_factorise(blocks, with_inverse) + costs.bytes_of(points) > request.room:
+        return None
+    cost = costs.factorisation_cost(blocks) * (3 if with_inverse else 1)
+    if can_shift and cost > costs.diagonalisation_cost(points) * 8 / A.dtype.itemsize:
+        return None
+    return TaskSolver(*split, diagonal, A.batch_shape, request.room)
 
 
 def _by_node(A: LazyTensor, request: Request) -> Solver | None:

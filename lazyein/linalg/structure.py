@@ -6,11 +6,12 @@ from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lazyein.dag.node import MAX_DEPTH, walk
 from lazyein.dag.products import carries_derivatives
-from lazyein.lazy import DiagLazyTensor, LazyTensor, MatmulLazyTensor, NonLazyTensor
+from lazyein.lazy import DiagLazyTensor, FormulaLazyTensor, LazyTensor, MatmulLazyTensor, NonLazyTensor
 from lazyein.lazy.base import Wrapper
 from lazyein.lazy.non_lazy import value_of
 from lazyein.lazy.scaled import ScaledLazyTensor
@@ -104,6 +105,19 @@ def diagonal_entries(A: LazyTensor) -> Tensor | None:
 
 def is_low_rank(term: Term) -> bool:
     return isinstance(term.matrix, MatmulLazyTensor) and term.matrix.left.shape[-1] < term.matrix.shape[-1]
+
+
+def with_constants_as_products(terms: list[Term]) -> list[Term]:
+    """A term whose entries are all c becomes c 1 1ᵀ, which has low rank."""
+
+    def rewritten(term: Term) -> Term:
+        A = term.matrix
+        if not isinstance(A, FormulaLazyTensor) or any(axis in A._array.body.free for axis in A._array.binds[-2:]):
+            return term
+        left, right = (torch.ones(size, 1, dtype=A.dtype, device=A.device) for size in A.matrix_shape)
+        return Term(MatmulLazyTensor(left, right.mT), (*term.scales, value_of(A[..., :1, :1])))
+
+    return list(map(rewritten, terms))
 
 
 def has_cheap_entries(A: LazyTensor) -> bool:

@@ -85,9 +85,7 @@ class Maker:
         return tuple(scale * matrix for matrix in self.kronecker())
 
     def kronecker(self, kind=None):
-        (a, dense_a), (b, dense_b) = map(kind or self.positive, SIDES)
-        dense = dense_a[..., :, None, :, None] * dense_b[..., None, :, None, :]
-        return KroneckerLazyTensor(a, b), dense.reshape(*self.batch, N, N)
+        return kronecker_of(*map(kind or self.positive, SIDES))
 
     def general_kronecker(self):
         return self.kronecker(self.general)
@@ -97,6 +95,17 @@ class Maker:
 
     def kronecker_plus_diagonal(self):
         return added(self.kronecker(), self.diagonal())
+
+    def task_noise(self):
+        """Few points and many tasks, each with a noise of its own."""
+        d = ((self.draw(SIDES[0], 1).square() + 0.5) * (self.draw(1, SIDES[1]).square() + 0.5)).flatten(-2)
+        return added(self.kronecker(), (DiagLazyTensor(d), torch.diag_embed(d)))
+
+    def correlated_noise(self):
+        """Many points and few tasks."""
+        return added(
+            kronecker_of(self.formula(20), self.positive(3)), kronecker_of(self.diagonal(20), self.positive(3))
+        )
 
     def general_shifted_kronecker(self):
         return added(self.general_kronecker(), self.noise())
@@ -174,6 +183,8 @@ POSITIVE = (
     "kronecker",
     "shifted_kronecker",
     "kronecker_plus_diagonal",
+    "task_noise",
+    "correlated_noise",
     "blocks",
     "equal_blocks",
     "woodbury",
@@ -201,6 +212,11 @@ every_positive_kind = pytest.mark.parametrize("kind", POSITIVE)
 
 def added(*pairs):
     return tuple(sum(side[1:], side[0]) for side in zip(*pairs, strict=True))
+
+
+def kronecker_of(first, second):
+    dense = first[1][..., :, None, :, None] * second[1][..., None, :, None, :]
+    return KroneckerLazyTensor(first[0], second[0]), dense.flatten(-2).flatten(-3, -2)
 
 
 def make(kind, batch=(), dtype=torch.float64, requires_grad=False):

@@ -39,6 +39,8 @@ def test_float32_meets_its_tolerance(kind, route):
         ("scaled", "Scaled"),
         ("kronecker", "Kronecker"),
         ("shifted_kronecker", "ShiftedKronecker"),
+        ("task_noise", "ShiftedKronecker"),
+        ("correlated_noise", "Task"),
         ("blocks", "Block"),
         ("equal_blocks", "Stack"),
         ("woodbury", "Woodbury"),
