@@ -9,13 +9,15 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
-from linear_operator.operators import DiagLinearOperator, LinearOperator, ZeroLinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator, LinearOperator, ZeroLinearOperator
+from linear_operator.utils.memoize import cached
 from torch import Tensor
 
 from lazyein import linalg
 from lazyein._options import format_bytes
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.gp.errors import CovarianceError, advising_on_points, require_finite
+from lazyein.gp.wrappers import Wrappable
 from lazyein.interop.linear_operator import LazyLinearOperator, from_lazy
 from lazyein.lazy import DiagLazyTensor, LazyTensor, NonLazyTensor
 from lazyein.lazy.non_lazy import lazify
@@ -29,7 +31,7 @@ LAZY_OVERHEAD = 4 * costs.ITERATION_OVERHEAD
 DENSE_COPIES = 6
 
 
-class Covariance(LazyLinearOperator):
+class Covariance(Wrappable):
     """`matrix` plus a diagonal of `noise`.
 
     linear_operator would wrap it in a sum or a scaling of its own, whose solver stops at a residual of 1. So those
@@ -63,9 +65,6 @@ class Covariance(LazyLinearOperator):
     def _args(self) -> tuple[LazyLinearOperator]:
         return (from_lazy(self.lazy),)
 
-    def evaluate_kernel(self) -> Covariance:
-        return self
-
     # Entries
 
     @property
@@ -91,7 +90,11 @@ class Covariance(LazyLinearOperator):
 
     # Algebra
 
-    _matmul = advising_on_points(LazyLinearOperator._matmul)
+    @advising_on_points
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        self._warn_of_loose_solver()
+        return self.lazy @ rhs
+
     _t_matmul = advising_on_points(LazyLinearOperator._t_matmul)
     _get_indices = advising_on_points(LazyLinearOperator._get_indices)
 
@@ -124,6 +127,12 @@ class Covariance(LazyLinearOperator):
 
     def _mul_constant(self, other: Tensor) -> LinearOperator:
         return Covariance(self.lazy * other[..., None, None].to(self.dtype))
+
+    def _rescaled(self, scales: Tensor) -> Covariance:
+        return Rescaled(self, scales)
+
+    def _principal(self, rows: Tensor) -> Covariance:
+        return Covariance(self.matrix[..., rows, :][..., rows], None if self.noise is None else self.noise[..., rows])
 
     def _expand_batch(self, batch_shape: Sequence[int]) -> LinearOperator:
         expanded = super()._expand_batch(batch_shape)
@@ -158,6 +167,10 @@ class Covariance(LazyLinearOperator):
             solution = self._widened(error).solve(columns.double()).to(self.dtype)
         solution = solution.squeeze(-1) if right_tensor.ndim == 1 else solution
         return solution if left_tensor is None else left_tensor @ solution
+
+    def _solve(self, rhs: Tensor, preconditioner: Any = None, num_tridiag: int | None = 0) -> Any:
+        """What a wrapper that solves by its parts calls."""
+        return super()._solve(rhs, preconditioner, num_tridiag) if num_tridiag else self.solve(rhs)
 
     def inv_quad(self, inv_quad_rhs: Tensor, reduce_inv_quad: bool = True) -> Tensor:
         columns = _as_columns(inv_quad_rhs)
@@ -197,6 +210,7 @@ class Covariance(LazyLinearOperator):
         """Never Lanczos, whose root of rank 100 leaves out most of the variance."""
         return "cholesky"
 
+    @cached(name="cholesky")
     def _cholesky(self, upper: bool = False) -> LinearOperator:
         """GPyTorch's own, since its callers count on the jitter that it adds with a warning."""
         needed, budget = 2 * costs.bytes_of(self), current_budget(self.device)
@@ -206,7 +220,38 @@ class Covariance(LazyLinearOperator):
                 f"{format_bytes(budget)}. It does so for base samples, and for every likelihood once BoTorch is "
                 "imported. For the likelihood, use `with gpytorch.settings.fast_computations(log_prob=True)`."
             )
-        return super()._cholesky(upper=upper)
+        return DenseLinearOperator(self.to_dense())._cholesky(upper=upper)
+
+
+class Rescaled(Covariance):
+    """D A D for a diagonal D. Its variances and samples come from A's, which a posterior has without its entries."""
+
+    def __init__(self, base: Covariance, scales: Tensor) -> None:
+        self.base, self.scales = base, scales
+
+    @cached_property
+    def matrix(self) -> LazyTensor:  # type: ignore[override]
+        return self.base.lazy * self.scales.unsqueeze(-1) * self.scales.unsqueeze(-2)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.promote_types(self.base.dtype, self.scales.dtype)
+
+    @property
+    def device(self) -> torch.device:
+        return self.base.device
+
+    def _size(self) -> torch.Size:
+        return self.base.shape
+
+    def to_dense(self) -> Tensor:
+        return self.base.to_dense() * self.scales.unsqueeze(-1) * self.scales.unsqueeze(-2)
+
+    def _diagonal(self) -> Tensor:
+        return self.base._diagonal() * self.scales.square()
+
+    def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        return self.base.zero_mean_mvn_samples(num_samples) * self.scales
 
 
 def _as_columns(b: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import GridKernel, InducingPointKernel, Kernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
-from linear_operator.operators import LinearOperator
+from linear_operator.operators import DiagLinearOperator, LinearOperator
 from torch import Tensor
 
 from lazyein.errors import ShapeError
@@ -21,15 +21,37 @@ from lazyein.shapes.fakes import refuse_jit_trace
 _ALL = slice(None)
 
 
-class KernelMatrix(Covariance, LazyEvaluatedKernelTensor):
-    """A kernel and its points, which become a formula on first use. Slices are taken from the points.
+class Prior(Covariance, LazyEvaluatedKernelTensor):
+    """A fused kernel's matrix, or a sum or a product that begins with one, as in a Hadamard multitask model.
 
-    Only of a `LazyEvaluatedKernelTensor` does an `ExactGP` ask which prediction strategy to use.
+    Only of a `LazyEvaluatedKernelTensor` does an `ExactGP` ask which prediction strategy to use, and it asks `kernel`.
     """
 
     last_dim_is_batch = False
     _bilinear_derivative = LinearOperator._bilinear_derivative
     representation, representation_tree = LinearOperator.representation, LinearOperator.representation_tree
+
+    def __init__(self, kernel: Kernel, matrix: LazyTensor, noise: Tensor | None = None) -> None:
+        self.kernel, self.matrix, self.noise = kernel, matrix, noise
+        self._is_grad_enabled = torch.is_grad_enabled()
+
+    def _as_prior(self, result: Any) -> LinearOperator:
+        return result if result is self else Prior(self.kernel, result.matrix, result.noise)
+
+    def __add__(self, other: Any) -> LinearOperator:
+        if isinstance(other, DiagLinearOperator):  # the likelihood's noise
+            return super().__add__(other)
+        return self._as_prior(super().__add__(_as_formula(other)))
+
+    def _mul_constant(self, other: Tensor) -> LinearOperator:
+        return self._as_prior(super()._mul_constant(other))
+
+    def _mul_matrix(self, other: Any) -> LinearOperator:
+        return self._as_prior(super()._mul_matrix(_as_formula(other)))
+
+
+class KernelMatrix(Prior):
+    """A kernel and its points, which become a formula on first use. Slices are taken from the points."""
 
     def __init__(self, kernel: Kernel, x1: Tensor, x2: Tensor, params: dict[str, Any]) -> None:
         refuse_jit_trace()
@@ -55,7 +77,7 @@ class KernelMatrix(Covariance, LazyEvaluatedKernelTensor):
 
     def evaluate_kernel(self) -> Covariance:
         _ = self.matrix  # from here on, changes to the kernel do not show
-        return self
+        return super().evaluate_kernel()
 
     @advising_on_points
     def _diagonal(self) -> Tensor:
@@ -79,6 +101,19 @@ class KernelMatrix(Covariance, LazyEvaluatedKernelTensor):
         if not size or step != 1 or start % outputs or stop % outputs:
             return None
         return slice(start // outputs, stop // outputs)
+
+
+def approximation_in(kernel: Kernel) -> Kernel | None:
+    """A part whose entries depend on all the points of a call, not on two, and which brings solvers of its own."""
+    return next((part for part in kernel.modules() if isinstance(part, GridKernel | InducingPointKernel)), None)
+
+
+def _as_formula(other: Any) -> Any:
+    """A plain kernel's matrix that meets a fused one is fused too."""
+    if type(other) is not LazyEvaluatedKernelTensor or other.last_dim_is_batch or approximation_in(other.kernel):
+        return other
+    with torch.set_grad_enabled(other._is_grad_enabled):
+        return KernelMatrix(other.kernel, other.x1, other.x2, other.params)
 
 
 def checked(points: Points) -> Points:

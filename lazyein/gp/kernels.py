@@ -7,7 +7,7 @@ from copy import deepcopy
 from functools import cache, partial
 from typing import Any
 
-from gpytorch.kernels import AdditiveKernel, GridKernel, InducingPointKernel, Kernel, ProductKernel
+from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from torch import Tensor
 from torch.nn import ModuleList
@@ -15,14 +15,11 @@ from torch.nn import ModuleList
 from lazyein.errors import ShapeError
 from lazyein.gp.covariance import Covariance
 from lazyein.gp.formulas import Formula, Read
-from lazyein.gp.kernel_matrix import KernelMatrix, checked
+from lazyein.gp.kernel_matrix import KernelMatrix, approximation_in, checked
 from lazyein.gp.prediction import PredictionStrategy
 from lazyein.gp.tiles import with_parameters
 from lazyein.gp.translation import Points, Tree, entries_of, rule
 from lazyein.gp.views import plain, plain_class, view_as
-
-# Their entries depend on all the points of a call, not on two, and they bring solvers of their own.
-APPROXIMATIONS = (GridKernel, InducingPointKernel)
 
 
 def fuse(kernel: Kernel) -> Kernel:
@@ -35,11 +32,10 @@ def fuse(kernel: Kernel) -> Kernel:
         raise TypeError(f"fuse takes an instance of gpytorch.kernels.Kernel, not {kernel!r}.")
     if isinstance(kernel, _Lazy):
         return kernel
-    for part in kernel.modules():
-        if isinstance(part, APPROXIMATIONS):
-            name = type(part).__name__
-            warnings.warn(f"{name} is an approximation with its own solver, so the kernel is not fused.", stacklevel=2)
-            return kernel
+    if (part := approximation_in(kernel)) is not None:
+        name = type(part).__name__
+        warnings.warn(f"{name} is an approximation with its own solver, so the kernel is not fused.", stacklevel=2)
+        return kernel
     return view_as(kernel, _fused_class(plain_class(kernel)))
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import gpytorch
 import torch
 from gpytorch.kernels import Kernel
-from linear_operator import to_dense
+from linear_operator import LinearOperator, operators, to_dense
 from torch import Tensor
 
 from lazyein.dag.columns import entry_of_line
@@ -22,6 +22,7 @@ from lazyein.formula.expr import Source
 from lazyein.formula.opaque import Lines
 from lazyein.gp.views import plain
 from lazyein.lazy import LazyTensor
+from lazyein.lazy.non_lazy import lazify
 from lazyein.runtime.memory import current_budget
 from lazyein.tracing.fallback import AllocationTally
 
@@ -35,6 +36,8 @@ DIAGONAL_ALLOWANCE = 2**24
 DIAGONAL_ROUNDINGS, WORST_DIAGONAL_ERROR = 30, 0.25
 # Each byte of a temporary is written once and read once, at the solvers' 20 operations for an entry of four.
 OPERATIONS_PER_BYTE = 10
+
+PRODUCTS = (operators.RootLinearOperator, operators.LowRankRootLinearOperator, operators.MatmulLinearOperator)
 
 
 def with_parameters(kernel: Kernel, values: dict[str, Tensor], function: Callable[..., Any], *args: Any) -> Any:
@@ -59,14 +62,25 @@ class _Code:
     method: str
     params: tuple[tuple[str, Any], ...]
 
-    def block(self, x1: Tensor, x2: Tensor, diag: bool = False) -> Tensor:
+    def result(self, x1: Tensor, x2: Tensor, diag: bool = False) -> Tensor | LinearOperator:
         with gpytorch.settings.lazily_evaluate_kernels(False):
-            return to_dense(getattr(plain(self.kernel), self.method)(x1, x2, **{**dict(self.params), "diag": diag}))
+            return getattr(plain(self.kernel), self.method)(x1, x2, **{**dict(self.params), "diag": diag})
 
-    def block_with(self, values: Sequence[Tensor], x1: Tensor, x2: Tensor) -> Tensor:
+    def block(self, x1: Tensor, x2: Tensor, diag: bool = False) -> Tensor:
+        return to_dense(self.result(x1, x2, diag))
+
+    def with_values(self, values: Sequence[Tensor], function: Callable[..., Any], *args: Any) -> Any:
         """With these values for the kernel's parameters."""
         names = (name for name, _ in self.kernel.named_parameters())
-        return with_parameters(self.kernel, dict(zip(names, values, strict=True)), self.block, x1, x2)
+        return with_parameters(self.kernel, dict(zip(names, values, strict=True)), function, *args)
+
+    def block_with(self, values: Sequence[Tensor], x1: Tensor, x2: Tensor) -> Tensor:
+        return self.with_values(values, self.block, x1, x2)
+
+    def probe(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, bool]:
+        """The block, and whether it came as a product of features."""
+        result = self.result(x1, x2)
+        return to_dense(result), _is_product_of_features(result)
 
     def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
         batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2], self.kernel.batch_shape)
@@ -101,7 +115,7 @@ def own_entries(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dic
     a, b = x1[..., :PROBE_ROWS, :].detach(), x2[..., :PROBE_COLUMNS, :].detach()
     try:
         with torch.enable_grad(), AllocationTally() as tally:
-            probe = code.block_with([value.detach() for value in values], a, b)
+            probe, has_features = code.with_values([value.detach() for value in values], code.probe, a, b)
     except Exception:  # it may take only the whole set, as one with a parameter for each point does
         if x1.shape[:-1].numel() * x2.shape[-2] * x1.itemsize > budget:
             raise
@@ -111,11 +125,21 @@ def own_entries(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dic
             f"{type(kernel).__name__} reads a tensor that needs a gradient and is not one of its parameters. "
             "In tiles that gradient would be lost: register the tensor, or its module, on the kernel."
         )
+    if has_features and tally.allocated * (x1.shape[-2] + x2.shape[-2]) <= budget * (a.shape[-2] + b.shape[-2]):
+        result = code.result(x1, x2)
+        return lazify(result) if _is_product_of_features(result) else to_dense(result)
     row_bytes = -(-tally.allocated // max(a.shape[-2] * b.shape[-2], 1)) * x2.shape[-2]
     is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in (x1, x2, *values))
     if row_bytes * x1.shape[-2] * (1 + is_recorded) <= budget:  # a backward pass allocates as much again
         return code.block(x1, x2)
     return TiledKernel(code, x1, x2, probe, row_bytes)
+
+
+def _is_product_of_features(result: Any) -> bool:
+    """Such a block is kept as its two factors, which the solvers and predictions then use."""
+    if type(result) is operators.ConstantMulLinearOperator:
+        return _is_product_of_features(result.base_linear_op)
+    return type(result) in PRODUCTS and all(type(part) is operators.DenseLinearOperator for part in result._args)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ def _convert(operator: Any) -> LazyTensor:
     """By exact class, since a subclass may mean something else."""
     if isinstance(operator, LazyLinearOperator):
         return operator.lazy
-    return _EQUIVALENTS.get(type(operator), ForeignLazyTensor)(operator)
+    return _EQUIVALENTS.get(getattr(operator, "_plain_class", type(operator)), ForeignLazyTensor)(operator)
 
 
 class ForeignLazyTensor(LazyTensor):
