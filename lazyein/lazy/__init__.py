@@ -1,5 +1,6 @@
 """Lazy tensors: the base class, and the nodes that are public."""
 
+from lazyein.lazy import approximate  # noqa: F401 (which enters its operation in the table)
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.formula import FormulaLazyTensor

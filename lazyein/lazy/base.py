@@ -142,6 +142,10 @@ class LazyTensor(Node, Members["LazyTensor"]):
     def _only_multiplies(self) -> bool:
         return type(self)._get_indices is LazyTensor._get_indices and type(self)._formula is LazyTensor._formula
 
+    def _remarks(self) -> list[str]:
+        """What `explain` should say about the node's own route."""
+        return []
+
     def _prepare(self) -> None:
         """Whatever must be computed before the tree is linked, in a node that `_needs_preparing`."""
 
@@ -293,7 +297,12 @@ class LazyTensor(Node, Members["LazyTensor"]):
         self._check_fresh()
         with _setting(options):
             plan = plan_for(*link([self], shortcuts=True), self.device, current_options())
-        return replace(plan, _tree=self._tree())
+            remarks = [remark for node in walk([self]) for remark in node._remarks()]
+        return replace(plan, _tree="\n\n".join([self._tree(), *remarks]))
+
+    @delegated
+    def approximate(input, tol: float) -> LazyTensor:
+        """The same matrix, whose products and sums may be off by `tol`, and in return take linear time."""
 
     @delegated
     def cache(input) -> LazyTensor:

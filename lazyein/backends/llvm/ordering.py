@@ -23,14 +23,14 @@ from lazyein.backends.skipping.order import CELL, SAMPLED_POINTS
 CACHED_LEVEL = 12
 
 
-def split(points: Tensor, threads: int) -> Tensor:
+def split(points: Tensor, threads: int, cell: int = CELL) -> Tensor:
     """As `skipping.order.split`."""
     batch, axes, count = points.shape
     points, top = points.mT.contiguous(), (count - 1).bit_length()
     order, mask = torch.arange(count, device="cpu").repeat(batch, 1), (1 << top) - 1
     worker, _ = _compiled(points.dtype)
     for level in tracked(range(top, min(top, CACHED_LEVEL) - 1, -1)):
-        cells, last = -(-count >> level), 1 << level - 1 if level > CACHED_LEVEL else CELL
+        cells, last = -(-count >> level), 1 << level - 1 if level > CACHED_LEVEL else cell
         words = array("q", [0, batch * cells, cells, 1 << level, last, count, axes, mask])
         words.extend((points.data_ptr(), order.data_ptr()))
         run_on_threads(worker, words.buffer_info()[0], min(threads, batch * cells))

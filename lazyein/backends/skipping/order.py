@@ -105,8 +105,8 @@ def _sorted(values: Tensor) -> Tensor | None:
     return None if bool((values[:, 1:] >= values[:, :-1]).all()) else values.argsort(dim=-1, stable=True)
 
 
-def split(points: Tensor) -> Tensor:
-    """The order of finite points, found level by level.
+def split(points: Tensor, cell: int = CELL) -> Tensor:
+    """The order of finite points, found level by level, down to cells of this size.
 
     Each point's number replaces the lowest bits of its coordinates, so that one array is partitioned, not two.
     """
@@ -115,7 +115,7 @@ def split(points: Tensor) -> Tensor:
     tagged = points.to(torch.float64, memory_format=torch.contiguous_format, copy=True).view(torch.int64)
     tagged = tagged.bitwise_and_(~mask).bitwise_or_(numbers).view(torch.float64)
     order, values = numbers.repeat(batch, 1), tagged.new_empty(batch, count)
-    for level in tracked(range((count - 1).bit_length(), CELL.bit_length() - 1, -1)):
+    for level in tracked(range((count - 1).bit_length(), cell.bit_length() - 1, -1)):
         size = 1 << level
         whole = count - count % size
         runs = [(slice(whole), size), *([(slice(whole, None), count - whole)] if count - whole > size // 2 else [])]

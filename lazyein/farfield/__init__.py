@@ -1,0 +1,1 @@
+"""Products in linear time: where a formula is smooth over two boxes of points, grids of nodes stand for the points."""

@@ -1,0 +1,114 @@
+"""Cutting the matrices into blocks, each with the coarsest grids that keep its share of the error."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lazyein._progress import converging
+from lazyein.backends.nest import Refusal
+from lazyein.farfield.errors import Judge
+from lazyein.farfield.points import Points
+from lazyein.farfield.sample import Norms
+
+# A block of two leaves may have this share of what one leaf's rows may, by the number of axes. Sampled lines overstate
+# the error, so these are fitted: the checked error then comes to a tenth to a third of the tolerance.
+LEAF_SHARES = {1: 1 / 20, 2: 1 / 20, 3: 1 / 20, 4: 1 / 20}
+# A larger block's share grows as this power of its side. Below 1, the levels' shares add up to a constant.
+GROWTH = 0.5
+# Errors also add up in a product with ones, as far as they do not cancel. This much of their square is counted.
+COHERENCE = 0.01
+# Judging a block takes as long as so many pairs, and holding it so many bytes.
+PAIRS_PER_JUDGEMENT, BLOCK_BYTES = 3000, 128
+# Blocks may take at most this share of the time of all pairs.
+MAX_WORK = 0.5
+# Blocks are judged in batches of at most this many bytes.
+BATCH_BYTES = 2**25
+# Both boxes of a block are split, unless one is this many times as wide.
+UNEVEN = 1.3
+
+
+class Cutter:
+    def __init__(self, points: Points, norms: Sequence[Norms], budget: int) -> None:
+        self._points, self._norms, self._budget, self._judge = points, norms, budget, Judge(points)
+        self._batch = 1 << max(min(BATCH_BYTES, budget // 4) // self._judge.block_bytes, 1).bit_length() - 1
+        terms = [term for each in points.kernels.terms for term in each]
+        self._lefts = {left: points.masses(left, 0) for left in {term.left for term in terms}}
+        self._rights = {right: points.masses(right, 1) for right in {term.right for term in terms}}
+
+    def blocks(self, tol: float) -> Tensor:
+        """Each block's grids by name, of shape (2, blocks). Between the same points, each has its mirror image."""
+        (rows, columns), is_square = self._points.trees, self._points.kernels.is_square
+        pending, found = torch.ones(2, 1, dtype=torch.int64, device=rows.device), []
+        work = held = 0
+        with converging("", False):  # which leaves the bar alone
+            while pending.shape[1]:
+                work += pending.shape[1] * PAIRS_PER_JUDGEMENT
+                if (held + pending.shape[1]) * BLOCK_BYTES > self._budget:
+                    raise Refusal("its blocks do not fit the budget")
+                accepted, split = zip(
+                    *(self._decide(batch, tol) for batch in pending.split(self._batch, 1)), strict=True
+                )
+                names, pending = torch.cat(accepted, 1), torch.cat(split, 1)
+                found.append(torch.cat([names, names[:, names[0] != names[1]].flip(0)], 1) if is_square else names)
+                work, held = work + self.pairs_in(found[-1]), held + found[-1].shape[1]
+                if work + pending.shape[1] * PAIRS_PER_JUDGEMENT > MAX_WORK * rows.size * columns.size:
+                    raise Refusal("too few of its blocks are smooth: it oscillates, has kinks, or has too few points")
+        return torch.cat(found, 1)
+
+    def pairs_in(self, blocks: Tensor) -> int:
+        first, second = (own.sizes.flatten()[names] for own, names in zip(self._points.grades, blocks, strict=True))
+        return int((first * second).sum())
+
+    def _decide(self, boxes: Tensor, tol: float) -> tuple[Tensor, Tensor]:
+        """The names of the accepted blocks, and the parts of those that are split. The rest are negligible."""
+        errors = self._judge(boxes, self._weights(boxes, tol))
+        tails = errors.tails.split([len(tree.points) for tree in self._points.trees])
+        grades = torch.stack([self._grade(side, boxes[side], tails[side], errors.rough <= 1) for side in range(2)])
+        if self._points.kernels.is_square:  # a block on the diagonal is its own mirror image
+            grades = torch.where(
+                boxes[0] == boxes[1], torch.where(grades.amin(0) > 0, grades.amax(0), grades.amin(0)), grades
+            )
+        is_needed, is_done = ~(errors.whole <= 1), (grades >= 0).all(0)
+        names = torch.stack([own * each.count for own, each in zip(boxes, self._points.grades, strict=True)]) + grades
+        is_split = is_needed & ~is_done
+        return names[:, is_needed & is_done], self._split(boxes[:, is_split], grades[:, is_split] < 0)
+
+    def _grade(self, side: int, boxes: Tensor, tails: Tensor, is_smooth: Tensor) -> Tensor:
+        """The coarsest that will do: 0 for a leaf's own points, and −1 if the box has to be split."""
+        tree, grades = self._points.trees[side], self._points.grades[side]
+        errors = tails.gather(1, grades.along_axes[:, boxes, 1:].mT).sum(0)
+        grade = 1 + (~(errors <= 1)).sum(0)
+        has_grid, is_leaf = is_smooth & (grade < grades.count), boxes >= tree.first_leaf
+        is_smaller = grades.sizes[boxes, grade.clamp(max=grades.count - 1)] < tree.counts[boxes]
+        return torch.where(is_leaf, grade * (has_grid & is_smaller), torch.where(has_grid, grade, -1))
+
+    def _split(self, boxes: Tensor, fails: Tensor) -> Tensor:
+        trees = self._points.trees
+        widths = torch.stack([tree.widths[own] for tree, own in zip(trees, boxes, strict=True)])
+        splits = fails & ~(fails.flip(0) & (widths.flip(0) > UNEVEN * widths))
+        halves = torch.tensor([[0, 0, 1, 1], [0, 1, 0, 1]], device=boxes.device)[:, None]
+        parts = torch.where(splits[..., None], 2 * boxes[..., None] + halves, boxes[..., None])
+        is_new = (splits[..., None] | (halves == 0)).all(0) & (
+            trees[0].counts[parts[0]] * trees[1].counts[parts[1]] > 0
+        )
+        if self._points.kernels.is_square:
+            is_new &= (boxes[0] != boxes[1])[:, None] | (parts[0] <= parts[1])
+        return parts[:, is_new]
+
+    def _weights(self, boxes: Tensor, tol: float) -> Tensor:
+        """For each kernel and block, what turns a mean squared error into a multiple of the block's allowance."""
+        (rows, columns), kernels = self._points.trees, self._points.kernels
+        height, width = rows.counts[boxes[0]].double(), columns.counts[boxes[1]].double()
+        per_leaf = LEAF_SHARES[max(map(len, kernels.coordinates))] * 2 * rows.leaf / (rows.size + columns.size)
+        share = height * width / (rows.size * columns.size) + per_leaf * (height * width / rows.leaf**2) ** (GROWTH / 2)
+        weights = {kernel: torch.zeros_like(share) for kernel in kernels.kernels}
+        for terms, norms in zip(kernels.terms, self._norms, strict=True):
+            sensitivity = 1 / norms.entries + COHERENCE * (width / norms.row_sums + height / norms.column_sums)
+            for left, kernel, right in terms:
+                weights[kernel] += (
+                    self._lefts[left][boxes[0]] * self._rights[right][boxes[1]] * sensitivity
+                ).nan_to_num()
+        return (torch.stack(list(weights.values())) / (share * tol**2)).nan_to_num()

@@ -1,0 +1,108 @@
+"""The user's own kernels, summed over the blocks: between points, nodes, or one of each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein._options import current_options
+from lazyein.backends.nest import Executable, Nest, Refusal
+from lazyein.backends.runs import Batched, Runs
+from lazyein.backends.strategies import HAS_LLVM
+from lazyein.backends.tiled.tiles import Tiled
+from lazyein.farfield.functions import COLUMN, ROW, SIDES, at, evaluated, feature, is_pairwise, over
+from lazyein.farfield.grids import Grids
+from lazyein.farfield.points import Points
+from lazyein.formula.expr import Array, Const, Expr, Read, Reduce, Source, Var, apply
+from lazyein.formula.walk import rewrite
+
+
+class Interactions:
+    """The sums that the `target` side takes over the other.
+
+    Args:
+        grids: Those of the rows, and of the columns.
+        blocks: The names of each block's two grids, in the same order.
+    """
+
+    def __init__(self, points: Points, grids: Sequence[Grids], blocks: Tensor, target: int) -> None:
+        self.targets, self.sources = grids[target], grids[1 - target]
+        self._indices = {
+            SIDES[target]: Var("lane", 0, self.targets.size),
+            SIDES[1 - target]: Var("row", 0, self.sources.size),
+        }
+        self._tensors: list[Tensor] = []
+        self._formulas = dict(zip(points.kernels.kernels, self._over_tables(points, grids), strict=True))
+        names, order = blocks[target].sort(stable=True)
+        names, counts = names.unique_consecutive(return_counts=True)
+        lists = torch.stack([counts.cumsum(0) - counts, counts.cumsum(0)])
+        self._runs = Runs(self.targets.runs(names), lists, self.sources.runs(blocks[1 - target][order]))
+        self._executables: dict[Any, Any] = {}
+
+    def _over_tables(self, points: Points, grids: Sequence[Grids]) -> tuple[Expr, ...]:
+        """The kernels, reading what varies with one side from its table. A node's label equals no other."""
+        kernels, inputs = points.kernels, list(points.features)
+        places: dict[Expr, Expr] = {}
+        for side, own, coordinates in zip(SIDES, grids, kernels.coordinates, strict=True):
+            for node, values in zip(coordinates, own.coordinates, strict=True):
+                places[node] = feature(len(inputs), node.dtype, side)
+                inputs.append(values.to(node.dtype))
+
+        def stored(values: Tensor, *side: Var) -> Expr:
+            self._tensors.append(values)
+            return feature(len(self._tensors) - 1, values.dtype, *side)
+
+        def visit(node: Expr) -> Expr | None:
+            if node in kernels.labels:
+                tables = [
+                    torch.nn.functional.pad(own.tree.sorted(labels), (0, own.size - len(labels)), value=-1 - n)
+                    for n, (own, labels) in enumerate(zip(grids, points.labels[node], strict=True))
+                ]
+                return apply("eq", stored(tables[0], ROW), stored(tables[1], COLUMN))
+            if is_pairwise(node) or isinstance(node, Const):
+                return None
+            return stored(evaluated(at([node], lambda read: places.get(read, read))[0], inputs), *node.free)
+
+        return over(rewrite(kernels.kernels, before=visit), self._indices)
+
+    def sums(self, weights: Tensor, columns: Mapping[Expr, range], budget: int) -> Sequence[Tensor]:
+        """For each kernel, its products with those rows of the weights, each of shape (columns, table)."""
+        if not self._runs.rows.shape[1]:
+            return [weights.new_zeros(len(each), self.targets.size) for each in columns.values()]
+        key = tuple(columns.items()), len(weights), current_options().backend, torch.get_num_threads(), budget
+        if key not in self._executables:
+            self._executables = {key: self._executable(self._nest(weights, columns), budget)}
+        return self._executables[key].run([*self._tensors, weights])
+
+    def _nest(self, weights: Tensor, columns: Mapping[Expr, range]) -> Nest:
+        lane, row = self._indices.values()
+        source = Source(len(self._tensors), tuple(weights.shape), weights.dtype)
+
+        def output(kernel: Expr, own: range) -> Array:
+            channel = Var("channel", 0, len(own))
+            weight = Read(source, (channel + own.start if len(own) > 1 else Const(own.start), row))
+            return Array((channel, lane), Reduce("sum", [row], self._formulas[kernel] * weight))
+
+        return Nest(tuple(output(*each) for each in columns.items()), lane, row, ())
+
+    def _executable(self, nest: Nest, budget: int) -> Any:
+        backend, device, slot = current_options().backend, self.targets.tree.device, len(self._tensors) + 1
+        if device.type == "cpu" and HAS_LLVM and backend in ("auto", "llvm"):
+            from lazyein.backends.llvm.ranged import Ranged
+
+            with suppress(Refusal):
+                return Ranged(nest, self._runs, slot, budget, torch.get_num_threads())
+
+        def offer(batch: Nest) -> Executable:
+            if backend == "triton" or (backend == "auto" and device.type != "cpu"):
+                from lazyein.backends.triton.fallback import FusedOrTiled
+
+                with suppress(Refusal):
+                    return FusedOrTiled(batch, device, budget // 2, backend == "triton", lambda: None)
+            return Tiled(batch, device, budget // 2)
+
+        return Batched(nest, self._runs, slot, budget // 2, offer)
