@@ -16,7 +16,9 @@ from lazyein._options import current_options
 from lazyein._torch import is_transformed
 from lazyein.backends.nest import Refusal
 from lazyein.dag.dispatch import operation
+from lazyein.dag.keys import Key, is_whole
 from lazyein.dag.linking import link
+from lazyein.dag.node import Node, mapped, walk
 from lazyein.dag.products import Route, is_hidden, route_of
 from lazyein.errors import ShapeError
 from lazyein.formula.expr import Array
@@ -68,6 +70,9 @@ class ApproximateLazyTensor(Wrapper, LazyTensor):
 
     def _formula(self) -> tuple[Array, Sequence[Any]]:
         return Operands().read(self.base), [self.base]
+
+    def _getitem(self, *keys: Key) -> LazyTensor:
+        return self if all(map(is_whole, keys, self.shape)) else self.base._getitem(*keys)
 
     def _diagonal(self) -> LazyTensor:
         return self.base._diagonal()
@@ -153,6 +158,27 @@ def _can_be_read(tensors: Sequence[Tensor]) -> bool:
     is_plain = all(type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ and x.numel() for x in tensors)
     is_captured = any(x.is_cuda for x in tensors) and torch.cuda.is_current_stream_capturing()
     return is_plain and not (is_captured or is_transformed() or is_recorded())
+
+
+def approximations_in(A: LazyTensor) -> list[ApproximateLazyTensor]:
+    return [node for node in walk([A]) if isinstance(node, ApproximateLazyTensor)]
+
+
+def is_approximate(A: LazyTensor) -> bool:
+    """Whether its products may differ from those of its entries."""
+    return any(not node._reason_by_shape() for node in approximations_in(A))
+
+
+def exact(A: LazyTensor) -> LazyTensor:
+    """The same tree, with each approximate node replaced by its base."""
+    done: dict[int, LazyTensor] = {}
+    for node in walk([A]):
+        if isinstance(node, ApproximateLazyTensor):
+            done[id(node)] = done.get(id(node.base), node.base)
+        elif any(id(child) in done for child in node._children()):
+            done[id(node)] = copy = object.__new__(type(node))
+            Node.__setstate__(copy, mapped(node._own_state(), lambda value: done.get(id(value), value)))
+    return done.get(id(A), A)
 
 
 @operation("approximate")
