@@ -15,10 +15,12 @@ from torch.utils.checkpoint import checkpoint
 
 from lazyein import linalg
 from lazyein._options import Options, current_options, use_options
+from lazyein.backends.skipping.order import keeping_orders
 from lazyein.errors import ConvergenceError
 from lazyein.gp.conditioning import Conditioning
 from lazyein.gp.covariance import DENSE_COPIES, Covariance
 from lazyein.gp.errors import advising_on_predictions
+from lazyein.gp.variance_bounds import explained_at_least, is_worth_bounding
 from lazyein.lazy import LazyTensor, MatmulLazyTensor
 from lazyein.lazy.cat import concatenate
 from lazyein.lazy.non_lazy import lazify
@@ -36,10 +38,16 @@ class Posterior(Covariance):
 
     # The posterior that this one is a noisy form of, whose solves it shares.
     _before_noise: Posterior | None = None
+    may_bound = False  # for pickles that predate it
 
-    def __init__(self, prior: Covariance, variances: Tensor, cross: LazyTensor, train: Conditioning) -> None:
-        """`variances` is the prior's diagonal, taken before the kernel can change."""
-        self.prior, self.variances, self.cross, self.train = prior, variances, cross, train
+    def __init__(
+        self, prior: Covariance, variances: Tensor, cross: LazyTensor, train: Conditioning, may_bound: bool = False
+    ) -> None:
+        """`variances` is the prior's diagonal, taken before the kernel can change.
+
+        With `may_bound`, the diagonal alone may be an upper bound, where the exact one would take long.
+        """
+        self.prior, self.variances, self.cross, self.train, self.may_bound = prior, variances, cross, train, may_bound
         self._is_grad_enabled, self._options = torch.is_grad_enabled(), current_options()
 
     @contextmanager
@@ -67,35 +75,46 @@ class Posterior(Covariance):
 
     def _plus_diagonal(self, entries: Tensor) -> Covariance:
         with self._as_when_made():
-            posterior = Posterior(self.prior.add_diagonal(entries), self.variances + entries, self.cross, self.train)
+            posterior = Posterior(
+                self.prior.add_diagonal(entries), self.variances + entries, self.cross, self.train, self.may_bound
+            )
         posterior._before_noise = self._before_noise or self
         return posterior
 
-    def _blocks(self, kept: int) -> tuple[list[LazyTensor], int]:
+    def _blocks(self, cross: LazyTensor, kept: int) -> tuple[list[LazyTensor], int]:
         """Groups of test points, and the room that leaves for solving, if `kept` bytes stay allocated meanwhile."""
-        budget, (points, width) = current_budget(self.device), self.cross.matrix_shape
+        budget, (points, width) = current_budget(self.device), cross.matrix_shape
         each = max(self.batch_shape.numel() * width * self.dtype.itemsize, 1)
         if 2 * kept > budget:
             raise over_budget(f"the joint covariance of {points} predictions", 2 * kept, budget)
         count = max(math.ceil(points / max((budget - kept) // (BLOCK_SHARE * each), 1)), 1)
         height = max(math.ceil(points / count), 1)
-        blocks = [self.cross] if count == 1 else [self.cross[..., k : k + height, :] for k in range(0, points, height)]
+        blocks = [cross] if count == 1 else [cross[..., k : k + height, :] for k in range(0, points, height)]
         return blocks, max(budget - kept - 2 * height * each, 1)
 
-    def _halves(self, block: LazyTensor, room: int, settings: Options) -> tuple[Tensor, Tensor]:
+    def _halves(self, block: LazyTensor, room: int, settings: Options, columns: int) -> tuple[Tensor, Tensor]:
         with use_options(settings._replace(max_memory=room)):
-            return self.train.halves(block.evaluate().mT, self.cross.shape[:-1].numel())
+            return self.train.halves(block.evaluate().mT, columns)
 
     @cached_property
     def _explained_variance(self) -> Tensor:
         if self._before_noise is not None:
             return self._before_noise._explained_variance
-        (blocks, room), settings = self._blocks(0), current_options()
+        may_bound = self.may_bound and current_options().solver == "auto"
+        if may_bound and is_worth_bounding(train := self.train.covariance.lazy, self.cross):
+            with keeping_orders():
+                bound = explained_at_least(train, self.cross, self.variances, self._explained_exactly)
+            if bound is not None:
+                return bound
+        return self._explained_exactly(self.cross)
+
+    def _explained_exactly(self, cross: LazyTensor) -> Tensor:
+        (blocks, room), settings = self._blocks(cross, 0), current_options()
 
         def explained(block: LazyTensor) -> Tensor:
-            return torch.linalg.vecdot(*self._halves(block, room, settings), dim=-2)
+            return torch.linalg.vecdot(*self._halves(block, room, settings, cross.shape[:-1].numel()), dim=-2)
 
-        if len(blocks) > 1 and may_vary(self.cross):  # autograd would keep every block
+        if len(blocks) > 1 and may_vary(cross):  # autograd would keep every block
             return torch.cat([checkpoint(explained, block, use_reentrant=False) for block in blocks], -1)
         return torch.cat([explained(block) for block in blocks], -1)
 
@@ -109,8 +128,8 @@ class Posterior(Covariance):
         """L and R, of shape (train, test), with Lᵀ R = cross A⁻¹ crossᵀ."""
         if self._before_noise is not None:
             return self._before_noise._factors
-        blocks, room = self._blocks(2 * self._cross_bytes)
-        halves = [self._halves(block, room, current_options()) for block in blocks]
+        blocks, room = self._blocks(self.cross, 2 * self._cross_bytes)
+        halves = [self._halves(block, room, current_options(), self.cross.shape[:-1].numel()) for block in blocks]
         left, right = zip(*halves, strict=True)
         return halves[0] if len(halves) == 1 else (torch.cat(left, -1), torch.cat(right, -1))
 
@@ -144,7 +163,7 @@ class Posterior(Covariance):
         if is_principal and all(key == slice(None) for key in batch_indices) and "_factors" not in vars(self):
             with self._as_when_made():
                 prior, cross = self.prior[..., row_index, row_index], self.cross[..., row_index, :]
-                return Posterior(prior, self.variances[..., row_index], cross, self.train)
+                return Posterior(prior, self.variances[..., row_index], cross, self.train, self.may_bound)
         return super()._getitem(*keys)
 
     @advising_on_predictions

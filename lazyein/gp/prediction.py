@@ -10,13 +10,15 @@ from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrateg
 from linear_operator.operators import LinearOperator, ZeroLinearOperator
 from torch import Tensor
 
-from lazyein._torch import base_of
+from lazyein._torch import base_of, is_transformed
 from lazyein.gp.conditioning import Conditioning
 from lazyein.gp.covariance import Covariance
 from lazyein.gp.errors import advising_on_points, require_finite
 from lazyein.gp.kernel_matrix import KernelMatrix
 from lazyein.gp.posterior import Posterior
+from lazyein.lazy import LazyTensor
 from lazyein.lazy.non_lazy import lazify
+from lazyein.linalg.derivatives import may_vary
 
 # A network's outputs for the training points move by a few roundings with the number of test points beside them.
 FEATURE_ROUNDINGS = 32
@@ -68,7 +70,8 @@ class PredictionStrategy(DefaultPredictionStrategy):
         if settings.skip_posterior_variances.on():
             return mean, ZeroLinearOperator(*test_test_covar.shape, dtype=mean.dtype, device=mean.device)
         prior = _as_covariance(test_test_covar)
-        return mean, Posterior(prior, prior._diagonal(), cross, train)
+        may_bound = settings.fast_pred_var.on() and is_detached and not _may_vary_by_points(test_train_covar, cross)
+        return mean, Posterior(prior, prior._diagonal(), cross, train, may_bound)
 
     def _train_covariance(self, test_train: LinearOperator, is_detached: bool) -> Covariance:
         prior, first = self.train_prior_dist, self.train_prior_dist.lazy_covariance_matrix
@@ -119,6 +122,13 @@ def _nothing() -> None:
 def _as_covariance(operator: LinearOperator) -> Covariance:
     operator = operator if isinstance(operator, Covariance) else operator.evaluate_kernel()
     return operator if isinstance(operator, Covariance) else Covariance(lazify(operator))
+
+
+def _may_vary_by_points(test_train: LinearOperator, cross: LazyTensor) -> bool:
+    """Whether a gradient by the test points may be recorded."""
+    if is_transformed() or not isinstance(test_train, KernelMatrix):
+        return may_vary(cross)
+    return torch.is_grad_enabled() and test_train.x1.requires_grad
 
 
 def _without_test_batch(value: Tensor, shape: torch.Size) -> Tensor:

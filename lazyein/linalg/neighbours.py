@@ -1,4 +1,4 @@
-"""Which rows of a positive definite matrix are near one another, found from its formula or its entries."""
+"""Which rows of a positive definite matrix are near one another, by its formula or its entries, and their blocks."""
 
 from __future__ import annotations
 
@@ -11,10 +11,15 @@ from lazyein.formula.walk import compact, postorder
 from lazyein.lazy import LazyTensor
 from lazyein.lazy.formula import FormulaLazyTensor
 from lazyein.lazy.non_lazy import lazify
+from lazyein.linalg.pivoting import shuffled
 from lazyein.linalg.structure import has_cheap_entries, split_diagonal, sum_of
+from lazyein.linalg.vectors import eps_of, nonzero
+from lazyein.runtime.memory import current_budget
 
 # So many rows are searched in one call, since a tree over fewer would not pay.
 FIRST_ROWS = 2048
+# Blocks are worked on in batches of this many entries, which stay in the cache. Each has up to five copies in float64.
+BATCH_ENTRIES, BLOCK_ENTRY_BYTES = 2**20, 40
 
 
 def has_scattered_entries(A: LazyTensor) -> bool:
@@ -75,10 +80,24 @@ def nearest_earlier(near: LazyTensor, order: Tensor, places: Tensor, count: int)
 
     A point with too few predecessors gets other points in their stead.
     """
+    return torch.cat([nearest(_among_earlier(near, order, places, count), count), places[:, None]], 1)
+
+
+def _among_earlier(near: LazyTensor, order: Tensor, places: Tensor, count: int) -> LazyTensor:
     others = torch.arange(max(int(places[-1]), count) + 1, device=order.device)
-    own, other = lazify(places[:, None]), lazify(others[None])
-    scores = near[order[places]][:, order[others]].masked_fill(other >= own, -torch.inf)
-    return torch.cat([nearest(scores, count), places[:, None]], 1)
+    is_late = lazify(others[None]) >= lazify(places[:, None])
+    return near[order[places]][:, order[others]].masked_fill(is_late, -torch.inf)
+
+
+def coarse_first(near: LazyTensor) -> Tensor:
+    """An order in which the first points are spread evenly, however dense the others are in places.
+
+    Points are shuffled, and then sorted by how far they are from all before them.
+    """
+    order, places = shuffled(len(near), near.device, stream=2), torch.arange(len(near), device=near.device)
+    closest = [_among_earlier(near, order, places[stage], 0).amax(1).evaluate() for stage in stages(len(near))]
+    own = near.diag()[order]  # 0 for a distance, and otherwise what makes its row one of correlations
+    return order[(torch.cat(closest) / nonzero(own)).argsort(stable=True)]
 
 
 def stages(n: int) -> list[slice]:
@@ -87,3 +106,29 @@ def stages(n: int) -> list[slice]:
     while stops[-1] > FIRST_ROWS:
         stops.append(stops[-1] // 2)
     return [slice(start, stop) for start, stop in zip([0, *stops[:0:-1]], stops[::-1], strict=True)]
+
+
+def blocks_of(A: LazyTensor, indices: Tensor) -> Tensor:
+    """The principal submatrix at each row of `indices`."""
+    return A[indices[:, :, None], indices[:, None, :]].evaluate()
+
+
+def batch_height(width: int, device: torch.device) -> int:
+    """How many blocks of this width to work on at once."""
+    return max(min(BATCH_ENTRIES, current_budget(device) // (2 * BLOCK_ENTRY_BYTES)) // width**2, 1)
+
+
+def factorised(blocks: Tensor, is_used: Tensor) -> tuple[Tensor, Tensor]:
+    """Cholesky factors in float64, and which blocks have none, whose diagonals stand for them.
+
+    Rows that are not used keep only their diagonal entry. It overwrites blocks that are in float64.
+    """
+    margin = 1 + blocks.shape[-1] * eps_of(blocks.dtype)  # or rounding would make repeated points indefinite
+    blocks = blocks.double()
+    diagonal = blocks.diagonal(0, -2, -1).mul_(margin).clone()
+    if not is_used.all():
+        blocks.mul_(is_used[:, :, None] & is_used[:, None, :]).diagonal(0, -2, -1).copy_(diagonal)
+    lower, failures = torch.linalg.cholesky_ex(blocks.mT)
+    is_failed = failures > 0
+    lower[is_failed] = torch.diag_embed(diagonal[is_failed].sqrt())
+    return lower, is_failed

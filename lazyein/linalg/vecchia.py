@@ -1,4 +1,4 @@
-"""A sparse inverse Cholesky factor (Vecchia's): in a random order, each row is conditioned on its nearest earlier ones.
+"""A sparse inverse Cholesky factor (Vecchia's), in which each row is conditioned on its nearest earlier ones.
 
 It suits the rough or short kernels that a low rank does not. It reads only entries, so it knows no kernel by name.
 """
@@ -19,10 +19,19 @@ from lazyein.dag.sparse_product import Layout, sparse_product
 from lazyein.lazy import LazyTensor
 from lazyein.linalg.costs import READ_COST, product_cost
 from lazyein.linalg.derivatives import rebuilt
-from lazyein.linalg.neighbours import has_scattered_entries, nearest_earlier, nearness, stages
+from lazyein.linalg.neighbours import (
+    batch_height,
+    blocks_of,
+    coarse_first,
+    factorised,
+    has_scattered_entries,
+    nearest_earlier,
+    nearness,
+    stages,
+)
 from lazyein.linalg.pivoting import shuffled
 from lazyein.linalg.preconditioners import BUILD_PRODUCTS, Preconditioner, affordable_rank, low_rank_logdet
-from lazyein.linalg.vectors import eps_of, is_finite
+from lazyein.linalg.vectors import is_finite
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import current_budget
 
@@ -34,8 +43,6 @@ BLOCK_COST = 1000
 MIN_ROWS = 2000
 # An entry of the factor is held twice, with a 32-bit index. The sort that transposes it takes as much again.
 ENTRY_BYTES = 48
-# Blocks are worked on in batches of this many entries, which stay in the cache. Each has up to six copies in float64.
-BATCH_ENTRIES, BATCH_ENTRY_BYTES = 2**20, 48
 # The rows on which the two kinds of preconditioner are compared, and the error that leaves in log det P / n.
 TRIAL_ROWS, TRIAL_ERROR = 256, 0.02
 # A low rank k leaves its excess in log det P to about k directions. On ten problems in 1 to 9 dimensions, it took fewer
@@ -125,16 +132,17 @@ class _ControlVariate(torch.autograd.Function):
             noise, z = factor.whiten(probes) * (2 / probes.shape[-1]), probes[factor.order]
             with torch.enable_grad():
                 A = rebuilt(ctx.A, leaves)
-            for rows in _batches(slice(0, len(z)), factor.places):
+            for rows in _batches(factor.places):
                 places, g = factor.places[rows].long(), factor.weights[rows, :, None]
                 with torch.enable_grad():
                     blocks = blocks_of(A, factor.order[places])
                 if not blocks.requires_grad:
                     break
-                lower, is_used = _factorised(blocks, places)
+                lower, is_failed = factorised(blocks.detach().clone(), is_used := _precedes(places))
                 c = z[places].to(g.dtype) @ noise[rows, :, None]
                 c[:, -1] -= 2 / g[:, -1]
-                halfway = torch.linalg.solve_triangular(lower, c * is_used, upper=False)
+                c *= (is_used & ~is_failed[:, None]).unsqueeze(-1)
+                halfway = torch.linalg.solve_triangular(lower, c, upper=False)
                 h = torch.linalg.solve_triangular(lower.mT, halfway, upper=True) - g * (g.mT @ c) / 2
                 blocks.backward((-h * g.mT).to(blocks.dtype), retain_graph=True)
         return None, None, None, *(None if leaf.grad is None else leaf.grad * gradients[0] for leaf in leaves)
@@ -152,9 +160,10 @@ def neighbour_preconditioner(A: LazyTensor, room: int) -> SparseInverse | None:
     diagonal = A.diag()
     if not (is_finite(diagonal) and (diagonal > 0).all()):
         return None
-    near, order = nearness(A, diagonal), shuffled(n, A.device, stream=2)
-    if not _beats_low_rank(A, diagonal, near, order, count, affordable_rank(A, room)):
+    near = nearness(A, diagonal)
+    if not _beats_low_rank(A, diagonal, near, count, affordable_rank(A, room)):
         return None
+    order = coarse_first(near)  # On spatial data, a random order took up to two thirds more iterations.
     index_type = torch.int32 if n * (count + 1) < 2**31 else torch.int64
     places, weights = (order.new_empty(n, count + 1, dtype=dtype) for dtype in (index_type, torch.float64))
     for stage in stages(n):
@@ -163,48 +172,31 @@ def neighbour_preconditioner(A: LazyTensor, room: int) -> SparseInverse | None:
     return SparseInverse(order, places, weights) if is_finite(weights) else None
 
 
-def _beats_low_rank(A: LazyTensor, diagonal: Tensor, near: LazyTensor, order: Tensor, count: int, rank: int) -> bool:
+def _beats_low_rank(A: LazyTensor, diagonal: Tensor, near: LazyTensor, count: int, rank: int) -> bool:
     """Both have tr(P⁻¹ A) ≈ n, so the one with the lower log det P has the lower KL divergence from A."""
-    n, size = len(order), min(TRIAL_ROWS, len(order))
+    n, size, order = len(A), min(TRIAL_ROWS, len(A)), shuffled(len(A), A.device, stream=2)
     trial = (2 * torch.arange(size, device=A.device) + 1) * n // (2 * size)
     own = -2 * _weights(A, order, nearest_earlier(near, order, trial, count))[:, -1].log().mean()
     return low_rank_logdet(A, diagonal, rank, order[trial]) - float(own) > max(RANK_EXCESS * rank / n, TRIAL_ERROR)
 
 
-def blocks_of(A: LazyTensor, indices: Tensor) -> Tensor:
-    """The principal submatrix at each row of `indices`."""
-    return A[indices[:, :, None], indices[:, None, :]].evaluate()
-
-
-def _batches(rows: slice, places: Tensor) -> Iterator[slice]:
-    entries = min(BATCH_ENTRIES, current_budget(places.device) // BATCH_ENTRY_BYTES)
-    height = max(entries // places.shape[1] ** 2, 1)
-    for start in tracked(range(rows.start, rows.stop, height)):
-        yield slice(start, start + height)
+def _batches(places: Tensor) -> Iterator[slice]:
+    height = batch_height(places.shape[1], places.device)
+    return (slice(start, start + height) for start in tracked(range(0, len(places), height)))
 
 
 def _weights(A: LazyTensor, order: Tensor, places: Tensor) -> Tensor:
     """The rows of G: each is the last row of the inverse of its block's Cholesky factor."""
     weights = torch.zeros(*places.shape, 1, dtype=torch.float64, device=A.device)
     weights[:, -1] = 1
-    for rows in _batches(slice(0, len(places)), places):
-        lower, _ = _factorised(blocks_of(A, order[places[rows]]), places[rows])
+    for rows in _batches(places):
+        lower, _ = factorised(blocks_of(A, order[places[rows]]), _precedes(places[rows]))
         weights[rows] = torch.linalg.solve_triangular(lower.mT, weights[rows], upper=True)
     return weights.squeeze(-1)
 
 
-def _factorised(blocks: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
-    """Cholesky factors in float64, and as columns which places they couple.
-
-    Places that do not precede the last are left out, and so are all those of a block that is not positive definite.
-    """
-    margin = 1 + places.shape[1] * eps_of(blocks.dtype)  # or rounding would make a block of repeated points indefinite
-    blocks = blocks.detach().to(torch.float64, copy=True)
-    diagonal, is_used = blocks.diagonal(0, -2, -1).mul_(margin).clone(), (places < places[:, -1:]).unsqueeze(-1)
+def _precedes(places: Tensor) -> Tensor:
+    """Which places of each row come before its last, or are the last."""
+    is_used = places < places[:, -1:]
     is_used[:, -1] = True
-    if not is_used.all():
-        blocks.mul_(is_used & is_used.mT).diagonal(0, -2, -1).copy_(diagonal)
-    lower, failures = torch.linalg.cholesky_ex(blocks.mT)
-    if (is_failed := failures > 0).any():
-        lower[is_failed], is_used[is_failed, :-1] = torch.diag_embed(diagonal[is_failed].sqrt()), False
-    return lower, is_used
+    return is_used

@@ -18,7 +18,7 @@ N = 400
 def _at_small_sizes(monkeypatch):
     monkeypatch.setattr(vecchia, "MIN_ROWS", 0)
     monkeypatch.setattr(vecchia, "BLOCK_COST", 100)
-    monkeypatch.setattr(vecchia, "BATCH_ENTRIES", 2**16)
+    monkeypatch.setattr("lazyein.linalg.neighbours.BATCH_ENTRIES", 2**16)
     monkeypatch.setattr("lazyein.linalg.neighbours.FIRST_ROWS", 200)
     with le.options(solver="iterative"):
         yield
