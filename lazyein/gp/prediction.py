@@ -16,6 +16,7 @@ from lazyein.gp.covariance import Covariance
 from lazyein.gp.errors import advising_on_points, require_finite
 from lazyein.gp.kernel_matrix import KernelMatrix
 from lazyein.gp.posterior import Posterior
+from lazyein.gp.weight_space import predict_from_weights
 from lazyein.lazy import LazyTensor
 from lazyein.lazy.non_lazy import lazify
 from lazyein.linalg.derivatives import may_vary
@@ -66,10 +67,12 @@ class PredictionStrategy(DefaultPredictionStrategy):
             train = self._conditioning = Conditioning.frozen(covariance)
         else:
             train = self._conditioning
+        prior = None if settings.skip_posterior_variances.on() else _as_covariance(test_test_covar)
+        if prior is not None and (found := predict_from_weights(train.covariance, cross, prior, residual)):
+            return test_mean + found[0], found[1]
         mean = test_mean + (cross @ train.weights(residual.unsqueeze(-1))).squeeze(-1)
-        if settings.skip_posterior_variances.on():
+        if prior is None:
             return mean, ZeroLinearOperator(*test_test_covar.shape, dtype=mean.dtype, device=mean.device)
-        prior = _as_covariance(test_test_covar)
         may_bound = settings.fast_pred_var.on() and is_detached and not _may_vary_by_points(test_train_covar, cross)
         return mean, Posterior(prior, prior._diagonal(), cross, train, may_bound)
 

@@ -19,14 +19,18 @@ from lazyein.linalg.arguments import as_columns, as_matrix, check_limits, is_dec
 from lazyein.linalg.dense import DenseSolver, Quadratics, bytes_to_factorise
 from lazyein.linalg.derivatives import reads_other_parameters, rebuilt, with_higher_orders
 from lazyein.linalg.iterative import NOT_DEFINITE, PROBES, IterativeSolver
+from lazyein.linalg.kronecker import ShiftedKroneckerSolver
 from lazyein.linalg.selection import Request
 from lazyein.linalg.solver import LogDet, Unsuitable
 from lazyein.linalg.solving import request_for, solve_system
 from lazyein.linalg.symmetry import require_finite
 from lazyein.linalg.system import System
+from lazyein.linalg.tasks import TaskSolver
 from lazyein.linalg.vectors import is_finite
 from lazyein.runtime.memory import advising, current_budget
 
+# The routes whose determinants have only a first derivative.
+_FIRST_ORDER = (IterativeSolver, ShiftedKroneckerSolver, TaskSolver)
 METHODS = ("auto", "exact", "estimate")
 _REMEDY = 'Take fewer columns or matrices at a time, use method="estimate" if A is positive definite'
 
@@ -129,7 +133,7 @@ def _logdet(
         try:
             with no_autocast():
                 value, error = _as_torch_gives_it(solver.slogdet(generator), A.batch_shape)
-                return _differentiable_twice(system, value) if isinstance(solver, IterativeSolver) else value, error
+                return _differentiable_twice(system, value) if isinstance(solver, _FIRST_ORDER) else value, error
         except Unsuitable as reason:
             causes.append(str(reason))
         del solver  # its factors make room for the next route's
@@ -138,19 +142,19 @@ def _logdet(
     raise ConvergenceError(f'logdet failed: {cause}. Use method="exact", with a max_memory that fits a factorisation.')
 
 
-def _differentiable_twice(system: System, estimate: Tensor) -> Tensor:
-    """An estimate that nobody asked for leaves a second derivative to the factorisation, if that fits."""
+def _differentiable_twice(system: System, value: Tensor) -> Tensor:
+    """A route that nobody asked for leaves a second derivative to the factorisation, if that fits."""
     A, request = system.A, system.request
     is_chosen = request.method == current_options().solver == "auto"
     if not is_chosen or bytes_to_factorise(A, True) > request.room or reads_other_parameters(A):
-        return estimate
+        return value
 
     def exact(*tensors: Tensor) -> Tensor:
-        return _logdet(System(rebuilt(A, tensors), request._replace(method="exact")), None)[0]
+        return _as_torch_gives_it(DenseSolver(rebuilt(A, tensors), request.room, False).slogdet(None), A.batch_shape)[0]
 
     if not is_transformed():
-        return with_higher_orders(estimate, exact, A._tensors())
-    return exact(*A._tensors()) if sum(level is None for level in vmaps()) > 1 else estimate
+        return with_higher_orders(value, exact, A._tensors())
+    return exact(*A._tensors()) if sum(level is None for level in vmaps()) > 1 else value
 
 
 def _as_torch_gives_it(found: LogDet, batch: torch.Size) -> tuple[Tensor, Tensor]:
