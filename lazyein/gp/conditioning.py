@@ -16,6 +16,7 @@ from lazyein.gp.covariance import Covariance
 from lazyein.lazy import LazyTensor
 from lazyein.linalg.inverse import InverseLazyTensor
 from lazyein.linalg.iterative import NOT_DEFINITE
+from lazyein.linalg.stand_ins import solving_for_gp
 
 
 class Conditioning:
@@ -64,7 +65,8 @@ class Conditioning:
 
     def _by_inverse(self, use: Callable[..., tuple[Tensor, ...]], b: Tensor) -> tuple[Tensor, ...]:
         try:
-            results = use(self._inverse, b.to(self._inverse.dtype))
+            with solving_for_gp():
+                results = use(self._inverse, b.to(self._inverse.dtype))
             if self._inverse._is_known_indefinite():
                 raise ConvergenceError(f"a prediction failed: {NOT_DEFINITE}.")
             return results

@@ -23,6 +23,7 @@ from lazyein.lazy import DiagLazyTensor, LazyTensor, NonLazyTensor
 from lazyein.lazy.non_lazy import lazify
 from lazyein.linalg import costs
 from lazyein.linalg.determinant import gaussian_terms
+from lazyein.linalg.stand_ins import solving_for_gp
 from lazyein.runtime.memory import current_budget
 
 # A sum of lazy tensors costs about this much Python to build and to solve with, in the solvers' units: 6,000 calls.
@@ -159,6 +160,7 @@ class Covariance(Wrappable):
         raise CovarianceError(f"{error} {advice}", error.solution, error.residual) from None
 
     @advising_on_points
+    @solving_for_gp()
     def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
         columns = _as_columns(right_tensor)
         try:  # With fewer axes than A, a matrix could be taken for a batch of vectors.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -31,9 +32,16 @@ class PredictionStrategy(DefaultPredictionStrategy):
     _conditioning: Conditioning | None = None
 
     def __init__(self, train_inputs: Any, train_prior_dist: Any, train_labels: Tensor, likelihood: Any) -> None:
-        super().__init__(train_inputs, train_prior_dist, train_labels, likelihood)
+        # GPyTorch would add the noise at once, which evaluates the kernel.
+        super().__init__(train_inputs, train_prior_dist, train_labels, lambda prior, _: prior)
+        self.likelihood = likelihood
+        del self.lik_train_train_covar
         self._remembered: dict[str, Tensor] = {}
         self._sees_train_mean: bool | None = None
+
+    @cached_property
+    def lik_train_train_covar(self) -> LinearOperator:
+        return self.likelihood(self.train_prior_dist, self.train_inputs).lazy_covariance_matrix
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as None, as it deep-copies: the copy of the model solves again when it first predicts."""

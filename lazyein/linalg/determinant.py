@@ -14,15 +14,22 @@ from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
 from lazyein.lazy import LazyTensor, NonLazyTensor
+from lazyein.lazy.approximate import exact, is_approximate
 from lazyein.linalg import results
 from lazyein.linalg.arguments import as_columns, as_matrix, check_limits, is_declared_positive
 from lazyein.linalg.dense import DenseSolver, Quadratics, bytes_to_factorise
-from lazyein.linalg.derivatives import reads_other_parameters, rebuilt, with_higher_orders
+from lazyein.linalg.derivatives import (
+    first_order,
+    reads_other_parameters,
+    rebuilt,
+    with_higher_orders,
+)
 from lazyein.linalg.iterative import NOT_DEFINITE, PROBES, IterativeSolver
 from lazyein.linalg.kronecker import ShiftedKroneckerSolver
 from lazyein.linalg.selection import Request
 from lazyein.linalg.solver import LogDet, Unsuitable
 from lazyein.linalg.solving import request_for, solve_system
+from lazyein.linalg.stand_ins import solving_for_gp
 from lazyein.linalg.symmetry import require_finite
 from lazyein.linalg.system import System
 from lazyein.linalg.tasks import TaskSolver
@@ -58,7 +65,7 @@ def logdet(
     """
     A = as_matrix(A, "logdet")
     request = Request(current_budget(A.device), 0, is_declared_positive(assume), _checked(method))
-    value, error = _logdet(System(A, request), generator)
+    value, error = _logdet(System(exact(A), request), generator)
     return (value, error) if return_error else value
 
 
@@ -93,7 +100,8 @@ def gaussian_terms(A: LazyTensor, b: Tensor) -> tuple[Tensor, Tensor]:
     A = as_matrix(A, "a Gaussian likelihood", real=True)
     b, _ = as_columns(A, b[(None,) * (A.ndim - b.ndim)], "a Gaussian likelihood")
     system = System(A, request_for(A, b, True, "auto"))
-    quadratics, value, _ = _quadratics_and_logdet(system, b, None, None, None)
+    with solving_for_gp():
+        quadratics, value, _ = _quadratics_and_logdet(system, b, None, None, None)
     if (system.solver is not None and system.solver.is_indefinite) or not is_finite(value):
         raise ConvergenceError(f"a Gaussian likelihood failed: {NOT_DEFINITE}.")
     return quadratics, value
@@ -103,6 +111,9 @@ def _quadratics_and_logdet(
     system: System, b: Tensor, tol: float | None, max_iter: int | None, generator: torch.Generator | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     A, is_shared = system.A, not is_transformed()
+    if is_approximate(A):  # The solve is with the approximation, and the determinant is that of what it stands for.
+        value, error = _logdet(System(exact(A), system.request), generator)
+        return _quadratics(System(A, system.request._replace(method=None)), b, tol, max_iter), value, error
     is_aligned = is_shared and b.shape[:-2] == A.batch_shape
     value, error = _logdet(system, generator, b.detach() if is_aligned and b.shape[-1] <= PROBES else None)
     solver, request = system.solver if is_shared else None, system.request._replace(method=None)
@@ -110,8 +121,36 @@ def _quadratics_and_logdet(
         # The check and the gradient go through the entries at hand, so the formula runs once in each direction.
         x = solve_system(System(NonLazyTensor(matrix.detach()), request, solver), b.detach(), tol, max_iter)
         return Quadratics.apply(matrix, b, x), value, error
-    guess = solver.carried if isinstance(solver, IterativeSolver) else None
-    return (b.conj() * solve_system(System(A, request, solver), b, tol, max_iter, guess)).sum(-2), value, error
+    system = System(A, request, solver)
+    if not isinstance(solver, IterativeSolver):
+        return _quadratics(system, b, tol, max_iter), value, error
+    image, solver.image = solver.image, None
+    if image is not None and not reads_other_parameters(A):
+        return _quadratics_by_image(system, b, tol, max_iter, solver.carried, image), value, error
+    return _quadratics(system, b, tol, max_iter, solver.carried), value, error
+
+
+def _quadratics(
+    system: System, b: Tensor, tol: float | None, max_iter: int | None, guess: Tensor | None = None
+) -> Tensor:
+    return (b.conj() * solve_system(system, b, tol, max_iter, guess)).sum(-2)
+
+
+def _quadratics_by_image(
+    system: System, b: Tensor, tol: float | None, max_iter: int | None, guess: Tensor | None, image: Tensor
+) -> Tensor:
+    """d(bᵀ x) = 2 xᵀ db − xᵀ dA x, through the product A x that the determinant's gradient takes anyway."""
+    x = solve_system(system, b, tol, max_iter, guess)
+    if guess is None or not torch.equal(x, guess):  # it has been refined
+        return (b * x).sum(-2)
+    x = x.detach()
+
+    def by_solve(b: Tensor, *tensors: Tensor) -> Tensor:
+        return _quadratics(System(rebuilt(system.A, tensors), system.request, system.solver), b, tol, max_iter, x)
+
+    form = (x * (2 * b - image.to(x.dtype))).sum(-2)
+    value = first_order((x * b.detach()).sum(-2) + (form - form.detach()), "a quadratic form")
+    return with_higher_orders(value, by_solve, [b, *system.A._tensors()])
 
 
 def _checked(method: str) -> str:
@@ -149,12 +188,12 @@ def _differentiable_twice(system: System, value: Tensor) -> Tensor:
     if not is_chosen or bytes_to_factorise(A, True) > request.room or reads_other_parameters(A):
         return value
 
-    def exact(*tensors: Tensor) -> Tensor:
+    def by_factorising(*tensors: Tensor) -> Tensor:
         return _as_torch_gives_it(DenseSolver(rebuilt(A, tensors), request.room, False).slogdet(None), A.batch_shape)[0]
 
     if not is_transformed():
-        return with_higher_orders(value, exact, A._tensors())
-    return exact(*A._tensors()) if sum(level is None for level in vmaps()) > 1 else value
+        return with_higher_orders(value, by_factorising, A._tensors())
+    return by_factorising(*A._tensors()) if sum(level is None for level in vmaps()) > 1 else value
 
 
 def _as_torch_gives_it(found: LogDet, batch: torch.Size) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from lazyein._options import options
+from lazyein._torch import unwrapped
 from lazyein.errors import MemoryBudgetError
+from lazyein.lazy.approximate import exact
 from lazyein.lazy.base import LazyTensor
 from lazyein.linalg import cg, gmres, minres
 from lazyein.linalg.costs import product_cost
@@ -19,6 +21,7 @@ from lazyein.linalg.derivatives import first_order, may_vary, reads_other_parame
 from lazyein.linalg.preconditioners import Preconditioner, general_preconditioner, positive_preconditioner
 from lazyein.linalg.quadrature import log_quadrature
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
+from lazyein.linalg.stand_ins import RUN_TOLERANCE, StandIns
 from lazyein.linalg.symmetry import is_symmetric
 from lazyein.linalg.vecchia import SparseInverse, neighbour_preconditioner
 from lazyein.linalg.vectors import (
@@ -82,23 +85,33 @@ class IterativeSolver(Solver):
         worth: After this many iterations, another route would have been cheaper.
         passenger: Columns to solve for along with the probes of a determinant.
         carried: Their solution.
+        image: If a stand-in multiplies, its product with that solution, through which a gradient is cheap.
     """
+
+    stand_ins: StandIns
 
     def __init__(self, A: LazyTensor, room: int, is_declared_symmetric: bool, worth: int | None = None) -> None:
         self.A, self.room, self.is_declared_symmetric = A, room, is_declared_symmetric and not A.dtype.is_complex
         self.worth = min(worth or MAX_ITERATIONS, iteration_limit(A.shape[-1]))
         self.passenger: Tensor | None = None
         self.carried: Tensor | None = None
-        self._method, self._iterations = "iteration", 0
+        self.image: Tensor | None = None
+        self.stand_ins, self._method, self._iterations = StandIns(A, room), "iteration", 0
 
     def __str__(self) -> str:
-        return f"{self._method}, after {self._iterations} iterations"
+        products = f" with products approximated to {self.stand_ins.working.tol:.1g}" if self.stand_ins.working else ""
+        return f"{self._method}, after {self._iterations} iterations{products}"
+
+    @property
+    def _working(self) -> LazyTensor:
+        return self.stand_ins.working.matrix if self.stand_ins.working else self.A
 
     def _product(self, A: LazyTensor, room: int) -> Operator:
         multiply = product_with(A, room)
 
         def counted(b: Tensor) -> Tensor:
             self._iterations += 1
+            self.stand_ins.visited += self.stand_ins.working.pairs if self.stand_ins.working else 0
             return multiply(b)
 
         return counted
@@ -112,6 +125,7 @@ class IterativeSolver(Solver):
         kept = known.get("preconditioner")
         if kept is not None and self.room <= 2 * earlier.room and kept.nbytes <= 2 * self.room // 5:
             self.preconditioner = kept
+            self.stand_ins.inherit(earlier.stand_ins)
 
     @cached_property
     def is_symmetric(self) -> bool:
@@ -120,8 +134,8 @@ class IterativeSolver(Solver):
     @cached_property
     def preconditioner(self) -> Preconditioner:
         with undifferentiated(), options(max_memory=max(self.room // 2, 1)), suppress(MemoryBudgetError):
-            room = 2 * self.room // 5
-            return neighbour_preconditioner(self.A, room) or positive_preconditioner(self.A, room)
+            A, room = exact(self.A), 2 * self.room // 5
+            return neighbour_preconditioner(A, room) or positive_preconditioner(A, room)
         return Preconditioner()
 
     @cached_property
@@ -148,12 +162,28 @@ class IterativeSolver(Solver):
         return self._gmres(self.A.mT if transposed else self.A, b, goal, limit)
 
     def _conjugate_gradients(self, b: Tensor, tol: float | Tensor, limit: int) -> list[cg.Iterate]:
+        """With a stand-in where one is faster. The matrix is indefinite only if its own products show that."""
+        self._choose_stand_in(b)
+        while self.stand_ins.working:
+            runs = self._runs(
+                b, torch.as_tensor(tol, device=b.device).clamp(min=RUN_TOLERANCE).expand(b.shape[-1]), limit
+            )
+            if runs[-1].is_definite:
+                return runs
+            self.stand_ins.tighten()
+        return self._runs(b, tol, limit)
+
+    def _choose_stand_in(self, b: Tensor | None) -> None:
+        with options(max_memory=max(self.room // 2, 1)):
+            self.stand_ins.choose(self.preconditioner.solve, b)
+
+    def _runs(self, b: Tensor, tol: float | Tensor, limit: int) -> list[cg.Iterate]:
         """One run for each group of columns that fits, up to the first that finds the matrix indefinite."""
         self._method = f"conjugate gradients, preconditioned by {self.preconditioner}"
         entry = cg.VECTORS * self.working_dtype.itemsize
         width = columns_that_fit(b, entry * 5 // 2, self.room, "conjugate gradients on one column")
         vectors = b[..., :width].numel() * entry
-        multiply, runs = self._product(self.A, 3 * self.room // 5 - vectors), []
+        multiply, runs = self._product(self._working, 3 * self.room // 5 - vectors), []
         for start in range(0, b.shape[-1], width):
             part = b[..., start : start + width].to(self.working_dtype)
             aim = tol[start : start + width] if isinstance(tol, Tensor) else tol
@@ -195,28 +225,38 @@ class IterativeSolver(Solver):
         with undifferentiated():
             if not self.is_symmetric:
                 raise Unsuitable("A is not real and symmetric, which an estimate needs")
-            generator, P = generator or fixed_generator(), self.preconditioner
-            signs = gaussian((n, PROBES), A.dtype, A.device, generator).signbit().to(A.dtype).mul_(2).sub_(1)
+            self._choose_stand_in(self.passenger)
+            P = self.preconditioner
             defect = self._defect(P) if isinstance(P, SparseInverse) else math.inf
             count = FEW_PROBES if defect <= MAX_DEFECT else PROBES
-            probes = P.root(signs[:, :count].expand(*A.batch_shape, -1, -1))
-            del signs
+            bits = gaussian((n, count), A.dtype, A.device, generator or fixed_generator()).signbit().to(A.dtype)
+            probes = P.root(bits.mul_(2).sub_(1).expand(*A.batch_shape, -1, -1))
             solved, samples = self._solve_probes(probes)
             # A few samples may agree by chance, but their variance is known to be about twice ‖G A Gᵀ − I‖².
             variance = samples.var(-1).clamp(min=2 * n * defect if count < PROBES else 0)
             magnitude, error = (P.logdet() + samples.mean(-1)).to(A.dtype), (variance / count).sqrt().to(A.dtype)
-        logger.info("estimated a logdet of %d rows from %d probes, by %s", n, count, self)
-        if may_vary(A):  # d log det A = tr(A⁻¹ dA) = E[(A⁻¹ R z)ᵀ dA (P⁻¹ R z)]
-            form = (solved * product_with(A, self.room // 2)(P.solve(probes))).sum((-2, -1)) / count
+            report = "estimated a logdet of %d rows from %d probes, with a standard error of %.2g, by %s"
+            logger.info(report, n, count, unwrapped(error).max(), str(self))
+        if may_vary(A):
+            form = self._trace_form(probes, solved)
             if isinstance(P, SparseInverse) and defect <= MAX_CONTROLLED_DEFECT and not reads_other_parameters(A):
                 form = form + P.control_variate(A, probes)
             magnitude = first_order(magnitude + (form - form.detach()).to(A.dtype), "an estimated logdet")
         return LogDet(torch.ones_like(error), magnitude, error)
 
+    def _trace_form(self, probes: Tensor, solved: Tensor) -> Tensor:
+        """Its gradient is an estimate of  d log det A = tr(A⁻¹ dA) = E[(A⁻¹ R z)ᵀ dA (P⁻¹ R z)]."""
+        columns, count = self.preconditioner.solve(probes), probes.shape[-1]
+        if self.stand_ins.working and self.carried is not None:
+            columns = torch.cat([columns, self.carried.to(columns.dtype)], -1)
+        images = product_with(self._working, self.room // 2)(columns)
+        self.image = images[..., count:] if images.shape[-1] > count else None
+        return (solved * images[..., :count]).sum((-2, -1)) / count
+
     def _defect(self, P: SparseInverse) -> float:
         """‖G A Gᵀ − I‖² / n, from a probe of its own, so that the estimate stays unbiased."""
         noise = gaussian((self.A.shape[-1], 1), torch.float64, self.A.device, fixed_generator(stream=3))
-        image = P.whiten(product_with(self.A, self.room // 2)(P.whiten_transposed(noise)))
+        image = P.whiten(product_with(self._working, self.room // 2)(P.whiten_transposed(noise)))
         return float((image - noise).square().mean())
 
     def _solve_probes(self, probes: Tensor) -> tuple[Tensor, Tensor]:
@@ -233,6 +273,6 @@ class IterativeSolver(Solver):
         if not all(run.is_converged for run in runs):
             raise Unsuitable(f"A is singular or too ill-conditioned for {self.worth} Lanczos iterations")
         solved = joined([run.solution for run in runs])
-        self.carried = None if extra is None else solved[..., count:]
+        self.carried = None if extra is None else solved[..., count:].to(extra.dtype)
         logs = joined([log_quadrature(run.steps, run.turns) for run in runs if run.steps])
         return solved[..., :count], n * logs[..., :count]

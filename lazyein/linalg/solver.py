@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lazyein.linalg.stand_ins import StandIns
+
 
 class Unsuitable(Exception):
     """A route cannot handle this matrix. A message, if that says something about A itself, is a clause."""
@@ -47,6 +49,8 @@ class Solver:
 
     # Whether it has found out that the matrix is not positive definite.
     is_indefinite = False
+    # The approximate products that it may use.
+    stand_ins: StandIns | None = None
 
     def __str__(self) -> str:
         """How the log names the route."""

@@ -27,6 +27,7 @@ from lazyein.linalg.derivatives import (
 )
 from lazyein.linalg.iterative import IterativeSolver
 from lazyein.linalg.selection import Request
+from lazyein.linalg.stand_ins import approximated
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import default_tolerance, dot, nonzero, norm
 from lazyein.runtime.eager import entry_point
@@ -136,7 +137,9 @@ class _Task:
         def multiply(*moving: Tensor) -> Tensor:
             given = dict(zip(places, moving, strict=True))
             A = rebuilt(self.system.A, [given.get(place, tensor) for place, tensor in enumerate(tensors)])
-            return (A.mT if self.transposed else A) @ x
+            if (solver := self.system.solver) and solver.stand_ins and solver.stand_ins.working:
+                A = approximated(A, solver.stand_ins.working.tol)
+            return ((A.mT if self.transposed else A) @ x.to(A.dtype)).to(x.dtype)
 
         return multiply
 

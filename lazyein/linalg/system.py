@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lazyein._options import options
 from lazyein.errors import ConvergenceError, MemoryBudgetError
+from lazyein.lazy.approximate import is_approximate
 from lazyein.lazy.base import LazyTensor
 from lazyein.linalg.dense import DenseSolver
 from lazyein.linalg.derivatives import undifferentiated
@@ -22,10 +23,10 @@ from lazyein.linalg.iterative import product_with
 from lazyein.linalg.least_squares import LeastSquaresSolver
 from lazyein.linalg.selection import Request, routes
 from lazyein.linalg.solver import Goal, Solver, Unsuitable
+from lazyein.linalg.stand_ins import StandIns
 from lazyein.linalg.structure import has_cheap_entries, has_cheap_transpose
 from lazyein.linalg.symmetry import is_symmetric
 from lazyein.linalg.vectors import (
-    Operator,
     default_tolerance,
     eps_of,
     estimate_norm,
@@ -97,6 +98,7 @@ class System:
             transposed = False  # a node that can only multiply would need n products for one with its transpose
         attempt = _Attempt(self.A.mT if transposed else self.A, b, tol, max_iter, transposed, self.request.room)
         if guess is not None:
+            attempt.stand_ins = None if self.solver is None else self.solver.stand_ins
             attempt.offer(guess)
         with self._lock:
             for solver in self.solvers():
@@ -160,15 +162,32 @@ class _Attempt:
         self, A: LazyTensor, b: Tensor, tol: float | None, max_iter: int | None, transposed: bool, room: int
     ) -> None:
         self.A, self.b, self.max_iter, self.transposed = A, b, max_iter, transposed
-        self.is_strict, self.tol = tol is not None, tol or default_tolerance(b.dtype)
-        self.multiply: Operator = product_with(A, room // 2)
+        self.is_strict, self._tol, self.room = tol is not None, tol or default_tolerance(b.dtype), room
         # A residual near eps is lost in the rounding of its own product, and may come out as 0.
-        is_fine = self.tol < DENSE_ROUNDINGS * eps_of(b.dtype)
+        is_fine = self._tol < DENSE_ROUNDINGS * eps_of(b.dtype)
         self._wide = torch.promote_types(b.dtype, torch.float64) if is_fine else b.dtype
-        self._check = self.multiply if self._wide == b.dtype else product_with(A.to(self._wide), room // 2)
+        self._exact_product = product_with(A if self._wide == b.dtype else A.to(self._wide), room // 2)
         self.x: Tensor | None = None
+        self.stand_ins: StandIns | None = None  # the current route's, for a symmetric matrix
         self.findings: list[str] = []
-        self.is_cut_short = self.is_factorised = self.is_vouched = False
+        self.is_cut_short = self.is_factorised = self.is_vouched = self.is_checked_by_stand_in = False
+
+    @property
+    def tol(self) -> float:
+        return self._tol if self.is_strict or not self.stand_ins else max(self._tol, self.stand_ins.tolerance)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """For estimates, which a stand-in serves as well."""
+        working = self.stand_ins and self.stand_ins.working
+        return product_with(working.matrix if working else self.A, self.room // 2)(x)
+
+    def _residual_of(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """b − A x on every row, and the length of each column, which allows for the error of a stand-in."""
+        found = self.stand_ins.checked_product(x, self.b, self.tol) if self.stand_ins and not self.is_strict else None
+        self.is_checked_by_stand_in |= found is not None
+        product, error = found or (self._exact_product(x.to(self._wide)), 0.0)
+        r = (self.b - product).to(self.b.dtype)
+        return r, norm(r) + error
 
     def solution(self) -> Tensor:
         return torch.zeros_like(self.b) if self.x is None else self.x
@@ -177,8 +196,8 @@ class _Attempt:
         """Keep the columns of `x` that are better. Returns whether one that needed it is much better."""
         if self.x is None:
             self.length = nonzero(norm(self.b))
-        r = (self.b - self._check(x.to(self._wide))).to(self.b.dtype)
-        residual = (norm(r) / self.length).nan_to_num(math.inf, math.inf)
+        r, length = self._residual_of(x)
+        residual = (length / self.length).nan_to_num(math.inf, math.inf)
         if self.x is None:
             self.x, self.r, self.residual = x, r, residual
             return True
@@ -194,6 +213,7 @@ class _Attempt:
     def succeeds_by(self, solver: Solver) -> bool:
         if self.worst() <= self.tol:
             return True
+        self.stand_ins = solver.stand_ins
         # An iteration aims at half the tolerance, which leaves the other half for its drift from the true residual.
         goal = Goal(max(self.tol / 2, eps_of(self.b.dtype) / 4), self.max_iter, findings=self.findings)
         self.is_factorised |= isinstance(solver, DenseSolver | DiagonalSolver)
@@ -207,12 +227,18 @@ class _Attempt:
             if not self.tol < self.worst() < math.inf or goal.is_cut_short:
                 break
             goal.tol = max(min(self.tol / self.worst() / 2, 0.1), default_tolerance(self.b.dtype))
-            if not self.offer(self.solution() + solver.solve(self.r, goal, self.transposed)):
+            if not self.offer(self.solution() + solver.solve(self.r, goal, self.transposed)) and not self._tightens():
                 break
         self.is_cut_short = goal.is_cut_short
         if self.worst() <= self.tol:
             return True
         return not (self.is_strict or goal.is_cut_short) and self._is_as_good_as_dense(solver)
+
+    def _tightens(self) -> bool:
+        """After a stall, whether there was a stand-in to blame."""
+        if self.stand_ins is None or self.stand_ins.working is None or self.worst() <= self.tol:
+            return False
+        return not self._is_left_by_rounding() and self.stand_ins.tighten()
 
     @cached_property
     def _noise(self) -> Tensor:
@@ -244,8 +270,9 @@ class _Attempt:
         if logger.isEnabledFor(logging.INFO):
             check = "which needs no product to check it"
             if not self.is_vouched:
-                check = f"to a residual of {self.worst():.2g}, checked by an exact product"
-            logger.info("solved %d rows for %d columns by %s, %s", *self.b.shape[-2:], solver, check)
+                product = "a tighter approximation" if self.is_checked_by_stand_in else "the matrix's own product"
+                check = f"to a residual of {self.worst():.2g}, checked on every row by {product}"
+            logger.info("solved %d rows for %d columns by %s, %s", *self.b.shape[-2:], str(solver), check)
 
     def check_finite(self) -> None:
         """No other route is worth trying on NaN."""
@@ -279,5 +306,7 @@ class _Attempt:
             if not any("singular" in cause for cause in causes):
                 causes.append("A is singular, or too ill-conditioned for the routes that fit in max_memory")
             advice = "Add a multiple of le.eye(n) to A, work in float64, or raise max_memory."
+        if is_approximate(self.A):
+            advice = f"A has an approximate part, which may be the cause: lower its tol. {advice}"
         message = f"solve left a relative residual of {self.worst():.3g}, above {self.tol:.3g}: {'; '.join(causes)}."
         return ConvergenceError(f"{message} {advice}", self.solution(), self.worst())

@@ -63,7 +63,7 @@ def test_a_rough_kernel_takes_few_iterations(make, forced, caplog):
     x, text = logged(caplog, lambda: solve(A, b))
     assert residual(A.evaluate(), x, b) < 1e-8
     assert int(re.search(r"neighbours, after (\d+) iterations", text)[1]) < 12
-    assert "checked by an exact product" in text
+    assert "by the matrix's own product" in text
 
 
 @pytest.mark.parametrize(("power", "length", "chosen"), [(1, 0.1, "neighbours"), (2, 0.5, "rank")])

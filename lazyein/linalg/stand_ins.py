@@ -1,0 +1,180 @@
+"""Approximate products that a solver chooses for itself: one matrix to iterate with, and a tighter one to check."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from lazyein._options import current_options, options
+from lazyein._torch import is_transformed
+from lazyein.dag.linking import link
+from lazyein.formula.expr import Array
+from lazyein.lazy import DiagLazyTensor, LazyTensor, NonLazyTensor
+from lazyein.lazy import approximate as approximation
+from lazyein.lazy.formula import FormulaLazyTensor
+from lazyein.linalg.derivatives import undifferentiated
+from lazyein.linalg.pivoting import shuffled
+from lazyein.linalg.structure import Term, has_cheap_entries, sum_of, terms_of
+from lazyein.linalg.vectors import Operator, fixed_generator, gaussian, nonzero, norm
+
+# A GP with more points solves to this residual, if it uses approximate products.
+LARGE_GP, GP_TOLERANCE = 50_000, 1e-4
+# One run of CG aims no lower than this. Refinement gains the other digits at less cost than a tighter stand-in would.
+RUN_TOLERANCE = GP_TOLERANCE / 2
+# The root mean square of A⁻¹ (Ã − A). Its square, which bounds the bias of a logdet a row, is far below the noise.
+MAX_DISTORTION = 5e-4
+# The check's own error is aimed at this share of the tolerance, and is accepted up to the second.
+CHECK_AIM, CHECK_SHARE = 0.1, 0.25
+# The exact rows that give the matrix's norm, and those that check the check.
+NORM_ROWS, CHECK_ROWS = 64, 256
+# A pair of an exact product takes this share of the time of a stand-in's, since it is visited for both of its rows.
+EXACT_PAIR = 0.5
+# A stand-in takes a few of its products to build, so each must take at most this share of the time of an exact one.
+MAX_SHARE = 0.4
+# One that fails is replaced by one that is this much tighter.
+TIGHTENING = 0.01
+
+_TINY = torch.finfo(torch.float32).tiny
+
+
+class _State(threading.local):
+    is_for_gp = False
+
+
+_state = _State()
+
+
+@contextmanager
+def solving_for_gp() -> Iterator[None]:
+    """The solvers that are made within may stop at `GP_TOLERANCE`."""
+    previous, _state.is_for_gp = _state.is_for_gp, True
+    try:
+        yield
+    finally:
+        _state.is_for_gp = previous
+
+
+class StandIn(NamedTuple):
+    matrix: LazyTensor
+    tol: float
+    pairs: int
+
+
+class StandIns:
+    """For one matrix. Each is made when it is first needed, and only if it is faster than the matrix.
+
+    Attributes:
+        working: What the iterations multiply by.
+        visited: The pairs that they have visited so far.
+    """
+
+    def __init__(self, A: LazyTensor, room: int) -> None:
+        self.A, self.room, self.visited = A, room, 0
+        self.working: StandIn | None = None
+        self._checking: StandIn | None = None
+        self._is_chosen = False
+        self._is_loose = _state.is_for_gp and A.shape[-1] > LARGE_GP and current_options().solver == "auto"
+
+    def inherit(self, earlier: StandIns) -> None:
+        """Take over those of the same matrix."""
+        self.working, self._checking, self._is_chosen = earlier.working, earlier._checking, earlier._is_chosen
+
+    @property
+    def tolerance(self) -> float:
+        """The residual that suffices where the caller names none, if that is above the default."""
+        return GP_TOLERANCE if self._is_loose and self.working else 0.0
+
+    def choose(self, precondition: Operator, b: Tensor | None) -> None:
+        """By the first right-hand sides. An error E in A leaves the residual E x, and P⁻¹ b shows how large x is."""
+        if self._is_chosen or not _may_pay(self.A):
+            return
+        self._is_chosen = True
+        noise = gaussian((self.A.shape[-1], 1), self.A.dtype, self.A.device, fixed_generator(stream=3))
+        error = MAX_DISTORTION / _growth(precondition(noise.expand(*self.A.batch_shape, -1, -1)), noise)
+        if b is not None:
+            error = min(error, RUN_TOLERANCE / _growth(precondition(b), b))
+        self.working = self._within(error / self._norm, MAX_SHARE)
+
+    def tighten(self) -> bool:
+        """After a failure that the working one may have caused. Returns whether there was one."""
+        if self.working is None:
+            return False
+        tol, self.working = self.working.tol * TIGHTENING, None
+        self.working = self._within(tol, MAX_SHARE)
+        return True
+
+    def checked_product(self, x: Tensor, b: Tensor, tol: float) -> tuple[Tensor, Tensor] | None:
+        """A x by the tighter one, and each column's error as exact rows show it. None calls for an exact product."""
+        if self.working is None or EXACT_PAIR * self.A.numel() <= self.visited:
+            return None
+        needed = min(CHECK_AIM * tol / (_growth(x, b) * self._norm), self.working.tol / 4)
+        if self._checking is None or self._checking.tol > 2 * needed:
+            self._checking = None
+            self._checking = self._within(needed, 1)
+        if self._checking is None:
+            return None
+        rows = self._rows[:CHECK_ROWS]
+        with options(max_memory=max(self.room // 2, 1)):
+            product = self._checking.matrix @ x.double()
+            exact = approximation.exact(self._checking.matrix)[..., rows, :] @ x.double()
+        error = norm(product[..., rows, :] - exact) * math.sqrt(self.A.shape[-1] / len(rows))
+        return (product, error) if (error <= CHECK_SHARE * tol * norm(b)).all() else None
+
+    @cached_property
+    def _rows(self) -> Tensor:
+        return shuffled(self.A.shape[-1], self.A.device, stream=3)[: max(NORM_ROWS, CHECK_ROWS)].clone()
+
+    @cached_property
+    def _norm(self) -> float:
+        """The root mean square of ‖K v‖ / ‖v‖ for the formulas K, to which a tolerance is relative."""
+        rows = sum_of(_split(self.A)[0])[..., self._rows[:NORM_ROWS], :]
+        return max(float(rows.to(torch.float64).square().sum(-1).evaluate().mean(-1).max().sqrt()), _TINY)
+
+    def _within(self, tol: float, share: float) -> StandIn | None:
+        if not tol > 0:  # A holds NaN
+            return None
+        with torch.enable_grad():
+            matrix = approximated(self.A, tol := min(tol, MAX_DISTORTION))
+        with undifferentiated(), options(max_memory=max(self.room // 4, 1)):
+            pairs = sum(node._pairs() for node in approximation.approximations_in(matrix))
+        return StandIn(matrix, tol, pairs) if pairs <= share * EXACT_PAIR * self.A.numel() else None
+
+
+def approximated(A: LazyTensor, tol: float) -> LazyTensor:
+    """In float64, since the tolerances that a solve needs are below the rounding of float32."""
+    formulas, others = _split(A)
+    kernel = sum_of(formulas)
+    if A.dtype != torch.float64:
+        from lazyein.farfield.functions import in_float64
+
+        arrays, tensors = link([kernel])
+        wide = [tensor.double() if tensor.dtype == torch.float32 else tensor for tensor in tensors]
+        kernel = FormulaLazyTensor(cast(Array, in_float64(arrays)[0]), wide, A.device)
+    return sum_of([Term(kernel.approximate(tol)), *(Term(term.whole().to(torch.float64)) for term in others)])
+
+
+def _split(A: LazyTensor) -> tuple[list[Term], list[Term]]:
+    """The terms whose products visit every pair of a formula, and the others."""
+    formulas, others = list[Term](), list[Term]()
+    for term in terms_of(A):
+        is_formula = term.matrix._route is None and not isinstance(term.matrix, NonLazyTensor | DiagLazyTensor)
+        (formulas if is_formula else others).append(term)
+    return formulas, others
+
+
+def _may_pay(A: LazyTensor) -> bool:
+    """A matrix that the caller has approximated is solved with as it is."""
+    if A.shape[-1] ** 2 < approximation.MIN_PAIRS or A.dtype.is_complex or A.device.type == "mps" or is_transformed():
+        return False
+    return has_cheap_entries(A) and not approximation.approximations_in(A) and bool(_split(A)[0])
+
+
+def _growth(x: Tensor, b: Tensor) -> float:
+    return max(float((norm(x) / nonzero(norm(b))).max()), _TINY)
