@@ -9,12 +9,13 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
+from linear_operator import settings
 from linear_operator.operators import DenseLinearOperator, DiagLinearOperator, LinearOperator, ZeroLinearOperator
 from linear_operator.utils.memoize import cached
 from torch import Tensor
 
 from lazyein import linalg
-from lazyein._options import format_bytes
+from lazyein._options import current_options, format_bytes
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.gp.errors import CovarianceError, advising_on_points, require_finite
 from lazyein.gp.wrappers import Wrappable
@@ -30,6 +31,11 @@ from lazyein.runtime.memory import current_budget
 LAZY_OVERHEAD = 4 * costs.ITERATION_OVERHEAD
 # A dense factorisation with gradients holds the matrix twice, its factor, and three arrays in the backward pass.
 DENSE_COPIES = 6
+
+WITHOUT_FACTOR = (
+    "It does so for base samples, and for every likelihood once BoTorch is imported. "
+    "For the likelihood, use `with gpytorch.settings.fast_computations(log_prob=True)`."
+)
 
 
 class Covariance(Wrappable):
@@ -215,12 +221,14 @@ class Covariance(Wrappable):
     @cached(name="cholesky")
     def _cholesky(self, upper: bool = False) -> LinearOperator:
         """GPyTorch's own, since its callers count on the jitter that it adds with a warning."""
+        is_for_likelihood = self.noise is not None and settings.fast_computations.log_prob.off()
+        if is_for_likelihood and current_options().solver == "iterative":
+            raise ValueError(f'GPyTorch asked for a Cholesky factor under solver="iterative". {WITHOUT_FACTOR}')
         needed, budget = 2 * costs.bytes_of(self), current_budget(self.device)
         if needed > budget:
             raise MemoryBudgetError(
                 f"GPyTorch asked for a Cholesky factor, which needs {format_bytes(needed)}, and max_memory is "
-                f"{format_bytes(budget)}. It does so for base samples, and for every likelihood once BoTorch is "
-                "imported. For the likelihood, use `with gpytorch.settings.fast_computations(log_prob=True)`."
+                f"{format_bytes(budget)}. {WITHOUT_FACTOR}"
             )
         return DenseLinearOperator(self.to_dense())._cholesky(upper=upper)
 

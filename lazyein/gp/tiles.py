@@ -28,6 +28,8 @@ from lazyein.tracing.fallback import AllocationTally
 
 # A block of this many points by this many shows what an entry allocates, at about the cost of a call's own Python.
 PROBE_ROWS, PROBE_COLUMNS = 32, 128
+# With this much room for each pair of points, a block is not probed. A kernel would need 500 float64 temporaries.
+AMPLE_BYTES = 2**12
 # A kernel that ignores `diag` computes a square of this side, 256 kB in float32, for each part of its diagonal.
 DIAGONAL_BLOCK = 256
 # The whole diagonal may take this many bytes under any budget: it is the only check that tiles can be given.
@@ -112,6 +114,9 @@ def own_entries(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dic
     if diag:
         return code.diagonal(x1, x2) if code.diagonal_fits(x1, x2) else code.diagonal_in_parts(x1, x2)
     values, budget = list(kernel.parameters()), current_budget(x1.device)
+    pairs = max(x1.shape[:-1].numel() * x2.shape[-2], x1.shape[-2] * x2.shape[:-1].numel()) * kernel.batch_shape.numel()
+    if not torch.is_grad_enabled() and pairs * AMPLE_BYTES <= budget:
+        return _whole(code.result(x1, x2))
     a, b = x1[..., :PROBE_ROWS, :].detach(), x2[..., :PROBE_COLUMNS, :].detach()
     try:
         with torch.enable_grad(), AllocationTally() as tally:
@@ -126,8 +131,7 @@ def own_entries(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dic
             "In tiles that gradient would be lost: register the tensor, or its module, on the kernel."
         )
     if has_features and tally.allocated * (x1.shape[-2] + x2.shape[-2]) <= budget * (a.shape[-2] + b.shape[-2]):
-        result = code.result(x1, x2)
-        return lazify(result) if _is_product_of_features(result) else to_dense(result)
+        return _whole(code.result(x1, x2))
     row_bytes = -(-tally.allocated // max(a.shape[-2] * b.shape[-2], 1)) * x2.shape[-2]
     is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in (x1, x2, *values))
     if row_bytes * x1.shape[-2] * (1 + is_recorded) <= budget:  # a backward pass allocates as much again
@@ -135,8 +139,12 @@ def own_entries(kernel: Kernel, method: str, x1: Tensor, x2: Tensor, params: dic
     return TiledKernel(code, x1, x2, probe, row_bytes)
 
 
+def _whole(result: Tensor | LinearOperator) -> Tensor | LazyTensor:
+    """A product of features is kept as its two factors, which the solvers and predictions then use."""
+    return lazify(result) if _is_product_of_features(result) else to_dense(result)
+
+
 def _is_product_of_features(result: Any) -> bool:
-    """Such a block is kept as its two factors, which the solvers and predictions then use."""
     if type(result) is operators.ConstantMulLinearOperator:
         return _is_product_of_features(result.base_linear_op)
     return type(result) in PRODUCTS and all(type(part) is operators.DenseLinearOperator for part in result._args)

@@ -111,7 +111,7 @@ class _Interleaved(operators.BlockInterleavedLinearOperator):
 
     def root_inv_decomposition(self, *args: Any, **kwargs: Any) -> LinearOperator:
         root = self.base_linear_op.root_inv_decomposition(*args, **kwargs).root
-        return operators.RootLinearOperator(operators.BlockInterleavedLinearOperator(root))
+        return operators.RootLinearOperator(_Interleaved(root))
 
     def to_dense(self) -> Tensor:
         blocks = torch.diag_embed(self.base_linear_op.to_dense().movedim(-3, -1), dim1=-3, dim2=-1)

@@ -8,11 +8,13 @@ from lazyein.dag.linking import link
 from lazyein.formula.walk import operations
 from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, LazyTensor, MatmulLazyTensor, NonLazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
+from lazyein.lazy.formula import ExpressionLazyTensor
 from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.toeplitz import ToeplitzLazyTensor
 from lazyein.lazy.transposed import TransposedLazyTensor
 from lazyein.linalg.structure import is_too_deep
+from lazyein.linalg.symmetry import is_provably_symmetric
 
 # Reading an entry from memory: a core streams about 2.5 billion a second, and multiplies at about 50 GFLOP/s.
 READ_COST = 20
@@ -22,6 +24,13 @@ ITERATION_OVERHEAD = 3e7
 TYPICAL_ITERATIONS = 50
 # A product with this many columns costs about twice as much as with one.
 COLUMNS_PER_PASS = 16
+# A fused product shares its formula among the columns. Fitted to Matérn kernels in 2 to 26 dimensions, an entry costs
+# this much, plus a share of each of its operations, halved by symmetry, plus this much for each further column.
+ENTRY_COST, OPERATION_SHARE, COLUMN_COST = 14, 2 / 3, 2.4
+# The first touch of an entry of a fresh matrix, with its page fault: about 2 ns. Below 32 MB, memory is reused.
+FRESH_COST, REUSED_BYTES = 100, 2**25
+# On kernel matrices, a whole solve or estimate took as long as 17 to 40 products in float32, and 20 to 64 in float64.
+PRODUCTS_PER_SOLVE = {4: 30, 8: 45}
 
 
 def product_cost(A: LazyTensor) -> float:
@@ -48,6 +57,14 @@ def product_cost(A: LazyTensor) -> float:
 
 
 def _cost_with(A: LazyTensor, columns: int) -> float:
+    match None if is_too_deep(A) else A:
+        case ScaledLazyTensor(base=base):
+            return _cost_with(base, columns)
+        case SumLazyTensor(terms=parts):
+            return sum(_cost_with(part, columns) for part in parts if part.ndim > 1)
+        case ExpressionLazyTensor() if A._route is None:
+            share, entries = OPERATION_SHARE / (1 + is_provably_symmetric(A)), math.prod(A.matrix_shape)
+            return share * product_cost(A) + entries * (ENTRY_COST + COLUMN_COST * (columns - 1))
     return product_cost(A) * (1 + (columns - 1) / COLUMNS_PER_PASS)
 
 
@@ -61,6 +78,19 @@ def factorisation_cost(A: LazyTensor, columns: int = 0) -> float:
     """A Cholesky factorisation, writing and copying the matrix for it, and solves with it."""
     n = A.shape[-1]
     return A.batch_shape.numel() * (n**3 / 3 + n**2 * (4 * READ_COST + 2 * columns))
+
+
+def direct_cost(A: LazyTensor, columns: int = 0, with_inverse: bool = False) -> float:
+    """The dense route: the entries, their factor and solves. For a determinant's gradient, the way back to A too."""
+    is_stored, is_fresh = isinstance(A, NonLazyTensor), bytes_of(A) > REUSED_BYTES
+    entries = 0 if is_stored else A.batch_shape.numel() * OPERATION_SHARE * product_cost(A)
+    arrays = is_fresh * (2 - is_stored + 2 * with_inverse) * FRESH_COST * A.numel()
+    return (factorisation_cost(A) + entries) * (3 if with_inverse else 1) + arrays + 2 * columns * A.numel()
+
+
+def typical_products(A: LazyTensor) -> int:
+    """How many iterations an iterative route is worth, with its preconditioner and its checks."""
+    return PRODUCTS_PER_SOLVE[A.dtype.to_real().itemsize]
 
 
 def is_quick(cost: float) -> bool:

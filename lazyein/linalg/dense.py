@@ -12,6 +12,7 @@ from lazyein._torch import is_transformed
 from lazyein.lazy import LazyTensor, NonLazyTensor
 from lazyein.lazy.non_lazy import value_of
 from lazyein.linalg.costs import bytes_of
+from lazyein.linalg.derivatives import undifferentiated
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.symmetry import is_symmetric_to_rounding
 from lazyein.linalg.vectors import with_batch_as_columns
@@ -101,6 +102,14 @@ class DenseSolver(Solver):
     def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
         factors = self.factorised()
         return with_batch_as_columns(lambda columns: factors.solve(columns, transposed), b, self.A.ndim - 2)
+
+    def whiten(self, b: Tensor) -> Tensor:
+        """R⁻¹ b for some R with R Rᵀ = A, differentiable by `b` alone. Only a positive definite matrix has one."""
+        with undifferentiated():
+            factors = self.factorised()
+        if self.is_indefinite:
+            raise Unsuitable
+        return torch.linalg.solve_triangular(factors.factor, b, upper=False)
 
     def slogdet(self, generator: torch.Generator | None) -> LogDet:
         matrix = self._matrix()

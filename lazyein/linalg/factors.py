@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lazyein.errors import ConvergenceError
 from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, LazyTensor
+from lazyein.lazy.approximate import exact
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.non_lazy import lazify, value_of
 from lazyein.lazy.triangular import TriangularLazyTensor
@@ -33,7 +34,7 @@ def cholesky(A: Any) -> LazyTensor:
     Raises:
         ConvergenceError: `A` is not symmetric and positive definite. No jitter is added.
     """
-    return _cholesky(as_matrix(A, "cholesky", real=True))
+    return _cholesky(exact(as_matrix(A, "cholesky", real=True)))
 
 
 def _cholesky(A: LazyTensor) -> LazyTensor:
@@ -81,7 +82,7 @@ def pivoted_cholesky(A: Any, rank: int) -> LazyTensor:
     Each step pivots on the largest diagonal entry left. Columns past the numerical rank of `A` are zero. The
     derivative holds the pivots fixed.
     """
-    A = as_matrix(A, "pivoted_cholesky", real=True)
+    A = exact(as_matrix(A, "pivoted_cholesky", real=True))
     rank = as_count(rank, "rank", 0, A.shape[-1])
     factor_bytes = A.shape[:-1].numel() * rank * A.dtype.itemsize
     require_room(f"a pivoted Cholesky factor of rank {rank}", 4 * factor_bytes, A.device)

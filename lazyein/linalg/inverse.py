@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lazyein._options import current_options
@@ -18,16 +17,21 @@ from lazyein.lazy.non_lazy import value_of
 from lazyein.lazy.permutation import PermutationLazyTensor
 from lazyein.linalg.arguments import as_matrix
 from lazyein.linalg.dense import DenseSolver
-from lazyein.linalg.derivatives import may_vary, undifferentiated
+from lazyein.linalg.derivatives import may_vary
 from lazyein.linalg.iterative import IterativeSolver
+from lazyein.linalg.kronecker import ShiftedKroneckerSolver
 from lazyein.linalg.selection import Request
+from lazyein.linalg.solver import Unsuitable
 from lazyein.linalg.solving import FEWER_COLUMNS, request_for, solve_system
 from lazyein.linalg.structure import Inverse, is_square, is_too_deep
 from lazyein.linalg.system import System
+from lazyein.linalg.tasks import TaskSolver
 from lazyein.linalg.vectors import is_finite, with_batch_as_columns
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import advising
 from lazyein.tracing.arrays import broadcast_shapes
+
+_WITH_ROOTS = (DenseSolver, ShiftedKroneckerSolver, TaskSolver)
 
 
 class InverseLazyTensor(Inverse):
@@ -55,17 +59,14 @@ class InverseLazyTensor(Inverse):
     def _halves(self, b: Tensor, columns: int) -> tuple[Tensor, Tensor]:
         """L and R with Lᵀ R = bᵀ A⁻¹ b, where `b` is a part of so many columns. A's tensors must not have changed.
 
-        From a Cholesky factor, L = R takes one substitution. That is backward stable, and needs no product to check it.
+        From a Cholesky factor or an eigenbasis, L = R takes one pass. That is stable, and needs no product to check it.
         """
         b = self._broadcast(b)
         request = request_for(self.base, b, False)._replace(columns=columns // max(self.batch_shape.numel(), 1))
         system = self._system_for(request)
-        if b.numel() and not may_vary(self.base) and isinstance(solver := system.route(), DenseSolver):
-            with undifferentiated():
-                factors = solver.factorised()
-            if not solver.is_indefinite:
-                substitute = partial(torch.linalg.solve_triangular, factors.factor, upper=False)
-                half = with_batch_as_columns(substitute, b, self.ndim - 2)
+        if b.numel() and not may_vary(self.base) and isinstance(solver := system.route(), _WITH_ROOTS):
+            with suppress(Unsuitable):
+                half = with_batch_as_columns(solver.whiten, b, self.ndim - 2)
                 return half, half
         return b, solve_system(system, b)
 

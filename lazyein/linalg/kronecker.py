@@ -13,7 +13,7 @@ from lazyein._torch import is_transformed
 from lazyein.dag.products import carries_derivatives
 from lazyein.lazy import KroneckerLazyTensor, LazyTensor
 from lazyein.lazy.non_lazy import value_of
-from lazyein.linalg.derivatives import first_order
+from lazyein.linalg.derivatives import first_order, undifferentiated
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.structure import Term, diagonal_column, is_square
 from lazyein.linalg.symmetry import is_symmetric_to_rounding
@@ -107,7 +107,7 @@ class ShiftedKroneckerSolver(Solver):
         weights = [] if is_even else _whitening_weights(fixed, [f.shape[-1] for f in self.product.matrix.factors])
         self.bases, values = diagonalise(self.product, weights)
         values = values + first
-        self.values = values.detach()
+        self.values, self.is_indefinite = values.detach(), not holds(values.detach() > 0)
         if is_even:
             return values, shift
         self.bases = [basis * w.to(basis.dtype) for basis, w in zip(self.bases, weights, strict=True)]
@@ -117,6 +117,15 @@ class ShiftedKroneckerSolver(Solver):
         if not self.bases:
             self._decompose()
         return kronecker_times(self.bases, kronecker_times([basis.mT for basis in self.bases], b) / self.values)
+
+    def whiten(self, b: Tensor) -> Tensor:
+        """As `DenseSolver.whiten`."""
+        if not self.bases:
+            with undifferentiated():
+                self._decompose()
+        if self.is_indefinite:
+            raise Unsuitable
+        return kronecker_times([basis.mT for basis in self.bases], b) * self.values.rsqrt()
 
     def slogdet(self, generator: torch.Generator | None) -> LogDet:
         values, shift = self._decompose()

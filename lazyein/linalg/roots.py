@@ -11,19 +11,23 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options, options, use_options
+from lazyein._torch import is_transformed
 from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.lazy import DiagLazyTensor, LazyTensor
+from lazyein.lazy.approximate import exact
 from lazyein.lazy.non_lazy import lazify, value_of
 from lazyein.linalg import costs, results
 from lazyein.linalg.arguments import as_columns, as_count, as_matrix
+from lazyein.linalg.conditional_draws import ConditionalDraws
 from lazyein.linalg.derivatives import first_order, may_vary, undifferentiated
 from lazyein.linalg.factors import cholesky, root_by_parts
 from lazyein.linalg.iterative import columns_that_fit, iteration_limit, product_with
 from lazyein.linalg.shifted_cg import inverse_root_rule, shifted_solves
+from lazyein.linalg.solver import Unsuitable
 from lazyein.linalg.solving import solve
-from lazyein.linalg.structure import diagonal_entries
+from lazyein.linalg.structure import diagonal_entries, has_cheap_entries
 from lazyein.linalg.symmetry import require_symmetric
 from lazyein.linalg.vectors import (
     default_tolerance,
@@ -60,7 +64,7 @@ def sqrt_matmul(A: Any, b: Any, *, inverse: bool = False) -> Tensor:
     Raises:
         ConvergenceError: `A` is not such a matrix, or the iteration did not converge.
     """
-    A = as_matrix(A, "sqrt_matmul", real=True)
+    A = exact(as_matrix(A, "sqrt_matmul", real=True))
     b, is_vector = as_columns(A, b, "sqrt_matmul")
     result = _root_times(A, b, inverse, default_tolerance(A.dtype)) if b.numel() else b.clone()
     return result.squeeze(-1) if is_vector else result
@@ -71,7 +75,7 @@ def sqrt_matmul(A: Any, b: Any, *, inverse: bool = False) -> Tensor:
 @keeping_orders()
 def sample(A: Any, n: int, *, generator: torch.Generator | None = None) -> Tensor:
     """`n` Gaussian draws with mean 0 and covariance `A`, of shape (*batch, n, size). `A` may be singular."""
-    A = as_matrix(A, "sample", real=True)
+    A = exact(as_matrix(A, "sample", real=True))
     shape = (*A.batch_shape, as_count(n, "n", 0), A.shape[-1])
     require_room(f"a sample of shape {shape}", 2 * example(math.prod(shape)) * A.dtype.itemsize, A.device)
     device = A.device if generator is None else generator.device
@@ -89,7 +93,7 @@ def _coloured(A: LazyTensor, noise: Tensor) -> Tensor:
         if _is_cheaper_to_factorise(A, costs.factorisation_cost(A, count), count):
             with suppress(ConvergenceError, MemoryBudgetError):
                 return cholesky(A) @ noise
-        return _root_times(A, noise, False, SAMPLE_TOLERANCE)
+        return _root_times(A, noise, False, SAMPLE_TOLERANCE, is_any_root=True)
 
 
 def _is_cheaper_to_factorise(A: LazyTensor, cost: float, columns: int) -> bool:
@@ -98,10 +102,10 @@ def _is_cheaper_to_factorise(A: LazyTensor, cost: float, columns: int) -> bool:
     return costs.is_quick(cost) or cost <= ROOT_ITERATIONS * costs.iteration_cost(A, columns)
 
 
-def _root_times(A: LazyTensor, b: Tensor, inverse: bool, tol: float) -> Tensor:
+def _root_times(A: LazyTensor, b: Tensor, inverse: bool, tol: float, is_any_root: bool = False) -> Tensor:
     budget, kind = current_budget(A.device), current_options().solver
     if kind == "iterative":
-        return _iterated_root_times(A, b, inverse, tol, budget)
+        return _iterated_root_times(A, b, inverse, tol, budget, is_any_root)
     with suppress(ConvergenceError, MemoryBudgetError):  # the parts may fail where the whole does not
         if (root := _structured_root(A, inverse)) is not None:
             return root @ b
@@ -110,7 +114,7 @@ def _root_times(A: LazyTensor, b: Tensor, inverse: bool, tol: float) -> Tensor:
     fits = costs.bytes_to_diagonalise(A) <= budget
     if not (fits and _is_cheaper_to_factorise(A, costs.diagonalisation_cost(A), b.shape[-1])):
         try:
-            return _iterated_root_times(A, b, inverse, tol, budget)
+            return _iterated_root_times(A, b, inverse, tol, budget, is_any_root)
         except ConvergenceError:
             if not fits:
                 raise
@@ -153,9 +157,12 @@ def _dense_root(A: LazyTensor, inverse: bool) -> Tensor:
     return first_order(root + Q @ (slopes * (Q.mT @ (matrix - matrix.detach()) @ Q)) @ Q.mT, "a square root")
 
 
-def _iterated_root_times(A: LazyTensor, b: Tensor, inverse: bool, tol: float, room: int) -> Tensor:
+def _iterated_root_times(A: LazyTensor, b: Tensor, inverse: bool, tol: float, room: int, is_any_root: bool) -> Tensor:
     with options(max_memory=max(room // 2, 1)):
         require_symmetric(A, "the square root")
+    if is_any_root and has_cheap_entries(A) and A.device.type != "mps" and not is_transformed():
+        with suppress(Unsuitable, MemoryBudgetError):
+            return ConditionalDraws(A, tol, EIGENVALUE_ROUNDINGS, room).coloured(b)
     if inverse:  # A^−½ = A^½ A⁻¹
         b = solve(A, b, assume="pos")
     return with_batch_as_columns(_ShiftedRoot(A, b, tol, room), b, A.ndim - 2)

@@ -26,6 +26,7 @@ from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.structure import (
     Inverse,
     Term,
+    diagonal_column,
     is_low_rank,
     is_square,
     is_too_deep,
@@ -35,11 +36,15 @@ from lazyein.linalg.structure import (
 )
 from lazyein.linalg.tasks import TaskSolver, split_tasks
 from lazyein.linalg.triangular import TriangularSolver
+from lazyein.linalg.vectors import holds
 from lazyein.linalg.woodbury import WoodburySolver
 from lazyein.runtime.memory import over_budget
 
-# An exact determinant is preferred while it costs at most twice an estimate, plus about a second of one core.
-EXACT_FACTOR, EXACT_ALLOWANCE = 2, 5e10
+# An exact determinant is preferred while it costs at most twice an estimate, plus about a second of two cores in
+# float32. Each operation takes twice as long in float64.
+EXACT_FACTOR, EXACT_ALLOWANCE = 2, 1e11
+# An eigendecomposition with its gradient takes as long as about this many factorisations, in the same precision.
+MAX_TASKS = 5
 
 
 class Request(NamedTuple):
@@ -77,7 +82,7 @@ def _kind_for(method: str | None) -> str:
 
 
 def _general(A: LazyTensor, request: Request) -> Iterator[Solver]:
-    room, columns, is_positive, method = request
+    room, _, is_positive, method = request
     may_be_false = is_positive and method is None  # a determinant never relies on the declaration
     with_inverse = method is not None and may_vary(A)
     needed = bytes_to_factorise(A, with_inverse)
@@ -89,15 +94,23 @@ def _general(A: LazyTensor, request: Request) -> Iterator[Solver]:
         if may_be_false and not (undeclared := IterativeSolver(A, room, False)).is_symmetric:
             yield undeclared
         return
-    cost = costs.factorisation_cost(A, columns) * (3 if with_inverse else 1)
-    if kind == "auto" and not costs.is_quick(cost):
-        step = costs.iteration_cost(A, columns if method is None else columns + PROBES)
-        expected = costs.TYPICAL_ITERATIONS * step
-        if cost > (expected if method is None else EXACT_FACTOR * expected + EXACT_ALLOWANCE):
-            yield IterativeSolver(A, room, is_positive, worth=int(cost / step))
+    if kind == "auto" and (worth := _iterations_worth_trying(A, request, with_inverse)):
+        yield IterativeSolver(A, room, is_positive, worth)
     yield DenseSolver(A, room, is_positive)
     if may_be_false:
         yield DenseSolver(A, room, False)
+
+
+def _iterations_worth_trying(A: LazyTensor, request: Request, with_inverse: bool) -> int:
+    """As many as cost what factorising does, or none if that is expected to be the better route."""
+    is_solve = request.method is None
+    if costs.is_quick(costs.factorisation_cost(A, request.columns) * (3 if with_inverse else 1)):
+        return 0
+    cost = costs.direct_cost(A, request.columns, with_inverse)
+    step = costs.iteration_cost(A, request.columns + (0 if is_solve else PROBES))
+    expected = costs.typical_products(A) * step
+    limit = expected if is_solve else EXACT_FACTOR * expected + EXACT_ALLOWANCE * 4 / A.dtype.itemsize
+    return int(cost / step) if cost > limit else 0
 
 
 def _structured(A: LazyTensor, request: Request) -> Solver | None:
@@ -126,8 +139,7 @@ def _by_tasks(
     blocks = points.expand(count, *A.batch_shape, -1, -1)
     if count > points.shape[-1] or bytes_to_factorise(blocks, with_inverse) + costs.bytes_of(points) > request.room:
         return None
-    cost = costs.factorisation_cost(blocks) * (3 if with_inverse else 1)
-    if can_shift and cost > costs.diagonalisation_cost(points) * 8 / A.dtype.itemsize:
+    if can_shift and (count > MAX_TASKS * 8 / A.dtype.itemsize or not holds(diagonal_column(diagonal) > 0)):
         return None
     return TaskSolver(*split, diagonal, A.batch_shape, request.room)
 

@@ -14,6 +14,7 @@ from lazyein._options import Options, current_options, use_options
 from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.deferral import deferrable
 from lazyein.errors import ConvergenceError
+from lazyein.lazy.approximate import is_approximate
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.non_lazy import value_of
 from lazyein.linalg import costs, lanczos, results
@@ -130,6 +131,10 @@ def _largest(
     """By Lanczos, unless a dense decomposition fits and is cheaper, or Lanczos has already cost as much."""
     room, block = current_budget(A.device), k + SPARE_VECTORS
     needed, cost, kind = costs.bytes_to_diagonalise(A), costs.diagonalisation_cost(A), current_options().solver
+    if is_approximate(A):  # its entries are not those of the map that its products apply
+        if kind == "direct":
+            raise ValueError('solver="direct" would decompose the entries of an approximate matrix. Leave one out.')
+        kind = "iterative"
     if kind == "direct":
         require_room('a decomposition by solver="direct"', needed, A.device)
         return dense()
@@ -139,7 +144,7 @@ def _largest(
     size = min((3 * room // 4 // vector - 6 * block) // lanczos.COPIES, max(BASIS_BLOCKS * block, MIN_BASIS), n // 2)
     if size < 3 * block:
         if kind == "iterative" and n < 6 * block:
-            raise ValueError(f'solver="iterative" needs {6 * block} rows for k={k}, not {n}. Use solver="auto".')
+            raise ValueError(f'Lanczos needs {6 * block} rows for k={k}, not {n}. Lower k, or use solver="auto".')
         if not may_decompose:
             least = needed if n < 6 * block else (3 * lanczos.COPIES + 6) * block * vector * 4 // 3
             raise over_budget(f"finding {k} eigenvectors", min(needed, least) if kind == "auto" else least, room)
@@ -152,7 +157,9 @@ def _largest(
     check()
     try:
         return finish(*lanczos.block_lanczos(multiply, _empty(A, n, 0), k, block, size, worth))
-    except ConvergenceError:
+    except ConvergenceError as error:
+        if is_approximate(A):
+            raise ConvergenceError(f"{error} If approximate(tol) is the cause, lower tol.") from None
         if not may_decompose:
             raise
     return dense()

@@ -15,6 +15,7 @@ from lazyein.formula.expr import Array, Var
 from lazyein.formula.symmetry import Forms
 from lazyein.formula.walk import body_at
 from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, LazyTensor, MatmulLazyTensor, NonLazyTensor
+from lazyein.lazy.approximate import ApproximateLazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.scaled import ScaledLazyTensor
 from lazyein.lazy.sparse import CoordinateLazyTensor, SparseLazyTensor
@@ -47,7 +48,7 @@ def is_provably_symmetric(A: LazyTensor) -> bool:
             return row is None
         case MatmulLazyTensor(left=NonLazyTensor(tensor=left), right=NonLazyTensor(tensor=right)):
             return not is_transformed() and left.is_set_to(right.mT)
-        case ScaledLazyTensor(base=base) | Inverse(base=base):
+        case ScaledLazyTensor(base=base) | Inverse(base=base) | ApproximateLazyTensor(base=base):
             return is_provably_symmetric(base)
         case SumLazyTensor(terms=parts) | KroneckerLazyTensor(factors=parts) | BlockDiagLazyTensor(parts=parts):
             return all(map(is_provably_symmetric, parts))

@@ -13,7 +13,7 @@ from lazyein._options import options
 from lazyein.lazy import DiagLazyTensor, KroneckerLazyTensor, NonLazyTensor
 from lazyein.lazy.non_lazy import value_of
 from lazyein.linalg.dense import DenseSolver
-from lazyein.linalg.derivatives import first_order
+from lazyein.linalg.derivatives import first_order, undifferentiated
 from lazyein.linalg.kronecker import is_same_to_rounding
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.structure import Term, diagonal_column, is_square
@@ -66,12 +66,21 @@ class TaskSolver(Solver):
         self.blocks = DenseSolver(NonLazyTensor(blocks), self.room, False)
         return self.blocks
 
+    def _rotated(self, b: Tensor) -> Tensor:
+        """(I ⊗ W)ᵀ b, of shape (*batch, tasks, points, columns)."""
+        return _mixed(self.basis.mT, b.unflatten(-2, (-1, self.basis.shape[-1])).transpose(-3, -2))
+
     def solve(self, b: Tensor, goal: Goal, transposed: bool) -> Tensor:
-        blocks, (n, count) = self.blocks or self._split(), (f.shape[-1] for f in self.product.matrix.factors)
-        by_task = b.unflatten(-2, (n, count)).transpose(-3, -2).flatten(-2)
-        solved = blocks.solve((self.basis.mT @ by_task).unflatten(-1, (n, -1)), goal, transposed)
+        blocks = self.blocks or self._split()
+        solved = blocks.solve(self._rotated(b), goal, transposed)
         self.is_indefinite = blocks.is_indefinite
-        return (self.basis @ solved.flatten(-2)).unflatten(-1, (n, -1)).transpose(-3, -2).flatten(-3, -2)
+        return _mixed(self.basis, solved).transpose(-3, -2).flatten(-3, -2)
+
+    def whiten(self, b: Tensor) -> Tensor:
+        """As `DenseSolver.whiten`."""
+        with undifferentiated():
+            blocks = self.blocks or self._split()
+        return blocks.whiten(self._rotated(b)).flatten(-3, -2)
 
     def slogdet(self, generator: torch.Generator | None) -> LogDet:
         blocks = self._split()
@@ -93,6 +102,10 @@ def _common_basis(B: Tensor, noise: Tensor) -> Tensor:
         raise Unsuitable
     whitening = torch.linalg.inv(lower)
     return whitening.mT @ torch.linalg.eigh(whitening @ B.double() @ whitening.mT).eigenvectors
+
+
+def _mixed(matrix: Tensor, by_task: Tensor) -> Tensor:
+    return (matrix @ by_task.flatten(-2)).unflatten(-1, by_task.shape[-2:])
 
 
 def _rotated_diagonal(matrix: Tensor, W: Tensor) -> Tensor:

@@ -71,6 +71,19 @@ def test_two_outputs(botorch):
     assert_agree(measure, *models(botorch, outputs=2))
 
 
+def test_a_factor_is_refused_under_an_iterative_solver(botorch):
+    with le.options(solver="iterative"), pytest.raises(ValueError, match="log_prob=True"):
+        likelihood_and_gradient(Model(*data(10), fuse(matern())))
+
+
+def test_thompson_sampling_stores_no_covariance(botorch):
+    model, x = models(botorch)[0], 30 * torch.rand(500, 2)
+    with le.options(max_memory="1.5MB"), torch.no_grad():  # the covariance takes 2 MB
+        posterior = model.posterior(x)
+        scores = (posterior.rsample(torch.Size([8])) - posterior.mean) / posterior.variance.sqrt()
+    assert scores.square().mean().item() == pytest.approx(1, abs=0.15)
+
+
 def test_a_factor_over_the_budget_says_how_to_do_without(botorch):
     model = Model(*data(400), fuse(matern()))
     with le.options(max_memory="1MB"):

@@ -92,6 +92,15 @@ def test_matrix_free_model_matches(name, noise):
     assert (found[1] - gradient).norm() < 0.1 * gradient.norm()  # 16 probes, on few points
 
 
+@pytest.mark.parametrize("solver", ["direct", "iterative"])
+def test_a_named_solver_reaches_training_and_prediction(solver):
+    (fused, plain), x = twins(*data(40), gk.LinearKernel() + matern()), torch.rand(3, 2)
+    with le.options(solver=solver), counting(cg, "conjugate_gradients") as runs, counting(dense, "Factors") as made:
+        likelihood_and_gradient(fused)
+        assert_agree(lambda model: moments(model, x), fused, plain, 1e-6)
+    assert (bool(made), bool(runs)) == (solver == "direct", solver == "iterative")
+
+
 def test_training_stays_within_the_budget():
     model = Model(*data(810), fuse(matern()))
     with le.options(max_memory="4MB"):

@@ -25,6 +25,11 @@ class TrainingNoise(gk.Kernel):
         return torch.full((len(x1),), float(is_training)) if diag else torch.eye(len(x1), len(x2)) * is_training
 
 
+class Slopes(gk.RBFKernelGrad):
+    def forward(self, x1, x2, **params):
+        return super().forward(x1, x2, **params)
+
+
 class NoiseForEachPoint(gk.Kernel):
     def __init__(self, x):
         super().__init__()
@@ -67,7 +72,7 @@ class Rough(gk.MaternKernel):
         return super().forward(x1, x2, **params)
 
 
-@cases("make", {"ignores diag": Laplace, "own forward": DoubledRBF, "derivatives": gk.RBFKernelGrad})
+@cases("make", {"ignores diag": Laplace, "own forward": DoubledRBF, "derivatives": Slopes})
 @pytest.mark.parametrize("batch", [(), (2,)], ids=["single", "batched"])
 def test_tiles_of_a_pairwise_kernel_have_the_unfused_values(make, batch):
     kernel, x = shaken(make(batch_shape=torch.Size(batch))), torch.rand(*batch, 150, 2)

@@ -26,7 +26,7 @@ def test_second_derivatives_of_a_solve(kind, route):
     assert_matches(found, hessian_products(torch.linalg.solve(dense, b), [*leaves, b]), 1e-6)
 
 
-@pytest.mark.parametrize("kind", ["kernel", "general", "kronecker", "woodbury", "blocks"])
+@pytest.mark.parametrize("kind", ["kernel", "general", "kronecker", "woodbury", "blocks", "correlated_noise"])
 def test_second_derivatives_of_an_exact_logdet(kind):
     A, dense, leaves = make(kind, requires_grad=True)
     assert_matches(hessian_products(logdet(A), leaves), hessian_products(dense.logdet(), leaves), 1e-7)
@@ -34,7 +34,7 @@ def test_second_derivatives_of_an_exact_logdet(kind):
 
 FIRST_ORDER = {
     "estimate": lambda A: logdet(A, method="estimate"),
-    "shifted_kronecker": logdet,
+    "shifted_kronecker": lambda A: logdet(A, method="exact"),
     "eigenvalues": lambda A: eigsh(A, 2)[0],
     "eigenvectors": lambda A: eigsh(A, 2)[1],
     "svds": lambda A: svds(A, 2)[1],

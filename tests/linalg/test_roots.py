@@ -4,6 +4,8 @@ import torch
 
 import lazyein as le
 from lazyein.linalg import costs, sample, sqrt_matmul
+from lazyein.linalg.conditional_draws import ConditionalDraws
+from lazyein.linalg.roots import _coloured, _ShiftedRoot
 from lazyein.linalg.shifted_cg import inverse_root_rule
 from tests.linalg.catalogue import N, every_positive_kind, make, matern
 from tests.support.checks import assert_matches, assert_matches_with_gradients, randn
@@ -78,3 +80,37 @@ def test_a_generator_makes_samples_repeat_and_samples_have_gradients():
     assert torch.equal(first, second)
     assert not torch.equal(sample(A, 3), sample(A, 3))
     assert_matches(torch.autograd.grad(first.sum(), scale)[0], first.sum() / scale)
+
+
+def smooth(x, lengthscale):
+    return le.ein(lambda i, j: torch.exp(-(((x[i] - x[j]) / lengthscale) ** 2).sum()))
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 2e-5), (torch.float32, 1e-3)])
+def test_draws_of_a_smooth_kernel_have_its_covariance_along_every_direction(dtype, error, monkeypatch):
+    x = torch.rand(160, 3, dtype=dtype)
+    x[::40] += 9 * torch.rand(4, 3)  # far from any pivot
+    A, identity = smooth(x, 0.6), torch.eye(160, dtype=dtype)
+    monkeypatch.delattr(_ShiftedRoot, "run")
+    monkeypatch.setattr(ConditionalDraws, "_is_faster", lambda self: True)
+    with le.options(solver="iterative"):
+        root = _coloured(A, identity).double()
+    assert torch.linalg.matrix_norm(root @ root.mT - A.evaluate(), 2) <= error
+
+
+def test_draws_of_a_smooth_kernel_have_gradients(monkeypatch):
+    x, lengthscale = torch.rand(200, 2, dtype=torch.float64), torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
+    A, weights = smooth(x, lengthscale), randn(200)
+    monkeypatch.delattr(_ShiftedRoot, "run")
+    with le.options(solver="iterative"):
+        variance = (weights @ _coloured(A, torch.eye(200, dtype=torch.float64))).square().sum()
+    assert_matches_with_gradients(variance, weights @ A.evaluate() @ weights, [lengthscale], 1e-4)
+
+
+def test_a_negative_eigenvalue_that_the_pivots_miss_is_an_error():
+    x, v = torch.rand(200, 2, dtype=torch.float64), torch.zeros(200, dtype=torch.float64)
+    A = smooth(x, 0.5)
+    pivots = ConditionalDraws(A, 1e-3, 16, 2**30).pivots
+    v[next(row for row in range(200) if row not in pivots)] = 0.01
+    with le.options(solver="iterative"), pytest.raises(le.ConvergenceError, match="not positive semidefinite"):
+        sample(A - le.lazify(torch.diag(v)), 1)

@@ -77,3 +77,14 @@ def test_unknown_option_is_refused():
         le.eye(2).evaluate()
     with pytest.raises(TypeError, match="max_memroy"):
         le.eye(2).evaluate(max_memroy=1)
+
+
+def test_each_plan_that_runs_is_logged_at_debug(caplog):
+    x = torch.randn(5)
+    A = le.ein(lambda i, j: torch.sin(x[i] - x[j]))
+    with caplog.at_level("INFO", "lazyein"):
+        A.evaluate()
+    assert not caplog.records
+    with caplog.at_level("DEBUG", "lazyein"):
+        A.evaluate()
+    assert "sin(" in caplog.text
