@@ -4,7 +4,7 @@ from importlib import import_module
 
 _NAMES = (
     "products symmetry underflow latency planner sinkhorn neighbours skipping transport "
-    "gradients attention memory algebra solve budgets scale gp spatial"
+    "gradients attention memory algebra solve budgets scale gp spatial routes"
 )
 
 SUITES = tuple(import_module(f"{__name__}.{name}").SUITE for name in _NAMES.split())

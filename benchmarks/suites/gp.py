@@ -170,25 +170,25 @@ def _one_run(build: Callable[..., Workload], *arguments: Any) -> FreshCall:
     return call_in_fresh_process(partial(build, *arguments), LAZYEIN)
 
 
-def _of_one_run(value: Callable[[Any], float], show: Callable[[float], str]) -> Meter:
-    """The cases that have one builder share one run."""
+def of_one_run(value: Callable[[Any], float], show: Callable[[float], str]) -> Meter:
+    """The cases that have one builder share one run, in a fresh process."""
 
     def read(build: Any, contender: str) -> Reading:
         call: Any = _one_run(build.func, *build.args)
-        return Reading(value(call), call.error.rmse)
+        return Reading(value(call), getattr(call.error, "rmse", call.error))
 
     return Meter(read, show)
 
 
-_TIME = _of_one_run(lambda call: call.seconds, ONE_RUN_TIME.show)
-_MEMORY = _of_one_run(lambda call: call.added_bytes, PEAK_MEMORY.show)
+_TIME = of_one_run(lambda call: call.seconds, ONE_RUN_TIME.show)
+_MEMORY = of_one_run(lambda call: call.added_bytes, PEAK_MEMORY.show)
 
 
 def _training_cases(title: str, name: str, limit: float) -> list[Case]:
     build = partial(_published_protocol, name)
     return [
-        Case(f"{title} trained, test RMSE", build, _of_one_run(lambda c: c.error.rmse, "{:.3f}".format), limit=limit),
-        Case(f"{title} trained, test NLL", build, _of_one_run(lambda c: c.error.nll, "{:.3f}".format)),
+        Case(f"{title} trained, test RMSE", build, of_one_run(lambda c: c.error.rmse, "{:.3f}".format), limit=limit),
+        Case(f"{title} trained, test NLL", build, of_one_run(lambda c: c.error.nll, "{:.3f}".format)),
         Case(f"{title} trained, time", build, _TIME),
         Case(f"{title} trained, memory", build, _MEMORY),
     ]
