@@ -28,7 +28,7 @@ REARRANGEMENTS = ("T", "mT", "transpose", "permute", "reshape", "flatten", "sque
 # These run a node's hooks, which may read its tensors.
 _THROUGH_HOOKS = frozenset({"getitem", "diagonal", "trace", "mH", "to", *CASTS, *REARRANGEMENTS})
 # Where these have nothing to do, torch returns their input itself, which keeps its gradient in any mode.
-_MAY_RETURN_INPUT = frozenset({"to", "conj", "positive", "flatten", *CASTS})
+_MAY_RETURN_INPUT = frozenset({"to", "conj", "positive", "flatten", "dropout", *CASTS})
 # Any other array is another library's, and is lazified.
 _NATIVE = (Node, Tensor, np.ndarray, np.generic)
 

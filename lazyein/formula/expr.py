@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from lazyein._torch import no_func
+from lazyein.shapes.fakes import unrecorded
 from lazyein.shapes.sizes import SYMBOLIC, example, greatest, hashable, is_known, is_symbolic, least
 
 INDEX_TYPE = torch.int64
@@ -183,7 +184,7 @@ def _rounded(value: Any, dtype: torch.dtype) -> Number:
         with np.errstate(over="ignore"):
             return float(np.float32(value))
     exact = torch.float64 if isinstance(value, float) else INDEX_TYPE
-    with no_func():
+    with no_func(), unrecorded():
         return torch.tensor(value, dtype=exact, device="cpu").to(dtype).item()
 
 

@@ -2,4 +2,4 @@
 
 # Importing a module enters its `@operation`s in the table.
 from lazyein.lazy import cached, rebatched, transposed  # noqa: F401
-from lazyein.operations import algebra, conversion, extremes, rearrangement, sparse, structural  # noqa: F401
+from lazyein.operations import algebra, conversion, dropout, extremes, rearrangement, sparse, structural  # noqa: F401

@@ -29,13 +29,16 @@ from lazyein.operations.conversion import cast
 from lazyein.operations.hadamard import hadamard
 from lazyein.shapes.sizes import hashable, may_assume
 from lazyein.tracing.lowering import meaning_of
+from lazyein.tracing.rules.losses import LOSSES
 from lazyein.tracing.rules.views import CASTS
 
 # Each rule takes the operation's plain result, which has torch's shape and dtype, and then its arguments.
 Rule = Callable[..., LazyTensor | None]
 # Besides the pointwise functions, these become a node that is a formula of its operands.
 REDUCTIONS = (*PLAIN_REDUCTIONS, "mean", "argmax", "argmin", "logsumexp", "any", "all", "trace")
-DERIVED = (*REDUCTIONS, "softmax", "log_softmax", "mH", "conj", "diagonal", "tril", "triu", *CASTS)
+STATISTICS = ("var", "std", "nansum", "count_nonzero", "norm", "linalg_norm", "linalg_vector_norm", "cdist")
+SELECTIONS = ("diagonal", "tril", "triu", "gather", "take_along_dim", "flip", "roll")
+DERIVED = (*REDUCTIONS, *STATISTICS, *SELECTIONS, *LOSSES, "softmax", "log_softmax", "mH", "conj", *CASTS)
 
 
 @operation("pointwise", *DERIVED, takes_function=True)

@@ -130,7 +130,8 @@ class _Watcher(Observer):
         if torch.Tag.nondeterministic_seeded in func.tags and _draws(func, args, kwargs):
             raise TraceError(
                 f"{func.__name__.partition('.')[0]} is random, and every entry would get the same draw. "
-                "Draw a tensor outside the function and index it, and put modules in eval() mode."
+                "Draw a tensor outside the function and index it, and put modules in eval() mode. "
+                "Dropout also applies to the lazy tensor itself."
             )
         for arg in args:
             self.watched += (ref(t) for t in (arg if isinstance(arg, list) else [arg]) if isinstance(t, Tensor))

@@ -11,7 +11,7 @@ import torch
 
 from lazyein.errors import ShapeError
 from lazyein.formula.checks import body_with_checks, checked
-from lazyein.formula.expr import INDEX_TYPE, Array, Const, Expr, Read, apply, where
+from lazyein.formula.expr import INDEX_TYPE, Array, Const, Expr, Read, apply, volume, where
 from lazyein.shapes.sizes import all_equal
 from lazyein.tracing.arrays import at, broadcast_shapes, build, read_all
 from lazyein.tracing.keys import is_integer, length_of, plain_key
@@ -111,6 +111,23 @@ def _flip(call: Invocation, input: Array, *axes: Any, dims: Any = None) -> Array
         return at(input, [input.shape[a] - 1 - i if a in flipped else i for a, i in enumerate(indices)])
 
     return build(input.shape, entry)
+
+
+@rule("roll")
+def _roll(call: Invocation, input: Array, shifts: Any, dims: Any = None) -> Array:
+    call.on_tiny()
+    shifts, dims = (x if isinstance(x, tuple | list) else () if x is None else (x,) for x in (shifts, dims))
+    if 0 in input.shape:
+        return input
+    rolled = input if dims else reshape(input, [volume(input.binds)])
+
+    def entry(indices: list[Expr]) -> Expr:
+        for shift, dim in zip(shifts, dims or (0,), strict=True):
+            size = rolled.shape[dim]
+            indices[dim] = (indices[dim] + -shift % size) % size
+        return at(rolled, indices)
+
+    return reshape(build(rolled.shape, entry), input.shape)
 
 
 @rule("cat", "concat", "concatenate")

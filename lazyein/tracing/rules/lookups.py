@@ -9,11 +9,12 @@ import torch
 
 from lazyein.errors import TraceError
 from lazyein.formula.checks import checked, checked_id
-from lazyein.formula.expr import INDEX_TYPE, Array, Const, Expr, Var, apply, is_inexact, where, working_type
+from lazyein.formula.expr import INDEX_TYPE, Array, Const, Expr, Var, apply, is_inexact, volume, where, working_type
 from lazyein.formula.reductions import reduce_over, total
-from lazyein.tracing.arrays import at, build, indices_of
+from lazyein.tracing.arrays import at, broadcast_shapes, build, indices_of, stretched
 from lazyein.tracing.rules.indexing import checked_entry
 from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
+from lazyein.tracing.rules.views import reshape
 
 
 @rule("embedding")
@@ -79,6 +80,38 @@ def _index_select(call: Invocation, input: Array, dim: int, index: Array) -> Arr
         return checked_entry(input, [*indices[:dim], chosen, *indices[dim + 1 :]])
 
     return build([*input.shape[:dim], *(index.shape or [1]), *input.shape[dim + 1 :]], entry)
+
+
+@rule("gather")
+def _gather(call: Invocation, input: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Array:
+    call.on_tiny(torch.zeros)
+    if 0 in index.shape:
+        return build(index.shape, lambda _: Const(0, input.dtype))
+    source, ids = (array if array.ndim else reshape(array, [1]) for array in (input, index))
+    dim %= source.ndim
+    if any(ids.shape[axis] > source.shape[axis] for axis in range(source.ndim) if axis != dim):
+        raise RuntimeError(f"gather's index of shape {index.shape} exceeds {input.shape}, apart from axis {dim}.")
+
+    def entry(indices: list[Expr]) -> Expr:
+        chosen = checked_id(at(ids, indices).to(INDEX_TYPE), source.shape[dim])
+        return checked_entry(source, [*indices[:dim], chosen, *indices[dim + 1 :]])
+
+    return reshape(build(ids.shape, entry), index.shape)
+
+
+@rule("take_along_dim")
+def _take_along_dim(call: Invocation, input: Array, indices: Array, dim: int | None = None) -> Array:
+    """Along an axis, torch takes any index modulo its size."""
+    call.on_alike(torch.zeros)
+    if dim is None:
+        input, indices, dim = *(reshape(array, [volume(array.binds)]) for array in (input, indices)), 0
+    elif input.ndim and input.shape[dim]:
+        indices = Array(indices.binds, indices.body % input.shape[dim])
+    if input.ndim:
+        dim %= input.ndim
+        others = broadcast_shapes(*((*x.shape[:dim], *x.shape[dim + 1 :]) for x in (input, indices)))
+        input, indices = (stretched(x, (*others[:dim], x.shape[dim], *others[dim:])) for x in (input, indices))
+    return _gather(Invocation(torch.gather, (input, dim, indices), {}), input, dim, indices)
 
 
 @rule("index_fill")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lazyein.formula.expr import ZERO, Array, Expr, Var, apply, volume, where, working_type
+from lazyein.formula.expr import INDEX_TYPE, ZERO, Array, Expr, Var, apply, volume, where, working_type
 from lazyein.formula.reductions import PLAIN_REDUCTIONS, reduce_over, shifted_exponentials, total
 from lazyein.formula.walk import substitute
 from lazyein.shapes.sizes import least
@@ -45,6 +45,27 @@ def _plain(call: Invocation, input: Array, dim: Dims = None, keepdim: bool = Fal
 def _mean(call: Invocation, input: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
     result, axes = call.on_tiny().dtype, chosen_axes(input, dim)
     return without_axes(input, axes, keepdim, (total(axes, _widened(input, result)) / volume(axes)).to(result))
+
+
+@rule("nansum", "nanmean")
+def _without_nan(call: Invocation, input: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    result, axes = _real_result(call), chosen_axes(input, dim)
+    x, is_number = _widened(input, result), _is_number(input)
+    summed = total(axes, where(is_number, x, 0))
+    if call.function.__name__ == "nanmean":
+        summed = summed / total(axes, is_number.to(INDEX_TYPE)).to(x.dtype)
+    return without_axes(input, axes, keepdim, summed.to(result))
+
+
+def _is_number(array: Array) -> Expr:
+    x = _widened(array, array.dtype)
+    return x.eq(x)
+
+
+@rule("count_nonzero")
+def _count_nonzero(call: Invocation, input: Array, dim: Dims = None) -> Array:
+    result, axes = call.on_tiny().dtype, chosen_axes(input, dim)
+    return without_axes(input, axes, False, total(axes, input.body.to(torch.bool).to(result)))
 
 
 @rule("any", "all")
@@ -89,17 +110,29 @@ def _logsumexp(call: Invocation, input: Array, dim: Dims, keepdim: bool = False)
     return without_axes(input, axes, keepdim, (apply("log", total(axes, weights)) + shift).to(result))
 
 
-@rule("softmax", "log_softmax")
-def _softmax(call: Invocation, input: Array, dim: int, dtype: Any = None) -> Array:
-    if dim is None:
-        raise Unsupported
-    result, axes = _real_result(call), chosen_axes(input, dim)
-    scores = _widened(input, result)
-    weights, shift = shifted_exponentials(axes, scores)
-    norm = total(axes, weights)
-    norm = where(norm.eq(math.inf), math.nan, norm)  # in torch, a score of +inf makes its whole row NaN
-    body = scores - shift - apply("log", norm) if "log" in call.function.__name__ else weights / norm
+@rule("softmax", "log_softmax", "softmin")
+def _softmax(call: Invocation, input: Array, dim: int | None, dtype: Any = None) -> Array:
+    result, name = _real_result(call), call.function.__name__
+    if dim is None:  # torch.nn.functional's deprecated default
+        dim = 0 if input.ndim in (0, 1, 3) else 1
+    axes, scores = chosen_axes(input, dim), _widened(input, result)
+    body = log_softmax(axes, scores) if "log" in name else _shares(axes, -scores if name == "softmin" else scores)
     return Array(input.binds, body.to(result))
+
+
+def _shares(axes: Sequence[Var], scores: Expr) -> Expr:
+    weights, _ = shifted_exponentials(axes, scores)
+    return weights / _partition(axes, weights)
+
+
+def log_softmax(axes: Sequence[Var], scores: Expr) -> Expr:
+    weights, shift = shifted_exponentials(axes, scores)
+    return scores - shift - apply("log", _partition(axes, weights))
+
+
+def _partition(axes: Sequence[Var], weights: Expr) -> Expr:
+    norm = total(axes, weights)
+    return where(norm.eq(math.inf), math.nan, norm)  # in torch, a score of +inf makes its whole row NaN
 
 
 def _real_result(call: Invocation) -> torch.dtype:
@@ -137,19 +170,29 @@ def _vector_norm(
     call: Invocation, input: Array, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Array:
     result, axes = call.on_tiny().dtype, chosen_axes(input, dim)
-    if input.dtype.is_complex:
+    if input.dtype.is_complex and ord != 2:
         raise Unsupported
-    return without_axes(input, axes, keepdim, norm_over(axes, _widened(input, result), ord).to(result))
+    x = _widened(input, (dtype or input.dtype) if input.dtype.is_complex else result)
+    return without_axes(input, axes, keepdim, norm_over(axes, x, ord).to(result))
+
+
+def squared_magnitude(x: Expr) -> Expr:
+    return (x * apply("conj", x)).to(x.dtype.to_real()) if x.dtype.is_complex else apply("square", x)
 
 
 def norm_over(axes: Sequence[Var], x: Expr, order: Any) -> Expr:
-    if not isinstance(order, int | float) or order < 1:
+    if not isinstance(order, int | float):
         raise Unsupported
-    if order == 1 or volume(axes) == 1:  # as in torch, a lone entry is not squared, which could overflow
+    if order == 0:
+        return total(axes, x.ne(0).to(x.dtype))
+    is_lone = volume(axes) == 1 and not x.dtype.is_complex  # as in torch, it is not squared, which could overflow
+    if order == 1 or is_lone:
         return total(axes, abs(x))
     if order == 2:
-        return apply("distance", total(axes, apply("square", x)))
-    if order == math.inf:
-        return reduce_over("amax", axes, abs(x))
-    power = total(axes, apply("pow", abs(x), order))
-    return where(power.eq(0), 0, apply("pow", where(power.eq(0), 1, power), 1 / order))
+        return apply("distance", total(axes, squared_magnitude(x)))
+    if abs(order) == math.inf:
+        return reduce_over("amax" if order > 0 else "amin", axes, abs(x))
+    powers = apply("pow", abs(x), order)
+    power = total(axes, where(x.eq(0), 0, powers) if 0 < order < 1 else powers)  # whose slope at 0 is infinite
+    is_zero = power.eq(0 if order > 0 else math.inf)
+    return where(is_zero, 0, apply("pow", where(is_zero, 1, power), 1 / order))

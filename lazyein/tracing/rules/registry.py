@@ -36,6 +36,11 @@ class Invocation(NamedTuple):
         args, kwargs = thaw(frozen, lambda value: change(value) if isinstance(value, Array) else other(value))
         return Invocation(self.function, args, dict(kwargs))
 
+    def arrays(self) -> list[Array]:
+        found: list[Array] = []
+        self.over(found.append)
+        return found
+
     def run(self, stand_in: Callable[[Array], Any]) -> Any:
         """The function's result, with each array replaced, and each symbolic number by its example."""
         function, args, kwargs = self.over(stand_in, example)
@@ -43,10 +48,21 @@ class Invocation(NamedTuple):
 
     def on_tiny(self, fill: Callable[..., Tensor] = torch.ones) -> Any:
         """The result for tensors of the same ranks and dtypes. Sizes are cut to 2, which unlike 1 never broadcasts."""
-        ranks: list[int] = []
-        self.over(lambda x: ranks.append(x.ndim))
-        most = 2 if sum(ranks) <= MAX_PROBE_AXES else 1
+        most = 2 if sum(array.ndim for array in self.arrays()) <= MAX_PROBE_AXES else 1
         return self.run(lambda x: fill([min(example(size), most) for size in x.shape], dtype=x.dtype, device="cpu"))
+
+    def on_alike(self, fill: Callable[..., Tensor] = torch.ones) -> Any:
+        """The same, with sizes that are equal where the true ones are, so that torch checks the shapes too."""
+        shapes = [array.shape for array in self.arrays()]
+        sizes = {example(size): size for shape in shapes for size in shape}
+        all(size == sizes[example(size)] for shape in shapes for size in shape)  # records a guard on symbolic ones
+        small = {size: place for place, size in enumerate(sorted({0, 1, *sizes}))}
+        try:
+            return self.run(lambda x: fill([small[example(n)] for n in x.shape], dtype=x.dtype, device="cpu"))
+        except (RuntimeError, ValueError, IndexError) as error:
+            if any(size != tiny for size, tiny in small.items()):
+                error.args = (f"{error} (on smaller tensors, in place of those of shapes {shapes})",)
+            raise
 
     def on_views(self) -> Any:
         """The result for tensors of the true shapes that take no memory. Only for functions that return views."""

@@ -10,7 +10,7 @@ from lazyein.formula.composites import clamp
 from lazyein.formula.expr import HALF_TYPES, Array, Const, apply, volume, working_type
 from lazyein.formula.reductions import total
 from lazyein.tracing.arrays import at, axes_of, broadcast_shapes, indices_of, over, stretched
-from lazyein.tracing.rules.reductions import Dims, chosen_axes, norm_over, without_axes
+from lazyein.tracing.rules.reductions import Dims, chosen_axes, norm_over, squared_magnitude, without_axes
 from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
 
 
@@ -69,12 +69,24 @@ def _cosine(call: Invocation, x1: Array, x2: Array, dim: int = 1, eps: float = 1
 
 
 @rule("var", "std")
-def _spread(call: Invocation, input: Array, dim: Any = None, *, correction: float = 1, keepdim: bool = False) -> Array:
-    axes = chosen_axes(input, None if isinstance(dim, bool) else dim)
-    if isinstance(dim, bool) or correction is None or volume(axes) <= correction or not input.dtype.is_floating_point:
+def _spread(
+    call: Invocation,
+    input: Array,
+    dim: Any = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Array:
+    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+    if unbiased is not None and correction is not None:
         raise Unsupported
-    call._replace(kwargs={**call.kwargs, "correction": 0}).on_tiny()
+    dtype = Invocation(torch.var, (input, dim), {"correction": 0, "keepdim": keepdim}).on_tiny().dtype
+    axes = chosen_axes(input, dim)
+    freedom = volume(axes) - (int(unbiased is not False) if correction is None else correction)
+    if freedom <= 0:
+        call.on_tiny()  # for torch's warning
     x = input.body.to(working_type(input.dtype))
-    variance = total(axes, apply("square", x - total(axes, x) / volume(axes))) / (volume(axes) - correction)
+    variance = total(axes, squared_magnitude(x - total(axes, x) / volume(axes))) / (freedom if freedom > 0 else 0)
     body = variance if call.function.__name__ == "var" else apply("distance", variance)
-    return without_axes(input, axes, keepdim, body.to(input.dtype))
+    return without_axes(input, axes, keepdim, body.to(dtype))
