@@ -18,6 +18,7 @@ from lazyein import linalg
 from lazyein._options import current_options, format_bytes
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.gp.errors import CovarianceError, advising_on_points, require_finite
+from lazyein.gp.features import regression_for
 from lazyein.gp.wrappers import Wrappable
 from lazyein.interop.linear_operator import LazyLinearOperator, from_lazy
 from lazyein.lazy import DiagLazyTensor, LazyTensor, NonLazyTensor
@@ -204,6 +205,8 @@ class Covariance(Wrappable):
         return terms.sum(-1) if reduce_inv_quad else terms, determinant
 
     def _gaussian_terms(self, b: Tensor) -> tuple[Tensor, Tensor]:
+        if (regression := regression_for(self.matrix, self.noise, b)) is not None:
+            return regression.gaussian_terms()
         try:
             return gaussian_terms(self._system(), b)
         except ConvergenceError as error:

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from lazyein._torch import is_transformed
 from lazyein.lazy.non_lazy import NonLazyTensor, value_of
-from lazyein.linalg.dense import DenseSolver, Factors
+from lazyein.linalg.dense import Factors
 from lazyein.linalg.derivatives import first_order, may_vary, undifferentiated
 from lazyein.linalg.elementary import DiagonalSolver
-from lazyein.linalg.features import features_of, symmetric_capacitance
 from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.structure import Term, diagonal_column, sum_of
 from lazyein.linalg.vectors import default_tolerance, eps_of, holds, is_finite, joined, with_batch_as_columns
@@ -22,8 +21,6 @@ from lazyein.linalg.vectors import default_tolerance, eps_of, holds, is_finite, 
 MAX_DETERMINANT_ERROR = 1e-3
 # Rows are scaled this many entries at a time, so that the scaled copy stays in the cache.
 CHUNK_ENTRIES = 2**18
-# Below this rank the time goes into reading the factors, and a test of their symmetry would only add to it.
-MIN_SYMMETRIC_RANK = 32
 
 
 class WoodburySolver(Solver):
@@ -59,8 +56,7 @@ class WoodburySolver(Solver):
         left, right = (V.mT, U.mT) if transposed else (U, V)
 
         def solve(b: Tensor) -> Tensor:
-            projected = NonLazyTensor(right) @ self.base.solve(b, goal, transposed)
-            weights = capacitance.solve(projected.to(capacitance.factor.dtype), transposed).to(b.dtype)
+            weights = capacitance.solve(NonLazyTensor(right) @ self.base.solve(b, goal, transposed), transposed)
             return self.base.solve(b - left @ weights, goal, transposed)
 
         return with_batch_as_columns(solve, b, len(self.batch))
@@ -71,10 +67,8 @@ class WoodburySolver(Solver):
         base = self.base.slogdet(generator)
         if not is_finite(base.magnitude):
             raise Unsuitable
-        is_diagonal = isinstance(self.base, DiagonalSolver)
-        if is_diagonal and (found := self._by_cholesky()) is not None:
-            return base.times(found)
         U, V = self._thin_factors()
+        is_diagonal = isinstance(self.base, DiagonalSolver)
         goal, wide = Goal(default_tolerance(U.dtype)), torch.promote_types(U.dtype, torch.float64)
         capacitance = self._capacitance(U, V, goal, wide)
         if not is_finite(capacitance):
@@ -87,19 +81,6 @@ class WoodburySolver(Solver):
             capacitance = self._with_derivative(capacitance, U, V, goal)
         sign, magnitude = torch.linalg.slogdet(capacitance)
         return base.times(LogDet(sign.to(U.dtype), magnitude.to(U.dtype.to_real())))
-
-    def _by_cholesky(self) -> LogDet | None:
-        """The capacitance's determinant, if it is symmetric and positive definite. Solves then use its factor."""
-        rank = sum(term.matrix.left.shape[-1] for term in self.updates)
-        if rank < MIN_SYMMETRIC_RANK or (sides := features_of(self.updates)) is None:
-            return None
-        F, G = (side.expand(*self.batch, -1, -1) for side in sides)
-        if (capacitance := symmetric_capacitance(F, G, diagonal_column(self.base_terms))) is None:
-            return None
-        dense = DenseSolver(NonLazyTensor(capacitance), capacitance.nbytes, is_declared_symmetric=True)
-        sign, magnitude, _ = dense.slogdet(None)
-        self.prepared = F.detach(), G.detach().mT, dense.factorised()
-        return LogDet(sign.to(F.dtype), magnitude.to(F.dtype))
 
     def _with_derivative(self, capacitance: Tensor, U: Tensor, V: Tensor, goal: Goal) -> Tensor:
         """d(V B⁻¹ U) = dV X + Yᵀ (dU − dB X), with X = B⁻¹ U and Y = B⁻ᵀ Vᵀ. The first term is there already."""

@@ -1,5 +1,7 @@
 """Low-rank and multitask models keep their structure, and match plain GPyTorch with Cholesky."""
 
+import copy
+
 import pytest
 import torch
 from gpytorch import kernels as gk
@@ -54,7 +56,7 @@ def test_a_low_rank_kernel_is_never_solved_with_whole(make, sizes):
     prediction, (mean, covariance) = fused.eval()(x), by_dense_algebra(plain, x)
     torch.testing.assert_close((prediction.mean, prediction.covariance_matrix), (mean, covariance))
     torch.testing.assert_close(fused.likelihood(prediction).variance, covariance.diagonal() + plain.likelihood.noise)
-    assert max(sizes, default=0) <= 40
+    assert not sizes
 
 
 @pytest.mark.parametrize("detach", [True, False])
@@ -85,6 +87,26 @@ def test_low_rank_variances_keep_their_digits_in_float32(float32):
         found = model.eval()(test).lazy_covariance_matrix.diagonal()
         expected = (test.double() @ precision.inverse() * test).sum(1)
     torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=0)
+
+
+def test_second_derivative_of_a_low_rank_likelihood_with_fixed_noise(sizes):
+    def measure(model):
+        value = model.likelihood(model(*model.train_inputs)).log_prob(model.train_targets)
+        slopes = torch.autograd.grad(value, [*model.parameters()], create_graph=True)
+        return slopes, torch.autograd.grad(sum(slope.square().sum() for slope in slopes), [*model.parameters()])
+
+    likelihood = likelihoods.FixedNoiseGaussianLikelihood(0.1 + torch.rand(30), learn_additional_noise=True)
+    assert_agree(measure, *twins(*data(30), gk.ScaleKernel(gk.RFFKernel(3, 2)), likelihood))
+    assert not sizes
+
+
+def test_many_random_features_and_little_noise_in_float32(float32):
+    (fused, _), x = twins(*data(3000), gk.ScaleKernel(gk.RFFKernel(40, 2))), torch.rand(9, 2)
+    fused.likelihood.noise = 2e-3
+    wide = copy.deepcopy(fused).double()
+    found, expected = ((*likelihood_and_gradient(m), *moments(m, x.to(m.train_targets))) for m in (fused, wide))
+    for narrow, exact in zip(found, expected, strict=True):
+        assert (narrow - exact).norm() <= 1e-3 * exact.norm()
 
 
 def test_low_rank_samples_have_the_posteriors_covariance():

@@ -235,15 +235,3 @@ def test_far_more_columns_than_rows(shift):
 def test_the_route_counts_the_backward_pass_and_favours_an_exact_determinant(n, method, requires_grad, is_iterative):
     A = matern(torch.randn(n, 26), torch.ones((), requires_grad=requires_grad)) + 0.1 * le.eye(n)
     assert isinstance(next(routes(A, Request(2**33, method=method))), iterative.IterativeSolver) == is_iterative
-
-
-@pytest.mark.parametrize("is_even", [True, False])
-def test_many_features_have_one_factor_and_exact_derivatives(is_even):
-    u, d, b = randn(90, 40, requires_grad=True), randn(90).exp().requires_grad_(), randn(90)
-    v = u.detach().clone().requires_grad_()  # equal in value, with a gradient of its own
-    A = le.lazify(u) @ le.lazify(v.mT) + (d[0] * le.eye(90, dtype=d.dtype) if is_even else le.diag(d))
-    dense = u @ v.mT + (d[0].expand(90) if is_even else d).diag()
-    found, expected = sum(le.linalg.inv_quad_logdet(A, b)), b @ torch.linalg.solve(dense, b) + dense.logdet()
-    slopes = [torch.autograd.grad(value, u, create_graph=True)[0] for value in (found, expected)]
-    assert_matches_with_gradients(found, expected, [u, v, d], 1e-8)
-    assert_matches_with_gradients(*slopes, [u, v, d], 1e-8)
