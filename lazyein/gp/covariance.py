@@ -218,8 +218,15 @@ class Covariance(Wrappable):
         return linalg.sample(self._system(), num_samples).movedim(-2, 0).contiguous()
 
     def _choose_root_method(self) -> str:
-        """Never Lanczos, whose root of rank 100 leaves out most of the variance."""
-        return "cholesky"
+        """Never Lanczos, whose root of rank 100 leaves out most of the variance.
+
+        A known diagonalisation still comes first: `cat_rows` counts on a root and an inverse root of one kind.
+        """
+        method = super()._choose_root_method()
+        return "cholesky" if method == "lanczos" else method
+
+    def diagonalization(self, method: str | None = None) -> Any:
+        return super().diagonalization(method=method or "symeig")
 
     @cached(name="cholesky")
     def _cholesky(self, upper: bool = False) -> LinearOperator:

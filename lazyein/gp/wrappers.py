@@ -10,9 +10,13 @@ from __future__ import annotations
 
 import sys
 import warnings
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
+from gpytorch.kernels import MultitaskKernel
+from gpytorch.settings import fast_pred_var
 from linear_operator import operators, settings, utils
 from linear_operator.operators import DiagLinearOperator, LinearOperator
 from linear_operator.utils.warnings import NumericalWarning
@@ -54,17 +58,14 @@ class Wrappable(LazyLinearOperator):
         raise NotImplementedError
 
     def _warn_of_loose_solver(self) -> None:
-        frame = None if self._has_warned else sys._getframe(1)
-        while frame is not None and frame.f_code not in _LOOSE_SOLVERS:
-            frame = frame.f_back
-        if frame is not None:
+        if not self._has_warned and any(frame.f_code in _LOOSE_SOLVERS for frame in _callers()):
             self._has_warned = True
             _warn()
 
     def evaluate_kernel(self) -> Any:
-        """A product with another operator on the left leaves nothing of this one for a solver to multiply by."""
-        is_large = self.shape[-2] == self.shape[-1] > settings.max_cholesky_size.value()
-        if is_large and settings.fast_computations.solves.on() and _is_in_foreign_product():
+        """A foreign product leaves nothing of this operator for a solver to multiply by, so it is noticed here."""
+        rows = self.shape[-1] * _rows_per_row_in_product() if settings.fast_computations.solves.on() else 0
+        if rows > settings.max_cholesky_size.value() and self.is_square:
             _warn()
         return self
 
@@ -85,10 +86,16 @@ class _ScaledRows(operators.MatmulLinearOperator):
 class _Masked(operators.MaskedLinearOperator):
     """The rows that have a target, under `observation_nan_policy("mask")`."""
 
+    def _is_principal(self) -> bool:
+        return isinstance(self.base, Wrappable) and self.row_eq_col_mask
+
     def evaluate_kernel(self) -> LinearOperator:
-        if isinstance(self.base, Wrappable) and self.row_eq_col_mask:
+        if self._is_principal():
             return self.base._principal(self.row_mask.nonzero().squeeze(-1))
         return super().evaluate_kernel()
+
+    def repeat(self, *sizes: Any) -> LinearOperator:
+        return self.evaluate_kernel().repeat(*sizes) if self._is_principal() else super().repeat(*sizes)
 
 
 class _Interleaved(operators.BlockInterleavedLinearOperator):
@@ -134,9 +141,21 @@ def _adopt_caller() -> None:
         wrapper.__class__ = _SUBCLASSES.get(type(wrapper), type(wrapper))
 
 
-def _is_in_foreign_product() -> bool:
-    frame = sys._getframe(2)
-    return LinearOperator._mul_matrix.__code__ in (frame.f_code, frame.f_back and frame.f_back.f_code)
+def _rows_per_row_in_product() -> int:
+    """Of the product that the operator is going into, if approximate solvers will have that, and otherwise 0."""
+    for frame in _callers():
+        if frame.f_code is LinearOperator._mul_matrix.__code__:
+            return 1
+        if frame.f_code is MultitaskKernel.forward.__code__ and fast_pred_var.on():  # its other solves are exact
+            return frame.f_locals["self"].num_tasks
+    return 0
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def _warn() -> None:

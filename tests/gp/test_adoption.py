@@ -40,6 +40,22 @@ def test_masked_targets_are_left_out_of_the_likelihood(tasks):
         assert_agree(likelihood_and_gradient, *twins(x, y, *parts))
 
 
+def test_a_batch_of_masked_targets_shares_one_covariance():
+    x, y = data(40)
+    y[::7] = torch.nan
+    with settings.observation_nan_policy("mask"):
+        assert_agree(likelihood_and_gradient, *twins(x, torch.stack([y, y.cos()]), matern()))
+
+
+def test_a_fused_kernel_inside_a_multitask_one_warns_of_fast_variances():
+    (x, y), kernel = data(40), gk.MultitaskKernel(fuse(matern()), 2)
+    parts = likelihoods.MultitaskGaussianLikelihood(2), means.MultitaskMean(means.ConstantMean(), 2)
+    model = Model(x, torch.stack([y, -y], -1), kernel, *parts)
+    likelihood_and_gradient(model)
+    with settings.fast_pred_var(), pytest.warns(RuntimeWarning, match="outermost kernel"):
+        model.eval()(x[:3])
+
+
 @pytest.mark.parametrize("is_fast", [False, True])
 @pytest.mark.parametrize("batch", [(), (3, 1)])
 def test_independent_tasks(is_fast, batch):

@@ -71,6 +71,14 @@ def test_two_outputs(botorch):
     assert_agree(measure, *models(botorch, outputs=2))
 
 
+def test_draws_of_a_kronecker_model_have_its_variance(botorch):
+    x, y = data(12)
+    kernel = fuse(gpytorch.kernels.RBFKernel())
+    model = botorch.models.KroneckerMultiTaskGP(x / 2, torch.stack([y, y.cos()], -1), data_covar_module=kernel)
+    posterior = model.posterior(torch.rand(3, 2))
+    torch.testing.assert_close(posterior.rsample(torch.Size([4000])).var(0), posterior.variance, rtol=0.1, atol=0)
+
+
 def test_a_factor_is_refused_under_an_iterative_solver(botorch):
     with le.options(solver="iterative"), pytest.raises(ValueError, match="log_prob=True"):
         likelihood_and_gradient(Model(*data(10), fuse(matern())))
