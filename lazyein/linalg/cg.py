@@ -13,7 +13,7 @@ from lazyein.linalg.vectors import Operator, dot, nonzero, norm
 # x, r, p, A p, the preconditioned residual, and up to three temporaries.
 VECTORS = 8
 # A product with fewer columns costs little more than with one.
-MIN_COLUMNS_TO_DROP = 8
+MIN_COLUMNS_TO_DROP = 5
 
 
 class Iterate(NamedTuple):

@@ -30,6 +30,8 @@ SHARING = ((128, 3), (16, 2), (1, 1))
 NEIGHBOUR_BYTES = 64
 # One block of more rows takes a second.
 MAX_BLOCK = 4096
+# Ranking so many stored scores takes less time than planning a search of each layer.
+STORED_SCORES = 2**23
 
 
 class LocalQuadratics:
@@ -64,7 +66,9 @@ class LocalQuadratics:
 
     def _groups(self, points: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Batches of groups of points, and each group's rows of A, which may end in repeats."""
-        near = self.near[points]
+        near: LazyTensor | Tensor = self.near[points]
+        if near.numel() <= min(STORED_SCORES, current_budget(points.device) // NEIGHBOUR_BYTES):
+            near = self.near[points].evaluate()
         layers = [layer[nearest(near[:, layer], min(count, len(layer)))] for layer in self.layers]
         pending = torch.arange(len(points), device=points.device)
         for layer in layers:  # Points with the same nearest rows come together, by the sparsest layer first.

@@ -70,7 +70,7 @@ def _meeting(A: LazyTensor) -> LazyTensor | None:
     return FormulaLazyTensor(inner, [tensors[slot] for slot in slots], A.device)
 
 
-def nearest(near: LazyTensor, count: int) -> Tensor:
+def nearest(near: LazyTensor | Tensor, count: int) -> Tensor:
     """The columns of each row's `count` largest entries, the largest first."""
     return near.topk(count).indices
 

@@ -35,8 +35,12 @@ from lazyein.linalg.vectors import is_finite
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import current_budget
 
-# On 14,000 spatial points, 15, 25 and 40 neighbours took 13, 9 and 7 iterations. More cost more than they save.
-MIN_NEIGHBOURS, MAX_NEIGHBOURS = 8, 40
+# With its own row, a block has a multiple of this many, which fills whole vectors.
+BLOCK_STEP = 8
+# On 14,000 spatial points, 15, 25 and 40 neighbours took 13, 9 and 7 iterations, and in 3-D 33, 14 and 10.
+MIN_NEIGHBOURS, MAX_NEIGHBOURS = 7, 47
+# More neighbours cost more than they save once all the others would lower log det P / n by less than this.
+LAST_GAIN = 0.001
 # Finding m neighbours, and evaluating and factorising their block, takes as long as this times m² operations.
 BLOCK_COST = 1000
 # Below this, the Python of the search and of the trial costs more than the iterations that they could save.
@@ -154,15 +158,17 @@ def neighbour_preconditioner(A: LazyTensor, room: int) -> SparseInverse | None:
     if A.ndim > 2 or n < MIN_ROWS or A.device.type == "mps" or is_transformed() or not has_scattered_entries(A):
         return None
     cost = product_cost(A) / n
-    count = int(min(math.sqrt(BUILD_PRODUCTS * cost / BLOCK_COST), room / (ENTRY_BYTES * n) - 1, MAX_NEIGHBOURS, n - 1))
-    if count < MIN_NEIGHBOURS or cost < READ_COST * n / 2:  # a structured product may cost far less than the search
+    most = min(math.sqrt(BUILD_PRODUCTS * cost / BLOCK_COST), room / (ENTRY_BYTES * n) - 1, MAX_NEIGHBOURS, n - 1)
+    if most < MIN_NEIGHBOURS or cost < READ_COST * n / 2:  # a structured product may cost far less than the search
         return None
     diagonal = A.diag()
     if not (is_finite(diagonal) and (diagonal > 0).all()):
         return None
     near = nearness(A, diagonal)
-    if not _beats_low_rank(A, diagonal, near, count, affordable_rank(A, room)):
+    rows, logs = _trial(A, near, int(most + 1) // BLOCK_STEP * BLOCK_STEP - 1)
+    if not _beats_low_rank(A, diagonal, rows, logs[-1], affordable_rank(A, room)):
         return None
+    count = next(count for count in range(MIN_NEIGHBOURS, len(logs), BLOCK_STEP) if logs[count] <= logs[-1] + LAST_GAIN)
     order = coarse_first(near)  # On spatial data, a random order took up to two thirds more iterations.
     index_type = torch.int32 if n * (count + 1) < 2**31 else torch.int64
     places, weights = (order.new_empty(n, count + 1, dtype=dtype) for dtype in (index_type, torch.float64))
@@ -172,12 +178,18 @@ def neighbour_preconditioner(A: LazyTensor, room: int) -> SparseInverse | None:
     return SparseInverse(order, places, weights) if is_finite(weights) else None
 
 
-def _beats_low_rank(A: LazyTensor, diagonal: Tensor, near: LazyTensor, count: int, rank: int) -> bool:
-    """Both have tr(P⁻¹ A) ≈ n, so the one with the lower log det P has the lower KL divergence from A."""
+def _trial(A: LazyTensor, near: LazyTensor, most: int) -> tuple[Tensor, list[float]]:
+    """Some rows, and what they show log det P / n to be for each number of neighbours up to `most`."""
     n, size, order = len(A), min(TRIAL_ROWS, len(A)), shuffled(len(A), A.device, stream=2)
     trial = (2 * torch.arange(size, device=A.device) + 1) * n // (2 * size)
-    own = -2 * _weights(A, order, nearest_earlier(near, order, trial, count))[:, -1].log().mean()
-    return low_rank_logdet(A, diagonal, rank, order[trial]) - float(own) > max(RANK_EXCESS * rank / n, TRIAL_ERROR)
+    places = nearest_earlier(near, order, trial, most)
+    last = torch.cat([_factors(A, order, places[rows])[:, -1].clone() for rows in _batches(places)])
+    return order[trial], last.square().flip(1).cumsum(1).flip(1).log().mean(0).tolist()
+
+
+def _beats_low_rank(A: LazyTensor, diagonal: Tensor, rows: Tensor, own: float, rank: int) -> bool:
+    """Both have tr(P⁻¹ A) ≈ n, so the one with the lower log det P has the lower KL divergence from A."""
+    return low_rank_logdet(A, diagonal, rank, rows) - own > max(RANK_EXCESS * rank / len(A), TRIAL_ERROR)
 
 
 def _batches(places: Tensor) -> Iterator[slice]:
@@ -190,9 +202,12 @@ def _weights(A: LazyTensor, order: Tensor, places: Tensor) -> Tensor:
     weights = torch.zeros(*places.shape, 1, dtype=torch.float64, device=A.device)
     weights[:, -1] = 1
     for rows in _batches(places):
-        lower, _ = factorised(blocks_of(A, order[places[rows]]), _precedes(places[rows]))
-        weights[rows] = torch.linalg.solve_triangular(lower.mT, weights[rows], upper=True)
+        weights[rows] = torch.linalg.solve_triangular(_factors(A, order, places[rows]).mT, weights[rows], upper=True)
     return weights.squeeze(-1)
+
+
+def _factors(A: LazyTensor, order: Tensor, places: Tensor) -> Tensor:
+    return factorised(blocks_of(A, order[places]), _precedes(places))[0]
 
 
 def _precedes(places: Tensor) -> Tensor:
