@@ -26,10 +26,10 @@ OPTIONS = {
 }
 ROUTE_ROWS, POL_ROWS, WARM_ROWS = (200, 1_000, 3_000, 10_000, 30_000), 11_000, 3_000
 ESTIMATE_ERROR = 0.5  # In the likelihood of a point, times the root of the rows: about four standard errors.
-# The rows of each tutorial's model, beside its own hundred or so. From 800 on, the plain model is approximate.
-TUTORIAL_ROWS = dict.fromkeys(("simple", "spectral mixture", "distributional", "classification"), (100, 700, 2_000))
-TUTORIAL_ROWS |= dict.fromkeys(("spectral delta", "random features", "linear"), (700, 2_000, 4_000))
-TUTORIAL_ROWS |= dict.fromkeys(("Kronecker", "independent tasks", "Hadamard"), (100, 400, 1_500))
+# Rows for each model. At the tutorials' own hundred, most work takes under 10 ms. Above 800, plain is approximate.
+TUTORIAL_ROWS = dict.fromkeys(("simple", "spectral mixture", "distributional", "classification"), (700, 2_000))
+TUTORIAL_ROWS |= dict.fromkeys(("spectral delta", "random features", "linear"), (700, 3_000))
+TUTORIAL_ROWS |= dict.fromkeys(("Kronecker", "independent tasks", "Hadamard"), (400, 1_500))
 TUTORIAL_ROWS |= {"Kronecker with correlated noise": (400,), "Kronecker of 20 tasks": (200,)}
 LOOP_ROWS, LOOP_ROUNDS, CANDIDATES, OBSERVED = (50, 500), 2, 20_000, 200
 
