@@ -33,6 +33,11 @@ class Pairs:
 
     formulas: tuple[Expr, ...] = ()
 
+    @property
+    def mirrors(self) -> tuple[Expr, ...]:
+        """If each pair also stands for its mirror image: the term of each sum, with lane and row exchanged."""
+        return ()
+
     def position(self, row: Var) -> Expr:
         """The index that a row has for the user."""
         return row

@@ -41,6 +41,14 @@ class Runs(NamedTuple):
         table[0] += (torch.arange(len(owners), device=owners.device) - (counts.cumsum(0) - counts)[owners]) * width
         return table, self.rows_before()[table[2:]].diff(dim=0)[0] * width
 
+    def above_the_diagonal(self) -> Runs:
+        """Without the runs of rows that start before their lanes."""
+        owners = torch.repeat_interleave(self.lists[1] - self.lists[0])
+        is_kept = self.rows[0] >= self.lanes[0, owners]
+        lists = torch.nn.functional.pad(is_kept.cumsum(0), (1, 0))[self.lists]
+        has_any = lists[0] < lists[1]
+        return Runs(self.lanes[:, has_any], lists[:, has_any], self.rows[:, is_kept])
+
     def rows_before(self) -> Tensor:
         """For each place in the list, and for its end."""
         return torch.nn.functional.pad((self.rows[1] - self.rows[0]).cumsum(0), (1, 0))

@@ -25,15 +25,15 @@ PAIRS_PER_JUDGEMENT, BLOCK_BYTES = 3000, 128
 # Blocks may take at most this share of the time of all pairs.
 MAX_WORK = 0.5
 # Blocks are judged in batches of at most this many bytes.
-BATCH_BYTES = 2**25
+BATCH_BYTES = 2**26
 # Both boxes of a block are split, unless one is this many times as wide.
 UNEVEN = 1.3
 
 
 class Cutter:
     def __init__(self, points: Points, norms: Sequence[Norms], budget: int) -> None:
-        self._points, self._norms, self._budget, self._judge = points, norms, budget, Judge(points)
-        self._batch = 1 << max(min(BATCH_BYTES, budget // 4) // self._judge.block_bytes, 1).bit_length() - 1
+        self._points, self._norms, self._budget = points, norms, budget
+        self._judge = Judge(points, min(BATCH_BYTES, budget // 4))
         terms = [term for each in points.kernels.terms for term in each]
         self._lefts = {left: points.masses(left, 0) for left in {term.left for term in terms}}
         self._rights = {right: points.masses(right, 1) for right in {term.right for term in terms}}
@@ -49,7 +49,7 @@ class Cutter:
                 if (held + pending.shape[1]) * BLOCK_BYTES > self._budget:
                     raise Refusal("its blocks do not fit the budget")
                 accepted, split = zip(
-                    *(self._decide(batch, tol) for batch in pending.split(self._batch, 1)), strict=True
+                    *(self._decide(batch, tol) for batch in pending.split(self._judge.batch, 1)), strict=True
                 )
                 names, pending = torch.cat(accepted, 1), torch.cat(split, 1)
                 found.append(torch.cat([names, names[:, names[0] != names[1]].flip(0)], 1) if is_square else names)

@@ -6,15 +6,15 @@ that order's error. Intervals add what no sample may show. It is all done in flo
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lazyein.backends.tiled.program import TorchProgram
 from lazyein.farfield import chebyshev
-from lazyein.farfield.functions import SIDES, at, computed, feature, in_float64
+from lazyein.farfield.functions import SIDES, computed, in_float64
 from lazyein.farfield.kernels import Kernels
 from lazyein.farfield.points import Points
 from lazyein.farfield.roughness import Roughness, expanded
@@ -29,8 +29,9 @@ PULLS = (0.7, 0.0)
 # ...and up to this far aside, by amounts that no symmetry of a formula shares.
 ASIDES = (0.25, 0.8)
 _GOLDEN = (5**0.5 - 1) / 2
-# Blocks are judged in batches of a power of two, and at least so many, so that few plans serve.
-MIN_BATCH = 256
+# Blocks are sampled in batches of a power of four, within these limits, so that few plans serve.
+MIN_BATCH, MAX_BATCH = 64, 4**7
+_BLOCK = Var("block", 0, MAX_BATCH)
 
 
 class Errors(NamedTuple):
@@ -48,7 +49,9 @@ class Errors(NamedTuple):
 
 
 class Judge:
-    def __init__(self, points: Points) -> None:
+    """Takes a `batch` of blocks at a time, which needs about `room` bytes."""
+
+    def __init__(self, points: Points, room: int) -> None:
         self._points, self._device = points, points.trees[0].device
         self._axes = sum(map(len, points.kernels.coordinates))
         self._samples = points.grades[0].orders[-1] + EXTRA_SAMPLES
@@ -56,7 +59,8 @@ class Judge:
         self._lines = self._lay_lines()
         self._partners = [points.partners(label) for label in points.kernels.labels]
         self._numbers = [x.double() if x.dtype == torch.float32 and not x.ndim else x for x in points.features]
-        self.block_bytes = 8 * (len(points.kernels.kernels) + 4) * self._lines.shape[-1]
+        each = 8 * (len(points.kernels.kernels) + 4) * self._lines.shape[-1]
+        self.batch = min(max(4 ** (((room // each).bit_length() - 1) // 2), MIN_BATCH), MAX_BATCH)
 
     def _lay_lines(self) -> Tensor:
         """For each axis and sample, its pull towards the other box and its offset, in radii."""
@@ -72,14 +76,15 @@ class Judge:
     def __call__(self, boxes: Tensor, weights: Tensor) -> Errors:
         """For pairs of boxes of shape (2, blocks). A kernel's squared errors count with its row of the `weights`."""
         count = boxes.shape[1]
-        size = max(1 << (count - 1).bit_length(), MIN_BATCH)
-        boxes = torch.nn.functional.pad(boxes, (0, size - count), value=1)
-        program = _program(self._points.kernels, len(self._numbers), size, self._lines.shape[-1])
-        results = computed(program, [*self._numbers, *self._frames(boxes), self._lines], self._device)
+        size = max(4 ** (((count - 1).bit_length() + 1) // 2), MIN_BATCH)
+        frames = self._frames(torch.nn.functional.pad(boxes, (0, size - count), value=1))
+        kernels, slot = self._points.kernels, len(self._numbers)
+        bounds = _bounds(kernels, slot, self._device)([*self._numbers, *frames], {_BLOCK: range(count)})
+        lines = _lines(kernels, slot, size, self._lines.shape[-1])
+        samples = computed(lines, [*self._numbers, *frames[:3], self._lines], self._device)
         squares = rough = whole = weights.new_zeros(())
-        for number, weight in enumerate(weights):
-            values, roughness, magnitude = (result[..., :count] for result in results[3 * number : 3 * number + 3])
-            coefficients = self._transform @ values.unflatten(0, (-1, self._samples))
+        for weight, values, roughness, magnitude in zip(weights, samples, bounds[::2], bounds[1::2], strict=True):
+            coefficients = self._transform @ values[:, :count].unflatten(0, (-1, self._samples))
             squares = coefficients.square_().mul_(weight).add_(squares)
             rough, whole = rough + roughness.square() * weight, whole + magnitude.square() * weight
         squares = squares.unflatten(0, (len(PULLS), self._axes)).mean(0)
@@ -100,47 +105,35 @@ class Judge:
         return [torch.cat(centres), torch.cat(radii), torch.cat(reaches), *meetings]
 
 
-@lru_cache(maxsize=128)
-def _program(kernels: Kernels, slot: int, blocks: int, samples: int) -> Program:
-    """For each kernel, its values on the lines, its roughness and its magnitude."""
-    block, sample = Var("block", 0, blocks), Var("sample", 0, samples)
+def _frame(kernels: Kernels, slot: int, block: Var) -> dict[Expr, list[Expr]]:
+    """Each coordinate's centre, radius and reach."""
     coordinates = in_float64([*kernels.coordinates[0], *kernels.coordinates[1]])
-    frames = [Source(slot + n, (len(coordinates), blocks), torch.float64) for n in range(3)]
-    lines = Source(slot + 3 + len(kernels.labels), (2, len(coordinates), samples), torch.float64)
-    places: dict[Expr, Expr] = {}
-    ends: dict[Expr, Expr] = {}
-    for axis, node in enumerate(coordinates):
-        centre, radius, reach = (Read(source, (Const(axis), block)) for source in frames)
+    sources = [Source(slot + n, (len(coordinates), block.size), torch.float64) for n in range(3)]
+    return {node: [Read(source, (Const(axis), block)) for source in sources] for axis, node in enumerate(coordinates)}
+
+
+@lru_cache(maxsize=128)
+def _lines(kernels: Kernels, slot: int, blocks: int, samples: int) -> Program:
+    """Each kernel's values on the lines."""
+    block, sample = Var("block", 0, blocks), Var("sample", 0, samples)
+    frame, places = _frame(kernels, slot, block), dict[Expr, Expr]()
+    lines = Source(slot + 3, (2, len(frame), samples), torch.float64)
+    for axis, (node, (centre, radius, reach)) in enumerate(frame.items()):
         pull, offset = (Read(lines, (Const(n), Const(axis), sample)) for n in range(2))
         places[node] = centre + (reach * pull + radius * offset)
-        ends |= {_end(axis, 0): centre - radius, _end(axis, 1): centre + radius}
-    for number in range(len(kernels.labels)):
-        ends[_meeting(number)] = Read(Source(slot + 3 + number, (blocks,), torch.bool), [block])
-    values = at(in_float64(kernels.far), lambda node: places.get(node, node))
-    bounds = replace(_bounds(kernels), ends)
-    return tuple(
-        array
-        for n, value in enumerate(values)
-        for array in (Array((sample, block), value), Array([block], bounds[2 * n]), Array([block], bounds[2 * n + 1]))
-    )
-
-
-def _end(axis: int, end: int) -> Expr:
-    return feature(-1 - 2 * axis - end, torch.float64)
-
-
-def _meeting(number: int) -> Expr:
-    return feature(-1 - number, torch.bool)
+    return tuple(Array((sample, block), value) for value in replace(in_float64(kernels.far), places))
 
 
 @lru_cache(maxsize=32)
-def _bounds(kernels: Kernels) -> Sequence[Expr]:
-    coordinates = in_float64([*kernels.coordinates[0], *kernels.coordinates[1]])
-    leaves = {node: between(_end(axis, 0), _end(axis, 1)) for axis, node in enumerate(coordinates)}
-    leaves |= {label: between(FALSE, _meeting(number)) for number, label in enumerate(kernels.labels)}
+def _bounds(kernels: Kernels, slot: int, device: torch.device) -> TorchProgram:
+    """Each kernel's roughness and magnitude. These formulas are long and run briefly, so no plan would pay."""
+    frame = _frame(kernels, slot, _BLOCK)
+    leaves = {node: between(centre - radius, centre + radius) for node, (centre, radius, _) in frame.items()}
+    for number, label in enumerate(kernels.labels):
+        leaves[label] = between(FALSE, Read(Source(slot + 3 + number, (_BLOCK.size,), torch.bool), [_BLOCK]))
     roughness = Roughness(Bounds(leaves, SIDES))
-    return [
-        bound
-        for kernel in expanded(in_float64(kernels.kernels))
-        for bound in (roughness[kernel], roughness.magnitude(kernel))
+    formulas = expanded(in_float64(kernels.kernels))
+    arrays = [
+        Array([_BLOCK], bound(kernel)) for kernel in formulas for bound in (roughness.__getitem__, roughness.magnitude)
     ]
+    return TorchProgram(arrays, device, [_BLOCK])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from lazyein.backends.nest import Executable, Nest, Refusal
 from lazyein.backends.runs import Batched, Runs
 from lazyein.backends.strategies import HAS_LLVM
 from lazyein.backends.tiled.tiles import Tiled
-from lazyein.farfield.functions import COLUMN, ROW, SIDES, at, evaluated, feature, is_pairwise, over
+from lazyein.farfield.functions import COLUMN, SIDES, at, evaluated, feature, is_pairwise, over, transposed
 from lazyein.farfield.grids import Grids
 from lazyein.farfield.points import Points
 from lazyein.formula.expr import Array, Const, Expr, Read, Reduce, Source, Var, apply
@@ -44,7 +46,7 @@ class Interactions:
         self._executables: dict[Any, Any] = {}
 
     def _over_tables(self, points: Points, grids: Sequence[Grids]) -> tuple[Expr, ...]:
-        """The kernels, reading what varies with one side from its table. A node's label equals no other."""
+        """The kernels, reading what varies with one side from its table. A node's label is NaN, which equals nothing."""
         kernels, inputs = points.kernels, list(points.features)
         places: dict[Expr, Expr] = {}
         for side, own, coordinates in zip(SIDES, grids, kernels.coordinates, strict=True):
@@ -52,20 +54,36 @@ class Interactions:
                 places[node] = feature(len(inputs), node.dtype, side)
                 inputs.append(values.to(node.dtype))
 
-        def stored(values: Tensor, *side: Var) -> Expr:
-            self._tensors.append(values)
-            return feature(len(self._tensors) - 1, values.dtype, *side)
+        slots: dict[object, int] = {}
+
+        def stored(key: Expr, side: Sequence[Var], compute: Callable[[], Tensor]) -> Expr:
+            """Between the same grids, both sides read one table, which shows a kernel that it is symmetric."""
+            key = transposed(key) if grids[0] is grids[1] and COLUMN in side else key
+            if key not in slots:
+                slots[key] = len(self._tensors)
+                self._tensors.append(compute())
+            return feature(slots[key], self._tensors[slots[key]].dtype, *side)
+
+        def labels(test: Expr, side: int) -> Tensor:
+            values, own = points.labels[test][side], grids[side]
+            dtype = torch.float32 if sum(map(len, points.labels[test])) <= 2**24 else torch.float64
+            return torch.nn.functional.pad(
+                own.tree.sorted(values).to(dtype), (0, own.size - len(values)), value=math.nan
+            )
 
         def visit(node: Expr) -> Expr | None:
             if node in kernels.labels:
-                tables = [
-                    torch.nn.functional.pad(own.tree.sorted(labels), (0, own.size - len(labels)), value=-1 - n)
-                    for n, (own, labels) in enumerate(zip(grids, points.labels[node], strict=True))
-                ]
-                return apply("eq", stored(tables[0], ROW), stored(tables[1], COLUMN))
+                # Two tests number the same labels differently, unless each has them on both sides.
+                keys = (
+                    node.args
+                    if transposed(node.args[0]) is node.args[1]
+                    else [apply("bitwise_and", node, x.eq(0)) for x in node.args]
+                )
+                return apply("eq", *(stored(keys[n], [SIDES[n]], partial(labels, node, n)) for n in range(2)))
             if is_pairwise(node) or isinstance(node, Const):
                 return None
-            return stored(evaluated(at([node], lambda read: places.get(read, read))[0], inputs), *node.free)
+            (function,) = at([node], lambda read: places.get(read, read))
+            return stored(node, node.free, partial(evaluated, function, inputs))
 
         return over(rewrite(kernels.kernels, before=visit), self._indices)
 
@@ -92,10 +110,10 @@ class Interactions:
     def _executable(self, nest: Nest, budget: int) -> Any:
         backend, device, slot = current_options().backend, self.targets.tree.device, len(self._tensors) + 1
         if device.type == "cpu" and HAS_LLVM and backend in ("auto", "llvm"):
-            from lazyein.backends.llvm.ranged import Ranged
+            from lazyein.backends.llvm.ranged import fastest_ranged
 
             with suppress(Refusal):
-                return Ranged(nest, self._runs, slot, budget, torch.get_num_threads())
+                return fastest_ranged(nest, self._runs, slot, budget, self.targets is self.sources)
 
         def offer(batch: Nest) -> Executable:
             if backend == "triton" or (backend == "auto" and device.type != "cpu"):

@@ -76,7 +76,9 @@ def with_noise(x):
 
 FORMULAS = {
     "singular": lambda x: coulomb(x, x),
-    "not invariant": lambda x: lambda i, j: (-norm(x[i] - x[j]) * (1 + dot(x[i], x[j]))).exp() * (x[i, 0] - x[j, 1]).sin(),
+    "not invariant": lambda x: (
+        lambda i, j: (-norm(x[i] - x[j]) * (1 + dot(x[i], x[j]))).exp() * (x[i, 0] - x[j, 1]).sin()
+    ),
     "scaled axes": lambda x: lambda i, j: (-norm((x[i] - x[j]) / x.new_tensor([0.1, 5]))).exp(),
     "periodic": lambda x: lambda i, j: (-(math.pi * (x[i] - x[j])).sin().square().sum(-1)).exp(),
     "of the indices": lambda x: lambda i, j: 1 / (1 + (i / N - (j / N) ** 2).double().abs()),
@@ -130,7 +132,9 @@ def test_batches_broadcast_against_the_vectors():
 def spike(x):
     """It touches a handful of entries, in rows that a sample is unlikely to hold."""
     a, b = x[3], x[-3]
-    return lambda i, j: 1 + 1e3 * (-((x[i] - a).square() + (x[j] - b).square()).sum(-1) * 1e6).exp() + dot(x[i], x[j]).sin()
+    return lambda i, j: (
+        1 + 1e3 * (-((x[i] - a).square() + (x[j] - b).square()).sum(-1) * 1e6).exp() + dot(x[i], x[j]).sin()
+    )
 
 
 HIDDEN = {

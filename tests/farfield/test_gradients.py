@@ -30,7 +30,9 @@ def charges():
 
 
 def matern():
-    x, y, scales, size = inputs = leaves(cloud(N, 2) + 100, cloud(N, 2) + 100, torch.tensor([0.3, 0.8]).double(), randn())
+    x, y, scales, size = inputs = leaves(
+        cloud(N, 2) + 100, cloud(N, 2) + 100, torch.tensor([0.3, 0.8]).double(), randn()
+    )
 
     def entry(i, j):
         r = distance(x[i] / scales, y[j] / scales)

@@ -22,27 +22,30 @@ PIECE_BYTES = 16
 
 
 class Triangle(Pairs):
-    """The pairs on and above the diagonal. The formulas are the term of each sum, with lane and row exchanged."""
+    """The pairs on and above the diagonal."""
+
+    @property
+    def mirrors(self) -> tuple[Expr, ...]:
+        return self.formulas
 
 
 class AccumulateBothWays(Accumulate):
     """Its results are float64 arrays with the lane's axis last, to which it adds.
 
     Rows start at the first lane, so the lanes' own square is computed whole, and only later rows take mirrored terms.
-    A vector with lanes that do not exist has no such rows.
     """
 
     adds = True
 
     def __init__(self, nest: Nest) -> None:
-        super().__init__(nest, nest.pairs.formulas)
-        self.grouped = [self._amplified.get(term, term) for term in nest.pairs.formulas]
+        super().__init__(nest, nest.pairs.mirrors)
+        self.grouped = [self._amplified.get(term, term) for term in nest.pairs.mirrors]
         self.results = [(lane_last(output.binds, nest.lane), torch.float64) for output in nest.outputs]
 
     def block(self, emit: Emitter, point: Point, outputs: Sequence[Strided]) -> None:
         super().block(emit, point, outputs)
         builder, row, lanes = emit.builder, self.nest.row, emit.schedule.lanes
-        mirrors = self.nest.pairs.formulas
+        mirrors = self.nest.pairs.mirrors
         for term, plain, (axes, _), tensor in zip(self.grouped, mirrors, self.results, outputs, strict=True):
             width = min(lanes, builder.target.vector_bytes // term.dtype.itemsize)
             with emit.loops(self.channels(axes), point) as entry, loop_range(builder, *emit.rows, width) as first:
@@ -113,7 +116,7 @@ def _add_to_rows(emit: Emitter, tensor: Strided, offset: Vec, first: Vec, sums: 
         values = without_gain(emit, values, values.dtype) if has_gain else values.cast(torch.float64)
         memory.store(offset, values + memory.load(offset, width, mask), mask)
 
-    start, stop = emit.first_lane + emit.schedule.lanes, emit.rows[1]
+    start, stop = smaller(emit.first_lane + emit.schedule.lanes, emit.extents[emit.nest.lane]), emit.rows[1]
     with emit.builder.if_else(((first >= start) & (first + width <= stop)).value, likely=True) as (whole, ragged):
         with whole:
             add(sums, None)

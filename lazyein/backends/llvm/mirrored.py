@@ -55,7 +55,7 @@ class Mirrored(Fused):
 
     def __init__(self, nest: Nest, device: torch.device, budget: int, threads: int) -> None:
         self._transposed: dict[tuple[Source, int], Source] = {}
-        super().__init__(self._reading_transposed(_with_mirrors(nest)), device, budget, threads)
+        super().__init__(self._reading_transposed(with_mirrors(nest)), device, budget, threads)
         self.summary += "; by symmetry, each pair is computed once"
 
     def _reading_transposed(self, nest: Nest) -> Nest:
@@ -120,7 +120,7 @@ class Mirrored(Fused):
         ]
 
 
-def _with_mirrors(nest: Nest) -> Nest:
+def with_mirrors(nest: Nest) -> Nest:
     if Forms().ratio(nest.mask, exchanged(nest.mask, nest.lane, nest.row)) != 1:
         raise Refusal("its mask is not symmetric")
     terms = [output.body.args[0] for output in nest.outputs]

@@ -43,7 +43,7 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
         width = max(part.dtype.itemsize for part in (node, *node.args))
         return schedule.lanes * max(width, 4) / target.vector_bytes if nest.lane in node.free else 1
 
-    instructions, mirrors = 0.0, nest.pairs.formulas if schedule.grouped else ()
+    instructions, mirrors = 0.0, nest.pairs.mirrors
     for node in postorder((*nest.outputs, *mirrors)):
         if isinstance(node, Apply):
             instructions += runs(node) * registers(node) * OPS[node.op].cost
