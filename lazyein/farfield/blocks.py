@@ -13,9 +13,9 @@ from lazyein.farfield.errors import Judge
 from lazyein.farfield.points import Points
 from lazyein.farfield.sample import Norms
 
-# A block of two leaves may have this share of what one leaf's rows may, by the number of axes. Sampled lines overstate
-# the error, so these are fitted: the checked error then comes to a tenth to a third of the tolerance.
-LEAF_SHARES = {1: 1 / 20, 2: 1 / 20, 3: 1 / 20, 4: 1 / 20}
+# A block of two leaves may have this share of what one leaf's rows may, by the number of axes. These are fitted on 22
+# formulas and clouds at an order of 8, so that the checked error comes to about a quarter of the tolerance.
+LEAF_SHARES, FITTED_ORDER = {1: 1 / 200, 2: 1 / 120, 3: 1 / 6, 4: 1 / 2}, 8
 # A larger block's share grows as this power of its side. Below 1, the levels' shares add up to a constant.
 GROWTH = 0.5
 # Errors also add up in a product with ones, as far as they do not cancel. This much of their square is counted.
@@ -102,7 +102,11 @@ class Cutter:
         """For each kernel and block, what turns a mean squared error into a multiple of the block's allowance."""
         (rows, columns), kernels = self._points.trees, self._points.kernels
         height, width = rows.counts[boxes[0]].double(), columns.counts[boxes[1]].double()
-        per_leaf = LEAF_SHARES[max(map(len, kernels.coordinates))] * 2 * rows.leaf / (rows.size + columns.size)
+        axes, order = max(map(len, kernels.coordinates)), self._points.grades[0].orders[-1]
+        # The error at the nearest corner overstates the mean, and more so at higher orders.
+        per_leaf = (
+            LEAF_SHARES[axes] * (order / FITTED_ORDER) ** (2 * axes - 2) * 2 * rows.leaf / (rows.size + columns.size)
+        )
         share = height * width / (rows.size * columns.size) + per_leaf * (height * width / rows.leaf**2) ** (GROWTH / 2)
         weights = {kernel: torch.zeros_like(share) for kernel in kernels.kernels}
         for terms, norms in zip(kernels.terms, self._norms, strict=True):

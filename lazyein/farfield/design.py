@@ -94,18 +94,18 @@ class Design:
             nodes = int(grades.sizes.flatten()[names[names % grades.count > 0]].sum())
             self.held_bytes += nodes * (NODE_BYTES + 2 * tree.points[:, 0].nbytes)
             _require(self.held_bytes <= budget // 2)
-            self._grids.append(Grids(tree, grades, names, points.kernels.functions[0].dtype))
+            self._grids.append(Grids(tree, grades, names, points.kernels.functions[0].dtype, budget))
         self._grids *= 1 + points.kernels.is_square
 
     def _check(self, side: int, sample: Sample, budget: int) -> float:
         """The error at the sample's rows, from only the blocks that hold one of those."""
         points = self._points
         tree, grades = points.trees[side], points.grades[side]
-        leaves = sample.places // tree.leaf + tree.first_leaf
+        leaves = sample.runs[0] // tree.leaf + tree.first_leaf
         holds_one = torch.zeros_like(tree.counts, dtype=torch.bool)
         holds_one[leaves[:, None] >> torch.arange(tree.depth + 1, device=tree.device)] = True
         blocks, grids = self._blocks[:, holds_one[self._blocks[side] // grades.count]], list(self._grids)
-        grids[side] = Grids(tree, grades, blocks[side].unique(), sample.probes.dtype, leaves)
+        grids[side] = Grids(tree, grades, blocks[side].unique(), sample.probes.dtype, budget, sample.runs)
         jobs = [Job(matrix, bool(side), sample.probes) for matrix in range(len(points.kernels.functions))]
         return sample.error(self._products(Interactions(points, grids, blocks, side), jobs, budget, sample.places))
 

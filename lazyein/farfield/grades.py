@@ -10,9 +10,9 @@ from lazyein.farfield.tree import Tree
 
 # By the number of axes: the finest order at a tolerance of 1, and what each digit adds. From timings of 1 / r, e⁻ʳ
 # and Gaussians, which are flat within two orders of these.
-TOP_ORDERS = {1: (6, 2), 2: (4, 1.5), 3: (2.4, 1.15), 4: (2, 1)}
+TOP_ORDERS = {1: (6, 2), 2: (4.5, 1.15), 3: (2.4, 1.15), 4: (2, 1)}
 # A leaf has about this share of the finest grid's nodes, within these limits.
-LEAF_SHARE, MIN_LEAF, MAX_LEAF = 0.6, 64, 1024
+LEAF_SHARE, MIN_LEAF, MAX_LEAF = 0.6, 128, 1024
 # Each grid has about this many times the nodes of the one before.
 STEP = 1.35
 # Along the longest axis, each order gains about this factor. An axis that is w times as long gains 1 / w times more.

@@ -6,7 +6,7 @@ moments into weights on each of its grids. Results go down by the transposes of 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,8 +18,10 @@ from lazyein.farfield.tree import Tree
 
 # Points enter the moments in cells of at most so many, so that a cell's polynomials stay in the cache...
 MAX_CELL = 1024
-# ...and so many numbers are worked on at once.
-CHUNK = 2**19
+# ...and so many numbers are worked on at once, if the budget has so many bytes for each.
+MAX_CHUNK, BYTES_PER_CHUNK = 2**19, 256
+# Grids are worked on in groups that fill a chunk with this many columns.
+TYPICAL_COLUMNS = 2
 
 
 class _Grade(NamedTuple):
@@ -33,30 +35,34 @@ class Grids:
 
     Args:
         names: Box · grades + grade for each grid, where grade 0 stands for a leaf's own points.
-        leaves: The only leaves whose results are wanted, or None for all.
+        rows: If only some points' results are wanted, their starts and stops, with at most one run in a leaf.
 
     Attributes:
         coordinates: The table, of shape (axes, size).
     """
 
     def __init__(
-        self, tree: Tree, grades: Grades, names: Tensor, dtype: torch.dtype, leaves: Tensor | None = None
+        self, tree: Tree, grades: Grades, names: Tensor, dtype: torch.dtype, budget: int, rows: Tensor | None = None
     ) -> None:
-        self.tree, self._dtype = tree, dtype
+        self.tree, self._dtype, self._chunk = tree, dtype, min(MAX_CHUNK, budget // BYTES_PER_CHUNK)
+        leaves = None if rows is None else rows[0] // tree.leaf + tree.first_leaf
         boxes, own = names // grades.count, names % grades.count
         self._order = grades.orders[int(own.max())] if len(names) else 0
         deepest = int(torch.where(own > 0, tree.levels[boxes], 0).max()) if len(names) else 0
         self._climb(min(max(deepest, tree.depth - (MAX_CELL // tree.leaf).bit_length() + 1), tree.depth), leaves)
         self._starts = torch.zeros(2 * tree.first_leaf * grades.count, dtype=torch.int64, device=tree.device)
-        self._counts = grades.sizes.flatten()
+        self._counts = grades.sizes.flatten().clone()
         self._starts[:: grades.count] = tree.starts
+        if rows is not None and leaves is not None:
+            self._starts[leaves * grades.count], self._counts[leaves * grades.count] = rows[0], rows[1] - rows[0]
         self._grades: list[_Grade] = []
         tables = [tree.points]
         for grade in own[own > 0].unique().tolist():
             chosen = names[own == grade]
             counts = self._counts[chosen]
             self._starts[chosen] = sum(table.shape[1] for table in tables) + counts.cumsum(0) - counts
-            tables.append(self._lay_out(chosen // grades.count, grades, grade))
+            step = max(self._chunk // (TYPICAL_COLUMNS * grades.orders[grade] ** len(tree.points)), 1)
+            tables += [self._lay_out(part // grades.count, grades, grade) for part in chosen.split(step)]
         self.coordinates = torch.cat(tables, 1)
         self.size = self.coordinates.shape[1]
         self.column_bytes = (self.size + len(self._boxes) * self._order ** len(tree.points)) * dtype.itemsize
@@ -106,20 +112,24 @@ class Grids:
             own[part] = (weighted.flatten(1, 2) @ others.mT).view(-1, *own.shape[1:])
         for part in reversed(list(self._runs(columns))):
             moments.index_add_(0, self._parents[part], chebyshev.along_axes(self._shifts[:, part], moments[part]))
-        table = [weights]
-        for places, matrices, kept in self._grades:
+        table = weights.new_empty(columns, self.size)
+        table[:, : self.tree.size] = weights
+        for (places, matrices, kept), part in zip(self._grades, self._parts_of(table), strict=True):
             full = chebyshev.along_axes(matrices, self._lowest(moments, matrices)[places])
-            table.append(full.transpose(0, 1).flatten(1).gather(1, kept.expand(columns, -1)))
-        return torch.cat(table, 1)
+            torch.gather(full.transpose(0, 1).flatten(1), 1, kept.expand_as(part), out=part)
+        return table
+
+    def _parts_of(self, table: Tensor) -> Sequence[Tensor]:
+        return table[:, self.tree.size :].split([len(grade.kept) for grade in self._grades], 1)
 
     def down(self, table: Tensor) -> Tensor:
         """The results at the sorted points, from those of the whole table."""
         tree, columns, axes = self.tree, len(table), len(self.coordinates)
-        results, *parts = table.split([tree.size, *(len(grade.kept) for grade in self._grades)], 1)
-        if not parts:
+        results = table[:, : tree.size]
+        if not self._grades:
             return results
         series = table.new_zeros(len(self._boxes), columns, self._order**axes)
-        for (places, matrices, kept), part in zip(self._grades, parts, strict=True):
+        for (places, matrices, kept), part in zip(self._grades, self._parts_of(table), strict=True):
             shape = [matrices.shape[-1]] * axes
             full = part.new_zeros(columns, len(places) * shape[0] ** axes).scatter_(1, kept.expand_as(part), part)
             own = chebyshev.along_axes(matrices.mT, full.view(columns, len(places), -1).transpose(0, 1))
@@ -139,7 +149,7 @@ class Grids:
 
     def _runs(self, columns: int) -> Iterator[slice]:
         """The boxes below the root, parents first, in runs within one level."""
-        start, step = 1, max(CHUNK // (columns * self._order ** len(self.coordinates)), 1)
+        start, step = 1, max(self._chunk // (columns * self._order ** len(self.coordinates)), 1)
         for level in self._levels[1:]:
             stop = start + len(level)
             yield from (slice(first, min(first + step, stop)) for first in range(start, stop, step))
@@ -152,7 +162,7 @@ class Grids:
         """
         tree, boxes, order = self.tree, self._levels[-1], self._order
         points = tree.in_cells(tree.points, self._cell, True)
-        step = max(CHUNK // (self._cell * max(columns * order, order ** (len(points) - 1))), 1)
+        step = max(self._chunk // (self._cell * max(columns * order, order ** (len(points) - 1))), 1)
         for start in range(0, len(boxes), step):
             part = slice(start, start + step)
             chosen = boxes[part] - (1 << len(self._levels) - 1)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from operator import add
+from operator import add, or_
 
 import torch
 
@@ -23,8 +23,11 @@ from lazyein.formula.walk import postorder, rewrite
 # An operand may come this many times closer to a pole than it is far from it. For a squared distance, the peak is then
 # 3% of the block wide, and its algebraic tails reach every sample.
 POLE_RATIO = 1000
-# Over these ranges, a peak of exp(-u) is an eighth of the block wide, and a wave has ten periods.
-EXPONENT_RANGE, ANGLE_RANGE = 16, 64
+# Over these ranges, a peak of exp(-u) is a tenth of the block wide, and a wave has ten periods.
+EXPONENT_RANGE, ANGLE_RANGE = 48, 64
+# Beyond this range of u, samples that pass beside such a peak may see nothing of it.
+STEEP_RANGE = 8
+MAX_POWER = 16
 
 
 def _span(x: Interval) -> Expr:
@@ -60,9 +63,9 @@ def _avoid_the_origin(a: Interval, b: Interval) -> Expr:
 
 
 def _is_tame_power(base: Interval, power: Interval) -> Expr:
-    if isinstance(power.low, Const) and power.low.value in range(EXPONENT_RANGE):
+    if isinstance(power.low, Const) and power.low.value in range(MAX_POWER):
         return TRUE
-    return _avoids(base, 0) & (_span(power) <= 1) & (power.far * _span(base) <= base.far * EXPONENT_RANGE)
+    return _avoids(base, 0) & (_span(power) <= 1) & (power.far * _span(base) <= base.far * MAX_POWER)
 
 
 def _has_one_quotient(a: Interval, b: Interval) -> Expr:
@@ -70,13 +73,14 @@ def _has_one_quotient(a: Interval, b: Interval) -> Expr:
     return reduce(Expr.__and__, (end.eq(ends[0]) for end in ends[1:])) & _avoids(b, 0)
 
 
+_EXPONENTIALS = ("exp", "exp2", "expm1", "sinh", "cosh")
 # Where each op is smooth, from the intervals of its operands. Any other op is taken to be smooth nowhere.
 SMOOTH: dict[str, Callable[..., Expr]] = {
     **dict.fromkeys(("add", "sub", "mul", "neg", "square", "cast"), lambda *_: TRUE),
     **dict.fromkeys(("reciprocal", "sqrt", "rsqrt", "log", "log2", "log10"), lambda x: _avoids(x, 0)),
     **dict.fromkeys(("asin", "acos", "atanh", "acosh"), lambda x: _avoids(x, -1, 1)),
-    **dict.fromkeys(("exp", "exp2", "expm1", "sinh", "cosh", "sigmoid"), _is_within(EXPONENT_RANGE)),
-    **dict.fromkeys(("tanh", "erf", "erfc"), _is_within(EXPONENT_RANGE / 2)),
+    **dict.fromkeys(_EXPONENTIALS, _is_within(EXPONENT_RANGE)),
+    **dict.fromkeys(("sigmoid", "tanh", "erf", "erfc"), _is_within(STEEP_RANGE)),
     **dict.fromkeys(("sin", "cos"), _is_within(ANGLE_RANGE)),
     **dict.fromkeys(("atan", "asinh"), _avoids_imaginary_unit),
     **dict.fromkeys(("maximum", "minimum"), _keep_their_order),
@@ -117,6 +121,11 @@ class Roughness:
     def magnitude(self, node: Expr) -> Expr:
         interval = self._bounds[node]
         return where(interval.wild, math.inf, interval.far)
+
+    def if_steep(self, root: Expr) -> Expr:
+        """All that the formula varies, if it has a steep exponential. Otherwise 0."""
+        exponents = (self._bounds[node.args[0]] for node in postorder([root]) if node.label in _EXPONENTIALS)
+        return where(reduce(or_, (_span(u) > STEEP_RANGE for u in exponents), FALSE), _span(self._bounds[root]), 0)
 
     def _of(self, node: Expr) -> Expr:
         zero, bounds = Const(0, node.dtype), self._bounds

@@ -14,9 +14,11 @@ from lazyein.farfield.points import Points
 from lazyein.formula.expr import Array, Read, Source, Var
 from lazyein.formula.reductions import total
 
-# Rows in the sample, and the share of them that counts as largest. Without those, it has a row of the matrix's largest
-# 1% once in 30,000 times.
+# Rows in the sample, and the share of them that counts as largest. Without those, it all but never has a row of the
+# matrix's largest 1%.
 ROWS, LARGEST = 160, 0.05
+# The check computes the grids of each leaf that has a row in the sample, so the rows come in runs within one leaf.
+LEAVES_PER_RUN, MIN_RUNS = 24, 40
 # Random vectors in the check. A vector of ones follows them.
 PROBES = 3
 
@@ -39,17 +41,24 @@ class Sample:
     """Rows of the matrices, or columns for `side` 1, spread evenly over the tree.
 
     Attributes:
-        places: The rows', in the tree's order.
+        runs, places: Where the rows are in the tree's order, as starts and stops, and one by one.
         probes: What they are multiplied by, with one vector in each row.
         squares, sums: Of each row's magnitudes, of shape (matrices, rows).
     """
 
     def __init__(self, points: Points, side: int) -> None:
         tree, functions = points.trees[side], points.kernels.functions
-        self.size, count, width = tree.size, min(ROWS, tree.size), points.trees[1 - side].size
-        generator = torch.Generator().manual_seed(0)
-        jitter = torch.rand(count, dtype=torch.float64, generator=generator, device="cpu")
-        self.places = ((torch.arange(count, device="cpu") + jitter) * (tree.size / count)).long().to(tree.device)
+        self.size, width, leaves = tree.size, points.trees[1 - side].size, -(-tree.size // tree.leaf)
+        runs = min(max(leaves // LEAVES_PER_RUN, MIN_RUNS), ROWS, leaves)
+        length, generator = min(-(-ROWS // runs), tree.leaf), torch.Generator().manual_seed(0)
+        ends = torch.arange(runs + 1, device="cpu") * leaves // runs
+        first, second = torch.rand(2, runs, dtype=torch.float64, generator=generator, device="cpu")
+        starts = (ends[:-1] + (first * ends.diff()).long()) * tree.leaf
+        starts += (second * ((tree.size - starts).clamp(max=tree.leaf) - length + 1).clamp(min=0)).long()
+        self.runs = torch.stack([starts, (starts + length).clamp(max=tree.size)]).to(tree.device)
+        self.places = (self.runs[0, :, None] + torch.arange(length, device=tree.device)).flatten()
+        self.places = self.places[self.places < tree.size]
+        count = len(self.places)
         self.probes = torch.ones(PROBES + 1, width, dtype=functions[0].dtype, device=tree.device)
         self.probes[:-1] = torch.randn(PROBES, width, dtype=torch.float32, generator=generator, device="cpu")
 

@@ -12,6 +12,10 @@ from lazyein.backends.strategies import HAS_LLVM
 
 # A box has at least this many roundings across, times the square of the order, so that no two nodes round alike.
 MIN_ROUNDINGS = 1 / 4
+# The bulk of the points is what remains of a sample without this share at each end of each axis.
+SAMPLED_POINTS, OUTLIERS = 1024, 0.03
+# A box's middle is the median of so many of its points.
+MEDIAN_OF = 15
 
 
 class Tree:
@@ -28,6 +32,7 @@ class Tree:
         starts, counts: Each box's run of those. A box past the last point is empty.
         lows, highs: The ends of its points, of shape (axes, boxes).
         centres, radii: The same in float64, for the box that its grids fill.
+        middles: Where most of its points are.
     """
 
     def __init__(self, coordinates: Sequence[Tensor], scales: Sequence[float], leaf: int, top_order: int) -> None:
@@ -36,7 +41,9 @@ class Tree:
         self.depth = (-(-self.size // leaf) - 1).bit_length()
         self.first_leaf = 1 << self.depth
         self.scales = torch.tensor(scales, dtype=torch.float64, device=self.device)[:, None]
-        self.order = _order(points if len(set(scales)) == 1 else points * self.scales.to(points.dtype), leaf)
+        self.order = _with_outliers_last(
+            points if len(set(scales)) == 1 else points * self.scales.to(points.dtype), leaf
+        )
         self.points = self.sorted(points)
         self.node_type = min((each.dtype for each in coordinates), key=lambda dtype: dtype.itemsize)
 
@@ -50,6 +57,9 @@ class Tree:
         self.centres, radii = low / 2 + high / 2, high / 2 - low / 2
         least = self.centres.abs() * (torch.finfo(self.node_type).eps * MIN_ROUNDINGS * top_order**2)
         self.radii = torch.where(radii > 0, torch.maximum(radii, least), 0)
+        shares = (torch.arange(MEDIAN_OF, device=self.device) + 0.5) / MEDIAN_OF
+        places = (self.starts[:, None] + (self.counts[:, None] * shares).long()).clamp(max=self.size - 1)
+        self.middles = self.points[:, places].median(-1).values.double()
         self.widths = (self.radii * self.scales).norm(dim=0)
 
     def sorted(self, values: Tensor) -> Tensor:
@@ -80,6 +90,18 @@ class Tree:
         """Coordinates of shape (axes, boxes, …) in the boxes' own frames, from −1 to 1."""
         centres, radii = (each[:, boxes, None] for each in (self.centres, self.radii))
         return (values - centres) * torch.where(radii > 0, 1 / radii, 0)
+
+
+def _with_outliers_last(points: Tensor, leaf: int) -> Tensor:
+    """Among the others, each outlier would stretch a leaf so far that nothing near that leaf counted as smooth."""
+    sample = points[:, :: max(points.shape[1] // SAMPLED_POINTS, 1)].sort().values
+    low, high = sample[:, int(OUTLIERS * sample.shape[1]), None], sample[:, -1 - int(OUTLIERS * sample.shape[1]), None]
+    margin = (high - low).max()
+    is_outside = ((points < low - margin) | (points > high + margin)).any(0)
+    if len(points) == 1 or not bool(is_outside.any()):
+        return _order(points, leaf)
+    groups = (mask.nonzero()[:, 0] for mask in (~is_outside, is_outside))
+    return torch.cat([group[_order(points[:, group], leaf)] for group in groups])
 
 
 def _order(points: Tensor, leaf: int) -> Tensor:

@@ -74,6 +74,9 @@ class ApproximateLazyTensor(Wrapper, LazyTensor):
     def _getitem(self, *keys: Key) -> LazyTensor:
         return self if all(map(is_whole, keys, self.shape)) else self.base._getitem(*keys)
 
+    def _cast(self, dtype: torch.dtype) -> LazyTensor | None:
+        return ApproximateLazyTensor(self.base.to(dtype), self.tol) if dtype.is_floating_point else None
+
     def _diagonal(self) -> LazyTensor:
         return self.base._diagonal()
 
