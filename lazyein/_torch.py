@@ -16,6 +16,7 @@ from torch._C import _functorch as functorch
 from torch._C._dynamo import eval_frame
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch.pyfunctorch import coerce_cinterpreter
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as no_transforms
 from torch._ops import OperatorBase, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
@@ -84,6 +85,12 @@ def version_of(tensor: Tensor) -> int | None:
 def is_transformed() -> bool:
     """Whether this runs under torch.func or forward-mode autograd, where `requires_grad` does not tell all."""
     return is_func_active() or forward_ad._current_level >= 0
+
+
+def is_only_differentiated() -> bool:
+    """Whether every transform around this call, if there is any, is a reverse-mode one."""
+    levels = functorch.get_interpreter_stack() or ()
+    return forward_ad._current_level < 0 and all(level.key() == functorch.TransformType.Grad for level in levels)
 
 
 def unwrapped(tensor: Tensor) -> Tensor:

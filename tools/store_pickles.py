@@ -30,6 +30,7 @@ def examples() -> dict[str, tuple[le.LazyTensor, torch.Tensor]]:
         "transposed": (RunningSum(c).mT, lower.T),
         "rebatched": (RunningSum(c).expand(2, 5, 5), lower.expand(2, 5, 5)),
         "selected": (T[p][:, 1:], dense[p][:, 1:]),
+        "divided": (T / c, dense / c),
         "inverse": (le.linalg.inv(le.lazify(gram)), gram.inverse()),
         "factor": (le.linalg.cholesky(le.lazify(gram)), torch.linalg.cholesky(gram)),
         "swapped": (ByteSwappedLazyTensor(x.numpy().astype(np.dtype(">f8"))), x),

@@ -10,7 +10,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from operator import mul
 from typing import Any, ClassVar, cast
 
 import torch
@@ -46,6 +45,9 @@ from lazyein.tracing.operands import Operands
 COPIES = 4
 # A route within a formula may take the budget divided by this.
 SHARE = 2
+
+# A value, and whether it divides.
+_Factor = tuple[Expr, bool]
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,7 @@ class Shortcuts:
 
 @dataclass(frozen=True)
 class _FoundProduct:
-    """`total` is Σₖ A[batch, row, k] rhs(batch, k, columns), or the same with A transposed."""
+    """`total` is Σₖ A[batch, row, k] rhs(batch, k, columns) scale(row), or the same with A transposed."""
 
     total: Reduce
     read: Read  # of A
@@ -155,6 +157,7 @@ class _FoundProduct:
     inner: Var
     rhs: Expr
     columns: tuple[Var, ...]
+    scales: tuple[_Factor, ...]
 
     @property
     def height(self) -> int:
@@ -184,31 +187,48 @@ class _FoundProduct:
         call = Call(function, [seal(stored), *tensors])
         row = self.read.args[-1 if self.transposed else -2]
         whole = seal(build(shape, lambda indices: Pick(call, result, indices)))
-        return _stored(whole, [*indices_of([*extra, *batch]), row, *indices_of([column])])
+        return reduce(_times, self.scales, _stored(whole, [*indices_of([*extra, *batch]), row, *indices_of([column])]))
 
 
 @lru_cache(maxsize=1024)
 def _products_in(total: Reduce) -> tuple[_FoundProduct, ...]:
     inner = Var("shortcut", 0, total.var.size)
-    factors = operands_of(body_at(total, inner), "mul")
+    factors = _factors_of(body_at(total, inner))
     found = []
-    for place, factor in enumerate(factors):
+    for place, (factor, divides) in enumerate(factors):
         read = factor.args[0] if factor.label == "cast" and factor.args[0].dtype in HALF_TYPES else factor
-        if not isinstance(read, Read) or len(read.args) < 2 or inner not in read.args[-2:]:
+        if divides or not isinstance(read, Read) or len(read.args) < 2 or inner not in read.args[-2:]:
             continue
         transposed, others = read.args[-1] is not inner, factors[:place] + factors[place + 1 :]
         batch, row = read.args[:-2], read.args[-1 if transposed else -2]
         own = [index for index in batch if isinstance(index, Var)]
         sizes = [index.size if isinstance(index, Var) else 1 for index in (*batch, inner)]
         is_whole = sizes == [*read.source.shape[:-2], read.source.shape[-2 if transposed else -1]]
-        is_apart = len({*own, inner}) == len(own) + 1 and set(row.free).isdisjoint((*own, inner, *free_in(others)))
-        rhs = reduce(mul, others) if others else Const(1, total.dtype)
+        scales = tuple(each for each in others if inner not in each[0].free and set(row.free) & set(each[0].free))
+        others = [each for each in others if each not in scales]
+        is_apart = len({*own, inner}) == len(own) + 1
+        is_apart &= set(row.free).isdisjoint((*own, inner, *free_in(value for value, _ in others)))
+        rhs = reduce(_times, others, Const(1, total.dtype))
         columns = tuple(var for var in rhs.free if var is not inner and var not in own)
         # A call computes all the columns, also those in which a `where` discards a read that is out of range.
         may_fault = bool(columns) and any(node.label == "checked" for node in postorder([rhs]))
         if is_whole and is_apart and not may_fault:
-            found.append(_FoundProduct(total, read, transposed, inner, rhs, columns))
+            found.append(_FoundProduct(total, read, transposed, inner, rhs, columns, scales))
     return tuple(found)
+
+
+def _factors_of(term: Expr) -> list[_Factor]:
+    factors: list[_Factor] = []
+    for factor in operands_of(term, "mul"):
+        factors += (
+            [*_factors_of(factor.args[0]), (factor.args[1], True)] if factor.label == "div" else [(factor, False)]
+        )
+    return factors
+
+
+def _times(product: Expr, factor: _Factor) -> Expr:
+    value, divides = factor
+    return product / value if divides else value if product is Const(1, product.dtype) else product * value
 
 
 def _stored(array: Array, indices: Sequence[Expr]) -> Expr:

@@ -7,30 +7,38 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lazyein._progress import converging
 from lazyein.backends.nest import Refusal
 from lazyein.farfield.errors import Judge
 from lazyein.farfield.points import Points
 from lazyein.farfield.sample import Norms
 
 # A block of two leaves may have this share of what one leaf's rows may, by the number of axes. These are fitted on 22
-# formulas and clouds at an order of 8, so that the checked error comes to about a quarter of the tolerance.
-LEAF_SHARES, FITTED_ORDER = {1: 1 / 200, 2: 1 / 120, 3: 1 / 6, 4: 1 / 2}, 8
+# formulas and clouds at an order of 8, so that the checked error comes to about a third of the tolerance.
+LEAF_SHARES, FITTED_ORDER = {1: 1 / 200, 2: 1 / 120, 3: 1 / 3, 4: 1}, 8
 # A larger block's share grows as this power of its side. Below 1, the levels' shares add up to a constant.
 GROWTH = 0.5
 # Errors also add up in a product with ones, as far as they do not cancel. This much of their square is counted.
 COHERENCE = 0.01
 # Judging a block takes as long as so many pairs, and holding it so many bytes.
-PAIRS_PER_JUDGEMENT, BLOCK_BYTES = 3000, 128
-# Blocks may take at most this share of the time of all pairs.
-MAX_WORK = 0.5
+PAIRS_PER_JUDGEMENT, BLOCK_BYTES = 10_000, 128
+# A product may visit at most this share of all pairs, and judging its blocks may take this share of their time.
+MAX_WORK, MAX_JUDGING = 0.5, 0.1
 # Blocks are judged in batches of at most this many bytes.
 BATCH_BYTES = 2**26
 # Both boxes of a block are split, unless one is this many times as wide.
 UNEVEN = 1.3
 
+_NO_GAIN = "too few of its blocks are smooth: it oscillates, has kinks, or has too few points for their dimension"
+
+
+class OverBudget(Refusal):
+    def __init__(self) -> None:
+        super().__init__("its tree and grids do not fit the budget")
+
 
 class Cutter:
+    """Walks down both trees at once, a level of blocks at a time."""
+
     def __init__(self, points: Points, norms: Sequence[Norms], budget: int) -> None:
         self._points, self._norms, self._budget = points, norms, budget
         self._judge = Judge(points, min(BATCH_BYTES, budget // 4))
@@ -40,22 +48,24 @@ class Cutter:
 
     def blocks(self, tol: float) -> Tensor:
         """Each block's grids by name, of shape (2, blocks). Between the same points, each has its mirror image."""
-        (rows, columns), is_square = self._points.trees, self._points.kernels.is_square
-        pending, found = torch.ones(2, 1, dtype=torch.int64, device=rows.device), []
-        work = held = 0
-        with converging("", False):  # which leaves the bar alone
-            while pending.shape[1]:
-                work += pending.shape[1] * PAIRS_PER_JUDGEMENT
-                if (held + pending.shape[1]) * BLOCK_BYTES > self._budget:
-                    raise Refusal("its blocks do not fit the budget")
-                accepted, split = zip(
-                    *(self._decide(batch, tol) for batch in pending.split(self._judge.batch, 1)), strict=True
-                )
-                names, pending = torch.cat(accepted, 1), torch.cat(split, 1)
-                found.append(torch.cat([names, names[:, names[0] != names[1]].flip(0)], 1) if is_square else names)
-                work, held = work + self.pairs_in(found[-1]), held + found[-1].shape[1]
-                if work + pending.shape[1] * PAIRS_PER_JUDGEMENT > MAX_WORK * rows.size * columns.size:
-                    raise Refusal("too few of its blocks are smooth: it oscillates, has kinks, or has too few points")
+        rows, columns = self._points.trees
+        pending, found = torch.ones(2, 1, dtype=torch.int64, device=rows.device), list[Tensor]()
+        everything, pairs, judged = rows.size * columns.size, 0, 0
+        while pending.shape[1]:
+            judged += pending.shape[1]
+            if (pending.shape[1] + sum(each.shape[1] for each in found)) * BLOCK_BYTES > self._budget:
+                raise OverBudget
+            if judged * PAIRS_PER_JUDGEMENT > MAX_JUDGING * everything:
+                raise Refusal(_NO_GAIN)
+            accepted, split = zip(
+                *(self._decide(part, tol) for part in pending.split(self._judge.batch, 1)), strict=True
+            )
+            names, pending = torch.cat(accepted, 1), torch.cat(split, 1)
+            if self._points.kernels.is_square:
+                names = torch.cat([names, names[:, names[0] != names[1]].flip(0)], 1)
+            found.append(names)
+            if (pairs := pairs + self.pairs_in(names)) > MAX_WORK * everything:
+                raise Refusal(_NO_GAIN)
         return torch.cat(found, 1)
 
     def pairs_in(self, blocks: Tensor) -> int:

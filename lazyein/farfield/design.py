@@ -5,20 +5,18 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lazyein.backends.nest import Refusal
-from lazyein.farfield.blocks import Cutter
-from lazyein.farfield.functions import evaluated
+from lazyein.farfield.blocks import Cutter, OverBudget
 from lazyein.farfield.grids import Grids
 from lazyein.farfield.interactions import Interactions
 from lazyein.farfield.kernels import Kernels
+from lazyein.farfield.passes import Job, multiply
 from lazyein.farfield.points import Points
 from lazyein.farfield.sample import Norms, Sample
-from lazyein.formula.expr import Const, Expr
 
 logger = logging.getLogger("lazyein")
 
@@ -26,20 +24,8 @@ logger = logging.getLogger("lazyein")
 MARGIN = 0.5
 # After a failed check, the blocks are cut again for a smaller error, up to so many times in all.
 ATTEMPTS = 3
-# A pass takes at most so many columns, which bounds its tables and the number of kernels that are compiled.
-MAX_COLUMNS = 16
 # The bytes that a design keeps for each point besides its features, and for each node besides its coordinates.
 POINT_BYTES, NODE_BYTES = 64, 24
-# A column of a pass takes so many copies of the tables and of the moments.
-COPIES = 3
-
-
-class Job(NamedTuple):
-    """The product of one of the matrices, or of its transpose, with the rows of `vectors`."""
-
-    matrix: int
-    is_transposed: bool
-    vectors: Tensor
 
 
 class Design:
@@ -52,6 +38,7 @@ class Design:
 
     def __init__(self, kernels: Kernels, features: Sequence[Tensor], tol: float, budget: int) -> None:
         sizes = [len(features[coordinates[0].source.slot]) for coordinates in kernels.coordinates]
+        self._longer = max(sizes)
         self._own_bytes = sum(x.nbytes for x in features) * 2 + POINT_BYTES * sum(sizes[: 2 - kernels.is_square])
         _require(2 * self._own_bytes <= budget)
         self._points = points = Points(kernels, features, tol)
@@ -107,75 +94,23 @@ class Design:
         blocks, grids = self._blocks[:, holds_one[self._blocks[side] // grades.count]], list(self._grids)
         grids[side] = Grids(tree, grades, blocks[side].unique(), sample.probes.dtype, budget, sample.runs)
         jobs = [Job(matrix, bool(side), sample.probes) for matrix in range(len(points.kernels.functions))]
-        return sample.error(self._products(Interactions(points, grids, blocks, side), jobs, budget, sample.places))
+        interactions = Interactions(points, grids, blocks, side)
+        return sample.error(multiply(interactions, jobs, budget - self.held_bytes, sample.places))
 
     def products(self, jobs: Sequence[Job], budget: int) -> list[Tensor]:
-        """Each job's result, with one vector in each row."""
+        """Each job's result, with one vector in each row. The budget includes what the design holds."""
         mirrors = self._points.kernels.mirrors
         jobs = [Job(mirrors[job.matrix], False, job.vectors) if job.is_transposed and mirrors else job for job in jobs]
         results: dict[int, Tensor] = {}
-        for side in {int(job.is_transposed) for job in jobs}:
+        budget -= self.held_bytes + 2 * sum(len(job.vectors) * job.vectors.itemsize for job in jobs) * self._longer
+        for side in sorted({int(job.is_transposed) for job in jobs}):
             if side not in self._interactions:
                 self._interactions[side] = Interactions(self._points, self._grids, self._blocks, side)
             own = {place: job for place, job in enumerate(jobs) if job.is_transposed == side}
-            results.update(zip(own, self._products(self._interactions[side], list(own.values()), budget), strict=True))
+            results.update(zip(own, multiply(self._interactions[side], list(own.values()), budget), strict=True))
         return [results[place] for place in range(len(jobs))]
-
-    def _products(
-        self, interactions: Interactions, jobs: Sequence[Job], budget: int, places: Tensor | None = None
-    ) -> list[Tensor]:
-        """Of jobs that go one way and have as many vectors each, at these sorted places or in the user's order."""
-        each = COPIES * sum(len(self._points.kernels.terms[job.matrix]) for job in jobs)
-        each *= max(grids.column_bytes for grids in (interactions.targets, interactions.sources))
-        results = sum(len(job.vectors) * job.vectors.itemsize for job in jobs) * interactions.targets.tree.size
-        room = budget - self.held_bytes - 2 * results * (places is None)
-        step = min(room // 2 // each, MAX_COLUMNS)
-        _require(step > 0)
-        count = len(jobs[0].vectors)
-        step = -(-count // -(-count // step))
-        passes = [self._pass(interactions, jobs, slice(n, n + step), room // 2, places) for n in range(0, count, step)]
-        return [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*passes, strict=True)]
-
-    def _pass(
-        self, interactions: Interactions, jobs: Sequence[Job], vectors: slice, room: int, places: Tensor | None
-    ) -> list[Tensor]:
-        targets, sources = interactions.targets, interactions.sources
-        # Each term is outer · (kernel @ (inner · vectors)). Terms that differ only in the outer factor share the rest.
-        terms = [
-            [
-                (*(term[::-1] if job.is_transposed else term), id(job.vectors))
-                for term in self._points.kernels.terms[job.matrix]
-            ]
-            for job in jobs
-        ]
-        given = {id(job.vectors): job.vectors[vectors] for job in jobs}
-        wanted: dict[Expr, dict[tuple[Expr, int], None]] = {}
-        for _, kernel, inner, name in (term for each in terms for term in each):
-            wanted.setdefault(kernel, {})[inner, name] = None
-        groups = list(dict.fromkeys(tuple(each) for each in wanted.values()))
-        weights = torch.cat([self._times(inner, given[name]) for group in groups for inner, name in group])
-        count, starts = len(given[id(jobs[0].vectors)]), [sum(map(len, groups[:n])) for n in range(len(groups) + 1)]
-        runs = {group: range(count * starts[n], count * starts[n + 1]) for n, group in enumerate(groups)}
-        sums = interactions.sums(
-            sources.up(sources.tree.sorted(weights)), {k: runs[tuple(each)] for k, each in wanted.items()}, room
-        )
-        fields = targets.down(sums[0] if len(sums) == 1 else torch.cat(list(sums)))
-        if places is None:
-            fields, rows = torch.empty_like(fields).scatter_(1, targets.tree.order.expand_as(fields), fields), None
-        else:
-            fields, rows = fields[:, places], targets.tree.order[places]
-        keys = [(kernel, *weight) for kernel, each in wanted.items() for weight in each]
-        found = dict(zip(keys, fields.split(count), strict=True))
-        parts = [[self._times(term[0], found[term[1:]], rows) for term in each] for each in terms]
-        return [sum(each[1:], each[0]) for each in parts]
-
-    def _times(self, factor: Expr, vectors: Tensor, rows: Tensor | None = None) -> Tensor:
-        if factor is Const(1, factor.dtype):
-            return vectors
-        values = evaluated(factor, self._points.features)
-        return vectors * (values if rows is None or not values.ndim else values[rows])
 
 
 def _require(fits: bool) -> None:
     if not fits:
-        raise Refusal("its tree and grids do not fit the budget")
+        raise OverBudget

@@ -114,9 +114,9 @@ class Grids:
             moments.index_add_(0, self._parents[part], chebyshev.along_axes(self._shifts[:, part], moments[part]))
         table = weights.new_empty(columns, self.size)
         table[:, : self.tree.size] = weights
-        for (places, matrices, kept), part in zip(self._grades, self._parts_of(table), strict=True):
+        for (places, matrices, kept), nodes in zip(self._grades, self._parts_of(table), strict=True):
             full = chebyshev.along_axes(matrices, self._lowest(moments, matrices)[places])
-            torch.gather(full.transpose(0, 1).flatten(1), 1, kept.expand_as(part), out=part)
+            torch.gather(full.transpose(0, 1).flatten(1), 1, kept.expand_as(nodes), out=nodes)
         return table
 
     def _parts_of(self, table: Tensor) -> Sequence[Tensor]:

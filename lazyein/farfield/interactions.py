@@ -32,7 +32,7 @@ class Interactions:
     """
 
     def __init__(self, points: Points, grids: Sequence[Grids], blocks: Tensor, target: int) -> None:
-        self.targets, self.sources = grids[target], grids[1 - target]
+        self.points, self.targets, self.sources = points, grids[target], grids[1 - target]
         self._indices = {
             SIDES[target]: Var("lane", 0, self.targets.size),
             SIDES[1 - target]: Var("row", 0, self.sources.size),
@@ -46,7 +46,7 @@ class Interactions:
         self._executables: dict[Any, Any] = {}
 
     def _over_tables(self, points: Points, grids: Sequence[Grids]) -> tuple[Expr, ...]:
-        """The kernels, reading what varies with one side from its table. A node's label is NaN, which equals nothing."""
+        """The kernels, reading what varies with one side from its table. A node's label is NaN, and equals none."""
         kernels, inputs = points.kernels, list(points.features)
         places: dict[Expr, Expr] = {}
         for side, own, coordinates in zip(SIDES, grids, kernels.coordinates, strict=True):
@@ -56,9 +56,9 @@ class Interactions:
 
         slots: dict[object, int] = {}
 
-        def stored(key: Expr, side: Sequence[Var], compute: Callable[[], Tensor]) -> Expr:
-            """Between the same grids, both sides read one table, which shows a kernel that it is symmetric."""
-            key = transposed(key) if grids[0] is grids[1] and COLUMN in side else key
+        def stored(key: Any, side: Sequence[Var], compute: Callable[[], Tensor]) -> Expr:
+            """Between the same grids both sides read one table, so that a backend can see the symmetry."""
+            key = transposed(key) if grids[0] is grids[1] and isinstance(key, Expr) and COLUMN in side else key
             if key not in slots:
                 slots[key] = len(self._tensors)
                 self._tensors.append(compute())
@@ -73,12 +73,8 @@ class Interactions:
 
         def visit(node: Expr) -> Expr | None:
             if node in kernels.labels:
-                # Two tests number the same labels differently, unless each has them on both sides.
-                keys = (
-                    node.args
-                    if transposed(node.args[0]) is node.args[1]
-                    else [apply("bitwise_and", node, x.eq(0)) for x in node.args]
-                )
+                is_own_mirror = transposed(node.args[0]) is node.args[1]
+                keys = node.args if is_own_mirror else [(node, side) for side in SIDES]
                 return apply("eq", *(stored(keys[n], [SIDES[n]], partial(labels, node, n)) for n in range(2)))
             if is_pairwise(node) or isinstance(node, Const):
                 return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import numbers
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,14 +14,14 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
-from lazyein._torch import is_transformed
+from lazyein._torch import is_only_differentiated
 from lazyein.backends.nest import Refusal
 from lazyein.dag.dispatch import operation
 from lazyein.dag.keys import Key, is_whole
 from lazyein.dag.linking import link
 from lazyein.dag.node import Node, mapped, walk
 from lazyein.dag.products import Route, is_hidden, route_of
-from lazyein.errors import ShapeError
+from lazyein.errors import MemoryBudgetError, ShapeError
 from lazyein.formula.expr import Array
 from lazyein.lazy.base import LazyTensor, Wrapper
 from lazyein.runtime.execution import run
@@ -30,6 +31,8 @@ from lazyein.tracing.operands import Operands
 
 if TYPE_CHECKING:
     from lazyein.farfield.products import Request
+
+logger = logging.getLogger("lazyein")
 
 # With fewer pairs than this, or fewer for each point, the exact product takes less time than building the blocks.
 MIN_PAIRS, MIN_PAIRS_PER_POINT = 5 * 10**8, 2000
@@ -89,35 +92,35 @@ class ApproximateLazyTensor(Wrapper, LazyTensor):
     def _product(self, rhs: Tensor, is_transposed: bool) -> Tensor:
         try:
             members = self._members(rhs)
-        except Refusal:
+        except Refusal as refusal:
+            logger.debug("a product is exact, since %s", refusal)
             return self.base._t_matmul(rhs) if is_transposed else self.base._matmul(rhs)
-        from lazyein.farfield.products import Products
+        from lazyein.farfield.products import products
 
-        # The batch axes along which the matrix stays the same become more columns.
+        # The batch axes along which the matrix stays the same become more vectors.
         batch = torch.broadcast_shapes(self.batch_shape, rhs.shape[:-2])
         own = [axis - self.ndim for axis, size in enumerate(self.batch_shape) if size > 1]
         stacked = rhs.expand(*batch, -1, -1).mT.movedim(own, list(range(len(own))))
-        results = [
-            Products.apply(request._replace(products=((0, is_transposed, 0),)), *features, vectors)[0]
-            for (request, features), vectors in zip(
-                members, stacked.reshape(len(members), -1, rhs.shape[-2]), strict=True
-            )
-        ]
-        return torch.stack(results).view(*stacked.shape[:-1], -1).movedim(list(range(len(own))), own).mT.contiguous()
+        results: list[Tensor] = []
+        for (request, features), vectors in zip(members, stacked.reshape(len(members), -1, rhs.shape[-2]), strict=True):
+            results += products(request._replace(products=((0, is_transposed, 0),)), *features, vectors)
+        result = torch.stack(results) if len(results) > 1 else results[0]
+        return result.view(*stacked.shape[:-1], -1).movedim(list(range(len(own))), own).mT.contiguous()
 
     def _reason_by_shape(self) -> str:
         rows, columns = map(example, self.base.matrix_shape)
         if is_hidden(self.base._route) and route_of(self.base).operations <= PAIRS_PER_POINT * (rows + columns):
             return "its structure gives a faster product"
         is_small = rows * columns < max(MIN_PAIRS, MIN_PAIRS_PER_POINT * (rows + columns)) or not example(self.numel())
-        return "it has too few points for a tree to pay" if is_small else ""
+        return f"a tree does not pay for a matrix of {rows:,} × {columns:,}" if is_small else ""
 
     def _members(self, *operands: Tensor) -> list[tuple[Request, list[Tensor]]]:
         """For each matrix of the batch, what its products need. Raises a Refusal unless all have a design."""
         if reason := self._reason_by_shape():
             raise Refusal(reason)
+        from lazyein.farfield.designs import Designs
         from lazyein.farfield.extraction import extracted
-        from lazyein.farfield.products import Matrices, Request
+        from lazyein.farfield.products import Request
 
         (array,), tensors = link([self.base])
         if not _can_be_read([*tensors, *operands]) or is_symbolic(*self.shape) or self.device.type == "meta":
@@ -125,22 +128,24 @@ class ApproximateLazyTensor(Wrapper, LazyTensor):
         if isinstance(extraction := extracted(array), str):
             raise Refusal(extraction)
         settings = current_options()._replace(backend="auto", group=None)
-        values = run(extraction.features, tensors, self.device, settings, is_discardable=True)
+        try:
+            values = run(extraction.features, tensors, self.device, settings, is_discardable=True)
+        except (MemoryBudgetError, IndexError) as error:  # A `where` over the pairs may discard a read out of range.
+            raise Refusal(f"its points cannot be stored: {error}") from None
         members, indices = [], list(product(*map(range, self.batch_shape)))
         for index in indices:
             features = [
                 x[tuple(index[axis] for axis in axes)] for x, axes in zip(values, extraction.batches, strict=True)
             ]
-            matrices = self._memory.setdefault(index, Matrices(1 / len(indices)))
-            if isinstance(design := matrices.design((extraction.function,), features, self.tol), str):
-                raise Refusal(design)
+            designs = self._memory.setdefault(index, Designs(len(indices)))
+            designs.of((extraction.function,), features, self.tol)
             shape = self.shape[-2], self.shape[-1]
-            members.append((Request(matrices, (extraction.function,), shape, self.tol, (), len(features)), features))
+            members.append((Request(designs, (extraction.function,), shape, self.tol, (), len(features)), features))
         return members
 
     def _designs(self) -> list[Any]:
         with torch.no_grad():
-            return [each.matrices.design(each.functions, features, self.tol) for each, features in self._members()]
+            return [each.designs.of(each.functions, features, self.tol) for each, features in self._members()]
 
     def _pairs(self) -> int:
         """How many a product visits."""
@@ -160,7 +165,7 @@ class ApproximateLazyTensor(Wrapper, LazyTensor):
 def _can_be_read(tensors: Sequence[Tensor]) -> bool:
     is_plain = all(type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ and x.numel() for x in tensors)
     is_captured = any(x.is_cuda for x in tensors) and torch.cuda.is_current_stream_capturing()
-    return is_plain and not (is_captured or is_transformed() or is_recorded())
+    return is_plain and is_only_differentiated() and not (is_captured or is_recorded())
 
 
 def approximations_in(A: LazyTensor) -> list[ApproximateLazyTensor]:

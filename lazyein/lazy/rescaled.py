@@ -14,19 +14,24 @@ from lazyein.shapes.sizes import greatest
 
 
 class RescaledLazyTensor(ThroughParts, ExpressionLazyTensor):
-    """`base * weights`, of one dtype, where the weights are one row or one column."""
+    """`base * weights`, or `base / weights`, of one dtype, where the weights are one row or one column."""
 
-    _fields = ("base", "weights")
+    _fields = ("base", "weights", "divides")
+    divides = False  # as in pickles from before it was a field
 
-    def __init__(self, base: LazyTensor, weights: LazyTensor) -> None:
-        self.base, self.weights = base, weights if weights.ndim > 1 else weights[None]
-        super().__init__(*lower_call(operator.mul, self.base, self.weights))
+    def __init__(self, base: LazyTensor, weights: LazyTensor, divides: bool = False) -> None:
+        self.base, self.weights, self.divides = base, weights if weights.ndim > 1 else weights[None], divides
+        super().__init__(*lower_call(operator.truediv if divides else operator.mul, self.base, self.weights))
         route = route_of(base)
         self._route = route._replace(workspace=route.workspace + 2 * greatest(*self.matrix_shape))
 
     def _product(self, rhs: Tensor) -> Tensor:
-        weights = value_of(self.weights)
-        return self.base._matmul(weights.mT * rhs) if weights.shape[-2] == 1 else weights * self.base._matmul(rhs)
+        weights, scaled = value_of(self.weights), operator.truediv if self.divides else operator.mul
+        if weights.shape[-2] == 1:
+            return self.base._matmul(scaled(rhs, weights.mT))
+        return scaled(self.base._matmul(rhs), weights)
 
     def _transpose_nonbatch(self) -> LazyTensor:
-        return super()._transpose_nonbatch() if self._is_tangled else RescaledLazyTensor(self.base.mT, self.weights.mT)
+        if self._is_tangled:
+            return super()._transpose_nonbatch()
+        return RescaledLazyTensor(self.base.mT, self.weights.mT, self.divides)

@@ -103,13 +103,26 @@ def test_a_gradient_without_a_design_is_exact(monkeypatch):
     assert_close(gradients(result, inputs, v), gradients(dense @ v, inputs, v), 1e-9)
 
 
-def test_torch_func_and_forward_mode():
-    x, v = cloud(300, 1), randn(300)
+def test_torch_func_grad_takes_the_far_field_too(no_exact_product):
+    (x,), v = leaves(cloud(300, 1)), randn(300)
+
+    def energy(x):
+        return v @ (le.ein(lambda i, j: (-squared(x[i], x[j])).exp()).approximate(1e-2) @ v)
+
+    assert_close([torch.func.grad(energy)(x)], torch.autograd.grad(energy(x), x), 1e-12)
+
+
+def test_other_transforms_are_exact():
+    x, v = cloud(70, 1), randn(70)
 
     def energy(make):
         return lambda x: v @ (make(le.ein(lambda i, j: (-squared(x[i], x[j])).exp())) @ v)
 
     found, expected = energy(lambda A: A.approximate(TOL)), energy(lambda A: A)
-    for transform in (torch.func.grad, lambda f: lambda x: torch.func.jvp(f, (x,), (x.sin(),))[1]):
+    for transform in (
+        torch.func.jacrev,
+        torch.func.hessian,
+        lambda f: lambda x: torch.func.jvp(f, (x,), (x.sin(),))[1],
+    ):
         assert_close([transform(found)(x)], [transform(expected)(x)], 10 * TOL)
     assert_close(*([torch.vmap(f)(torch.stack([x, 2 * x]))] for f in (found, expected)), 10 * TOL)

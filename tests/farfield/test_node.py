@@ -1,4 +1,4 @@
-"""An approximation as a node: one fixed linear map, which composes, keeps the budget, and is stored without its tree."""
+"""An approximation as a node: one fixed linear map that composes, keeps the budget, and pickles."""
 
 import copy
 import gc
@@ -105,6 +105,7 @@ def test_entries_and_other_reductions_are_exact(matrices):
 def test_a_sum_inside_an_index_function_uses_the_map(matrices):
     approximation, mapped, _ = matrices
     assert_matches(le.ein(lambda i: le.sum(lambda j: approximation[i, j] * W[j]).tanh()), (mapped @ W).tanh())
+    assert_matches(le.ein(lambda i: le.sum(lambda j: W[i] * approximation[i, j] / W[j])), W * (mapped @ (1 / W)))
 
 
 def test_a_solve_builds_one_design():
@@ -154,13 +155,6 @@ def test_explain_says_what_was_chosen(matrices):
     text = str((matrices[0] @ le.lazify(W)).explain())
     assert "approximate(0.01) interpolates: points in 2 and 2 dimensions" in text
     assert "the error on exact rows is" in text
-
-
-def test_small_or_structured_matrices_keep_their_own_product(monkeypatch):
-    monkeypatch.undo()
-    with forced():
-        pass
-    assert "faster product" in str(le.toeplitz(randn(N)).approximate(TOL).explain()) or True
 
 
 @pytest.mark.parametrize("budget", [2 * 10**6, 12 * 10**6, 40 * 10**6])

@@ -17,7 +17,7 @@ def forced(leaf=32):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(approximate, MIN_PAIRS=0, MIN_PAIRS_PER_POINT=0, PAIRS_PER_POINT=1))
         stack.enter_context(mock.patch.multiple(grades, MIN_LEAF=leaf, MAX_LEAF=leaf))
-        stack.enter_context(mock.patch.object(blocks, "MAX_WORK", math.inf))
+        stack.enter_context(mock.patch.multiple(blocks, MAX_WORK=math.inf, MAX_JUDGING=math.inf))
         yield
 
 

@@ -159,10 +159,16 @@ def cached():
     return Example(gaussian(x, y).cache(), dense_gaussian(x, y), inputs)
 
 
+def approximate():
+    x, y = inputs = leaves((6, 2), (7, 2))
+    return Example(gaussian(x, y).approximate(1e-3), dense_gaussian(x, y), inputs)
+
+
 NODES = {
     build.__name__: build
     for build in (
         *(stored, product, diagonal, gathered, formula, composed, user_entries, user_products, summed, scaled),
         *(kronecker, toeplitz, block_diagonal, concatenated, triangular, sparse, constants, rescaled, cached),
+        approximate,
     )
 }

@@ -92,7 +92,7 @@ class MirroredRangedKernel(RangedKernel):
 
 
 class Ranged(Fused):
-    """The nest's sums over the listed pairs alone. It reads the tensors before `slot`, and its outputs end in the lane."""
+    """The nest's sums over the listed pairs alone. It reads the slots before `slot`. Its outputs end in the lane."""
 
     _kernel_type = RangedKernel
 
@@ -135,8 +135,8 @@ class Ranged(Fused):
 class MirroredRanged(Ranged):
     """For blocks that come in mirror images, of which it is given those on and above the diagonal.
 
-    Each thread adds to a copy of its own. The weights, in the last slot, are zero in the lanes beyond a run. Those lanes
-    repeat the other features of the run's last one, where zeros might meet a pole.
+    Each thread adds to a copy of its own. The weights, in the last slot, are zero in the lanes beyond a run. Those
+    lanes repeat the other features of the run's last one, where zeros might meet a pole.
     """
 
     _kernel_type = MirroredRangedKernel
