@@ -90,11 +90,11 @@ def unrolled(root: Expr, is_wanted: Callable[[Expr], bool] = lambda node: True) 
     return rewrite([root], before=visit)[0]
 
 
-def in_float64(formulas: Sequence[Expr]) -> tuple[Expr, ...]:
-    """The formulas with float64 wherever they have float32, their reads included."""
+def retyped(formulas: Sequence[Expr], old: torch.dtype, new: torch.dtype) -> tuple[Expr, ...]:
+    """The formulas with the new dtype wherever they have the old one, their reads included."""
     done: dict[Expr, Expr] = {}
     for node in postorder(formulas):
-        args, dtype = tuple(done[arg] for arg in node.args), _wide(node.dtype)
+        args, dtype = tuple(done[arg] for arg in node.args), new if node.dtype == old else node.dtype
         match node:
             case Const(value):
                 done[node] = Const(value, dtype)
@@ -108,8 +108,8 @@ def in_float64(formulas: Sequence[Expr]) -> tuple[Expr, ...]:
     return tuple(done[root] for root in formulas)
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float32 else dtype
+def in_float64(formulas: Sequence[Expr]) -> tuple[Expr, ...]:
+    return retyped(formulas, torch.float32, torch.float64)
 
 
 @lru_cache(maxsize=256)

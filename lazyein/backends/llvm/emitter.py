@@ -36,6 +36,7 @@ class Emitter:
         first_lane, live_lanes: Where this vector of lanes starts, and which of them exist. The rest repeat the last.
         rows: The start and stop of the current block.
         listed_rows: If a block's rows are scattered, their numbers. The row of a point is then a place in this list.
+        faster_forms: For some roots and reciprocals, a function of the last operand that takes the primitive's place.
         overflowed: A word to set if the launch has to be repeated without gains.
         visited: A word that counts rows.
     """
@@ -61,7 +62,7 @@ class Emitter:
         self._known: ChainMap[Any, Vec] = ChainMap()
         self._filling: Expr | None = None
         self._is_in_block = True
-        self._newton_forms = newton_forms(self.nest, schedule.lanes, builder.target)
+        self.faster_forms = newton_forms(self.nest, schedule.lanes, builder.target)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -137,8 +138,8 @@ class Emitter:
                 return self._reduce(node, [point])[0]
             case Apply("cast"):
                 return operands[0].cast(node.dtype)
-            case Apply() if node in self._newton_forms:
-                return self._newton_forms[node](operands[-1].splat(self.schedule.lanes))
+            case Apply() if node in self.faster_forms:
+                return self.faster_forms[node](operands[-1].splat(self.schedule.lanes))
             case Apply(op) if op in PRIMITIVES:
                 return PRIMITIVES[op](*operands)
             case Apply(op):

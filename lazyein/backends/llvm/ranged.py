@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from lazyein.backends.kinds import Reduction
+from lazyein.backends.llvm import inverse_roots
 from lazyein.backends.llvm.both_ways import AccumulateBothWays
 from lazyein.backends.llvm.control import Variable, loop_range, loop_while, smaller
 from lazyein.backends.llvm.emitter import Emitter, Point
 from lazyein.backends.llvm.fused import Fused
 from lazyein.backends.llvm.kernel import ArgumentReader, Header, Kernel
 from lazyein.backends.llvm.mirrored import MIN_GAIN, with_mirrors
-from lazyein.backends.llvm.schedule import lanes_for
 from lazyein.backends.llvm.sinks import Accumulate
 from lazyein.backends.llvm.target import host
 from lazyein.backends.llvm.vector import Vec, where
@@ -26,12 +26,12 @@ from lazyein.backends.nest import Nest, Pairs, Refusal
 from lazyein.backends.runs import Runs
 from lazyein.backends.tiled.grid import CPU
 from lazyein.formula.expr import INDEX_TYPE, Expr, Read, Source, Var, apply
-from lazyein.formula.walk import size_in_bytes
+from lazyein.formula.walk import postorder, size_in_bytes
 
 # Picks an entry of a table.
 _ENTRY = Var("entry", 0)
-# Runs are tens of lanes long, so a wider vector would often be half empty.
-MAX_LANES = 16
+# Runs are tens of lanes long, so a wider vector would often be half empty. A narrower one is 12% slower in float64.
+LANES = 16
 # A launch takes about this long on each thread, so that Python notices Ctrl-C. Estimates are up to 3 times too low.
 SECONDS_PER_LAUNCH = 0.1
 # Clearing and adding up one byte of a thread's copy of the results, as measured with fresh pages on Zen 3.
@@ -64,6 +64,9 @@ class RangedKernel(Kernel):
 
     def _visit(self, emit: Emitter, reader: ArgumentReader, number: Vec, copy: Vec) -> None:
         nest, outputs = self.template.nest, self._outputs(reader, copy)
+        if inverse_roots.has_estimate(emit.builder.target):
+            roots = (node for node in postorder(nest.formulas) if node.label == "rsqrt" and nest.lane in node.free)
+            emit.faster_forms |= dict.fromkeys(roots, inverse_roots.rsqrt)
         first, last = self._listed.ends(emit, 3, number)
         vector = Variable(first)
         with loop_while(emit.builder, lambda: vector.get() < last), emit.scope():
@@ -104,7 +107,7 @@ class Ranged(Fused):
         super().__init__(replace(nest, pairs=Listed((*reads, *nest.pairs.mirrors))), CPU, 2**30, threads)
 
     def _lanes_for(self, nest: Nest) -> int:
-        return min(lanes_for(nest, host()), MAX_LANES)
+        return LANES
 
     def _divide_work(self, budget: int) -> None:
         """With one copy, an item is one vector. With more, it is one thread's share of a launch."""
@@ -155,6 +158,7 @@ class MirroredRanged(Ranged):
 
 def fastest_ranged(nest: Nest, runs: Runs, slot: int, budget: int, is_symmetric: bool) -> Ranged:
     threads = torch.get_num_threads()
+    nest = inverse_roots.with_inverse_roots(nest) if inverse_roots.has_estimate(host()) else nest
     plain = Ranged(nest, runs, slot, threads)
     with suppress(Refusal):
         if is_symmetric:

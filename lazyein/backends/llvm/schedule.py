@@ -190,7 +190,8 @@ class Schedule:
 
     def _ends_a_chain(self, node: Expr, cost_after: int) -> bool:
         is_pairwise = self.loops_of(node) == (self.nest.row,) and self.nest.lane in node.free
-        return is_pairwise and cost_after >= LONG_CHAIN and (isinstance(node, Reduce) or _cost(node) > CHEAP)
+        is_sum = isinstance(node, Reduce) or (node.label == "add" and node.args[1].label == "square")
+        return is_pairwise and cost_after >= LONG_CHAIN and (is_sum or _cost(node) > CHEAP)
 
     def _cost(self, node: Expr) -> int:
         is_vector_read = isinstance(node, Read) and self.nest.lane in node.free
