@@ -163,7 +163,7 @@ class IterativeSolver(Solver):
 
     def _conjugate_gradients(self, b: Tensor, tol: float | Tensor, limit: int) -> list[cg.Iterate]:
         """With a stand-in where one is faster. The matrix is indefinite only if its own products show that."""
-        self._choose_stand_in(b)
+        self._choose_stand_in(b, is_for_logdet=False)
         while self.stand_ins.working:
             runs = self._runs(
                 b, torch.as_tensor(tol, device=b.device).clamp(min=RUN_TOLERANCE).expand(b.shape[-1]), limit
@@ -173,9 +173,9 @@ class IterativeSolver(Solver):
             self.stand_ins.tighten()
         return self._runs(b, tol, limit)
 
-    def _choose_stand_in(self, b: Tensor | None) -> None:
+    def _choose_stand_in(self, b: Tensor | None, is_for_logdet: bool) -> None:
         with options(max_memory=max(self.room // 2, 1)):
-            self.stand_ins.choose(self.preconditioner.solve, b)
+            self.stand_ins.choose(self.preconditioner.solve, b, is_for_logdet)
 
     def _runs(self, b: Tensor, tol: float | Tensor, limit: int) -> list[cg.Iterate]:
         """One run for each group of columns that fits, up to the first that finds the matrix indefinite."""
@@ -225,7 +225,7 @@ class IterativeSolver(Solver):
         with undifferentiated():
             if not self.is_symmetric:
                 raise Unsuitable("A is not real and symmetric, which an estimate needs")
-            self._choose_stand_in(self.passenger)
+            self._choose_stand_in(self.passenger, is_for_logdet=True)
             P = self.preconditioner
             defect = self._defect(P) if isinstance(P, SparseInverse) else math.inf
             count = FEW_PROBES if defect <= MAX_DEFECT else PROBES

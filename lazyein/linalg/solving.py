@@ -27,7 +27,6 @@ from lazyein.linalg.derivatives import (
 )
 from lazyein.linalg.iterative import IterativeSolver
 from lazyein.linalg.selection import Request
-from lazyein.linalg.stand_ins import approximated
 from lazyein.linalg.system import System
 from lazyein.linalg.vectors import default_tolerance, dot, nonzero, norm
 from lazyein.runtime.eager import entry_point
@@ -137,8 +136,8 @@ class _Task:
         def multiply(*moving: Tensor) -> Tensor:
             given = dict(zip(places, moving, strict=True))
             A = rebuilt(self.system.A, [given.get(place, tensor) for place, tensor in enumerate(tensors)])
-            if (solver := self.system.solver) and solver.stand_ins and solver.stand_ins.working:
-                A = approximated(A, solver.stand_ins.working.tol)
+            if (solver := self.system.solver) and solver.stand_ins:
+                A = solver.stand_ins.for_gradients(A)
             return ((A.mT if self.transposed else A) @ x.to(A.dtype)).to(x.dtype)
 
         return multiply

@@ -22,14 +22,18 @@ from lazyein.lazy.formula import FormulaLazyTensor
 from lazyein.linalg.derivatives import undifferentiated
 from lazyein.linalg.pivoting import shuffled
 from lazyein.linalg.structure import Term, has_cheap_entries, sum_of, terms_of
-from lazyein.linalg.vectors import Operator, fixed_generator, gaussian, nonzero, norm
+from lazyein.linalg.vectors import Operator, default_tolerance, fixed_generator, gaussian, nonzero, norm
 
 # A GP with more points solves to this residual, if it uses approximate products.
 LARGE_GP, GP_TOLERANCE = 50_000, 1e-4
 # One run of CG aims no lower than this. Refinement gains the other digits at less cost than a tighter stand-in would.
 RUN_TOLERANCE = GP_TOLERANCE / 2
-# The root mean square of A⁻¹ (Ã − A). Its square, which bounds the bias of a logdet a row, is far below the noise.
-MAX_DISTORTION = 5e-4
+# The root mean square of A⁻¹ (Ã − A), at worst. Its square bounds the bias of a logdet a row, far below the noise.
+LOGDET_DISTORTION = 5e-4
+# A solve has its residual checked, so it only needs each round of refinement to gain digits. With this it gained 2.5.
+SOLVE_DISTORTION = 0.03
+# Down to this tolerance, float32 serves. Its products took a third of the time.
+NARROW_TOLERANCE = 4e-6
 # The check's own error is aimed at this share of the tolerance, and is accepted up to the second.
 CHECK_AIM, CHECK_SHARE = 0.1, 0.25
 # The exact rows that give the matrix's norm, and those that check the check.
@@ -64,7 +68,7 @@ def solving_for_gp() -> Iterator[None]:
 class StandIn(NamedTuple):
     matrix: LazyTensor
     tol: float
-    pairs: int
+    pairs: int  # weighted by the width of its dtype
 
 
 class StandIns:
@@ -91,16 +95,28 @@ class StandIns:
         """The residual that suffices where the caller names none, if that is above the default."""
         return GP_TOLERANCE if self._is_loose and self.working else 0.0
 
-    def choose(self, precondition: Operator, b: Tensor | None) -> None:
+    def choose(self, precondition: Operator, b: Tensor | None, is_for_logdet: bool) -> None:
         """By the first right-hand sides. An error E in A leaves the residual E x, and P⁻¹ b shows how large x is."""
         if self._is_chosen or not _may_pay(self.A):
             return
         self._is_chosen = True
         noise = gaussian((self.A.shape[-1], 1), self.A.dtype, self.A.device, fixed_generator(stream=3))
-        error = MAX_DISTORTION / _growth(precondition(noise.expand(*self.A.batch_shape, -1, -1)), noise)
-        if b is not None:
-            error = min(error, RUN_TOLERANCE / _growth(precondition(b), b))
-        self.working = self._within(error / self._norm, MAX_SHARE)
+        distortion = LOGDET_DISTORTION if is_for_logdet else SOLVE_DISTORTION
+        most = distortion / (_growth(precondition(noise.expand(*self.A.batch_shape, -1, -1)), noise) * self._norm)
+        tol = most if b is None else min(most, RUN_TOLERANCE / (_growth(precondition(b), b) * self._norm))
+        narrow = max(tol, NARROW_TOLERANCE)
+        may_narrow = narrow <= most and (self.A.dtype == torch.float32 or not is_for_logdet)
+        if may_narrow and self._survives_float32(narrow):
+            self.working = self._within(narrow, MAX_SHARE, torch.float32)
+        else:
+            self.working = self._within(tol, MAX_SHARE)
+
+    def for_gradients(self, A: LazyTensor) -> LazyTensor:
+        """The same matrix over other tensors, approximated as finely as a solution is, if the iterations used one."""
+        if self.working is None:
+            return A
+        tol = self.working.tol if self._is_loose else min(self.working.tol, default_tolerance(A.dtype))
+        return approximated(A, tol, A.dtype if tol >= NARROW_TOLERANCE else torch.float64)
 
     def tighten(self) -> bool:
         """After a failure that the working one may have caused. Returns whether there was one."""
@@ -137,27 +153,40 @@ class StandIns:
         rows = sum_of(_split(self.A)[0])[..., self._rows[:NORM_ROWS], :]
         return max(float(rows.to(torch.float64).square().sum(-1).evaluate().mean(-1).max().sqrt()), _TINY)
 
-    def _within(self, tol: float, share: float) -> StandIn | None:
+    def _survives_float32(self, tol: float) -> bool:
+        """Points far from zero lose their differences."""
+        if self.A.dtype == torch.float32:
+            return True
+        kernel, rows = sum_of(_split(self.A)[0]), self._rows[:NORM_ROWS]
+        change = (_computed_in(kernel, torch.float32).to(torch.float64) - kernel)[..., rows, :]
+        return float(change.square().sum(-1).evaluate().mean(-1).max().sqrt()) <= tol * self._norm / 2
+
+    def _within(self, tol: float, share: float, dtype: torch.dtype = torch.float64) -> StandIn | None:
         if not tol > 0:  # A holds NaN
             return None
         with torch.enable_grad():
-            matrix = approximated(self.A, tol := min(tol, MAX_DISTORTION))
+            matrix = approximated(self.A, tol := min(tol, LOGDET_DISTORTION), dtype)
         with undifferentiated(), options(max_memory=max(self.room // 4, 1)):
             pairs = sum(node._pairs() for node in approximation.approximations_in(matrix))
+        pairs = pairs * dtype.itemsize // self.A.dtype.itemsize
         return StandIn(matrix, tol, pairs) if pairs <= share * EXACT_PAIR * self.A.numel() else None
 
 
-def approximated(A: LazyTensor, tol: float) -> LazyTensor:
-    """In float64, since the tolerances that a solve needs are below the rounding of float32."""
+def approximated(A: LazyTensor, tol: float, dtype: torch.dtype) -> LazyTensor:
     formulas, others = _split(A)
-    kernel = sum_of(formulas)
-    if A.dtype != torch.float64:
-        from lazyein.farfield.functions import in_float64
+    kernel = _computed_in(sum_of(formulas), dtype).approximate(tol)
+    return sum_of([Term(kernel), *(Term(term.whole().to(dtype)) for term in others)])
 
-        arrays, tensors = link([kernel])
-        wide = [tensor.double() if tensor.dtype == torch.float32 else tensor for tensor in tensors]
-        kernel = FormulaLazyTensor(cast(Array, in_float64(arrays)[0]), wide, A.device)
-    return sum_of([Term(kernel.approximate(tol)), *(Term(term.whole().to(torch.float64)) for term in others)])
+
+def _computed_in(kernel: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    """Unlike `to`, which converts only the result."""
+    if kernel.dtype == dtype:
+        return kernel
+    from lazyein.farfield.functions import retyped
+
+    arrays, tensors = link([kernel])
+    converted = [tensor.to(dtype) if tensor.dtype == kernel.dtype else tensor for tensor in tensors]
+    return FormulaLazyTensor(cast(Array, retyped(arrays, kernel.dtype, dtype)[0]), converted, kernel.device)
 
 
 def _split(A: LazyTensor) -> tuple[list[Term], list[Term]]:

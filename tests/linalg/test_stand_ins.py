@@ -9,10 +9,10 @@ import lazyein as le
 from lazyein.lazy import approximate
 from lazyein.linalg import inv_quad_logdet, logdet, solve, stand_ins
 from lazyein.linalg.determinant import gaussian_terms
-from tests.linalg.catalogue import residual
+from tests.linalg.catalogue import forced, residual
 from tests.support.checks import assert_matches
 
-N = 2048
+N = 1024
 TIGHTER, OWN = "by a tighter approximation", "by the matrix's own product"
 
 
@@ -23,7 +23,7 @@ def _as_if_large(monkeypatch, caplog):
     monkeypatch.setattr(stand_ins, "EXACT_PAIR", 100)
     monkeypatch.setattr(stand_ins, "MAX_SHARE", 0.009)
     monkeypatch.setattr(stand_ins, "LARGE_GP", 0)
-    with le.options(max_memory="30MB"), caplog.at_level(logging.INFO, "lazyein"):
+    with caplog.at_level(logging.INFO, "lazyein"), forced("iterative"):
         yield
 
 
@@ -67,8 +67,8 @@ def test_a_bad_stand_in_costs_only_time(loose, monkeypatch):
     """Both approximations are wrong alike, or only the first is."""
     original = stand_ins.approximated
 
-    def spoiled(A, tol):
-        return original(A, tol) + (0.3 if tol > 1e-8 or loose == "both" else 0) * le.eye(N, dtype=A.dtype)
+    def spoiled(A, tol, dtype):
+        return original(A, tol, dtype) + (0.3 if tol > 1e-8 or loose == "both" else 0) * le.eye(N, dtype=dtype)
 
     monkeypatch.setattr(stand_ins, "approximated", spoiled)
     monkeypatch.setattr(stand_ins, "TIGHTENING", 1e-6)
@@ -104,7 +104,7 @@ def test_the_callers_approximation_is_solved_with_and_has_the_exact_determinant(
     A = K.approximate(1e-3) + noise
     x = solve(A, b)
     assert (A @ x - b).norm() <= 1e-8 * b.norm() < (dense @ x - b).norm()
-    with le.options(max_memory="1GB"):
+    with forced("dense"):
         quadratic, value = inv_quad_logdet(A, b)
         assert_matches(logdet(A), dense.logdet(), 1e-10)
     assert_matches(torch.stack([quadratic, value]), torch.stack([b @ x, dense.logdet()]), 1e-8)
