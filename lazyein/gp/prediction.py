@@ -16,14 +16,18 @@ from lazyein.gp.conditioning import Conditioning
 from lazyein.gp.covariance import Covariance
 from lazyein.gp.errors import advising_on_points, require_finite
 from lazyein.gp.kernel_matrix import KernelMatrix
-from lazyein.gp.posterior import Posterior
+from lazyein.gp.posterior import BLOCK_SHARE, Posterior
 from lazyein.gp.weight_space import predict_from_weights
 from lazyein.lazy import LazyTensor
 from lazyein.lazy.non_lazy import lazify
+from lazyein.linalg import costs
 from lazyein.linalg.derivatives import may_vary
+from lazyein.runtime.memory import current_budget
 
 # A network's outputs for the training points move by a few roundings with the number of test points beside them.
 FEATURE_ROUNDINGS = 32
+# A block this small is stored at once. Its entries cost less than the Python of a second evaluation, about 0.3 ms.
+SLIGHT_ENTRIES = 2**15
 
 
 class PredictionStrategy(DefaultPredictionStrategy):
@@ -78,11 +82,15 @@ class PredictionStrategy(DefaultPredictionStrategy):
         prior = None if settings.skip_posterior_variances.on() else _as_covariance(test_test_covar)
         if prior is not None and (found := predict_from_weights(train.covariance, cross, prior, residual)):
             return test_mean + found[0], found[1]
-        mean = test_mean + (cross @ train.weights(residual.unsqueeze(-1))).squeeze(-1)
+        block = cross.evaluate() if _is_slight(cross) else cross
+        mean = test_mean + (block @ train.weights(residual.unsqueeze(-1))).squeeze(-1)
         if prior is None:
             return mean, ZeroLinearOperator(*test_test_covar.shape, dtype=mean.dtype, device=mean.device)
         may_bound = settings.fast_pred_var.on() and is_detached and not _may_vary_by_points(test_train_covar, cross)
-        return mean, Posterior(prior, prior._diagonal(), cross, train, may_bound)
+        if not (_is_slight(cross) and _is_slight(prior)):
+            return mean, Posterior(prior, prior._diagonal(), lazify(block), train, may_bound)
+        own = prior.to_dense()
+        return mean, Posterior(Covariance(lazify(own)), own.diagonal(0, -2, -1), lazify(block), train)
 
     def _train_covariance(self, test_train: LinearOperator, is_detached: bool) -> Covariance:
         prior, first = self.train_prior_dist, self.train_prior_dist.lazy_covariance_matrix
@@ -124,6 +132,10 @@ class PredictionStrategy(DefaultPredictionStrategy):
             return None
         observed = ~self.train_labels.isnan()
         return observed.reshape(-1, self.num_train).all(0) if policy == "mask" else observed
+
+
+def _is_slight(block: LazyTensor | Covariance) -> bool:
+    return block.numel() <= SLIGHT_ENTRIES and BLOCK_SHARE * costs.bytes_of(block) <= current_budget(block.device)
 
 
 def _nothing() -> None:
