@@ -49,9 +49,9 @@ MIN_ROWS = 2000
 ENTRY_BYTES = 48
 # The rows on which the two kinds of preconditioner are compared, and the error that leaves in log det P / n.
 TRIAL_ROWS, TRIAL_ERROR = 256, 0.02
-# A low rank k leaves its excess in log det P to about k directions. On ten problems in 1 to 9 dimensions, it took fewer
-# iterations than the neighbours wherever that excess was under this for each direction.
-RANK_EXCESS = 4
+# Neighbours must beat rank k in log det P by the first figure for each of k directions, plus the second times what the
+# farther half gained, which shows how much they miss. That picked the faster on 12 problems in 1 to 9 dimensions.
+RANK_MARGIN, SLOPE_MARGIN = 3, 5
 # Substitution takes rows in runs that add this share to those before, so that few of a run depend on one another.
 RUN_GROWTH = 1 / 8
 
@@ -166,7 +166,7 @@ def neighbour_preconditioner(A: LazyTensor, room: int) -> SparseInverse | None:
         return None
     near = nearness(A, diagonal)
     rows, logs = _trial(A, near, int(most + 1) // BLOCK_STEP * BLOCK_STEP - 1)
-    if not _beats_low_rank(A, diagonal, rows, logs[-1], affordable_rank(A, room)):
+    if not _beats_low_rank(A, diagonal, rows, logs, affordable_rank(A, room)):
         return None
     count = next(count for count in range(MIN_NEIGHBOURS, len(logs), BLOCK_STEP) if logs[count] <= logs[-1] + LAST_GAIN)
     order = coarse_first(near)  # On spatial data, a random order took up to two thirds more iterations.
@@ -187,9 +187,10 @@ def _trial(A: LazyTensor, near: LazyTensor, most: int) -> tuple[Tensor, list[flo
     return order[trial], last.square().flip(1).cumsum(1).flip(1).log().mean(0).tolist()
 
 
-def _beats_low_rank(A: LazyTensor, diagonal: Tensor, rows: Tensor, own: float, rank: int) -> bool:
+def _beats_low_rank(A: LazyTensor, diagonal: Tensor, rows: Tensor, logs: list[float], rank: int) -> bool:
     """Both have tr(P⁻¹ A) ≈ n, so the one with the lower log det P has the lower KL divergence from A."""
-    return low_rank_logdet(A, diagonal, rank, rows) - own > max(RANK_EXCESS * rank / len(A), TRIAL_ERROR)
+    margin = RANK_MARGIN * rank / len(A) + SLOPE_MARGIN * (logs[len(logs) // 2] - logs[-1])
+    return low_rank_logdet(A, diagonal, rank, rows) - logs[-1] > max(margin, TRIAL_ERROR)
 
 
 def _batches(places: Tensor) -> Iterator[slice]:

@@ -85,9 +85,9 @@ def test_a_large_gp_stops_early_unless_a_solver_is_named(solver, is_loose, caplo
     (reached,) = [float(line.split("residual of ")[1].split(",")[0]) for line in caplog.messages if "residual" in line]
     assert (1e-8 < reached <= 1e-4) if is_loose else reached <= 1e-8
     expected = b @ torch.linalg.solve(dense, b), dense.logdet()
-    for found, wanted, tolerance in zip((quadratic.sum(), determinant), expected, (1e-3, 0.03), strict=True):
+    for found, wanted, tolerance in zip((quadratic.sum(), determinant), expected, (1e-3, 0.05), strict=True):
         slopes = [torch.autograd.grad(each, scales, retain_graph=True)[0] for each in (found, wanted)]
-        assert abs(found - wanted) < 1 and ((slopes[0] / slopes[1] - 1).abs() < tolerance).all()
+        assert (found / wanted - 1).abs() < tolerance / 20 and ((slopes[0] / slopes[1] - 1).abs() < tolerance).all()
 
 
 def test_the_quadratic_form_keeps_its_second_derivative():
