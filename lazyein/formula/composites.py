@@ -58,6 +58,10 @@ def pow_(input: Expr, exponent: Expr) -> Expr:
     return apply("pow", input, exponent)
 
 
+def float_power(input: Expr, exponent: Expr) -> Expr:
+    return pow_(input, exponent)
+
+
 def positive(input: Expr) -> Expr:
     return input
 
@@ -117,6 +121,34 @@ def isfinite(input: Expr) -> Expr:
     return abs(input) < math.inf if input.dtype.is_floating_point else input.eq(input)
 
 
+def isposinf(input: Expr) -> Expr:
+    return isinf(input) & (input > 0)
+
+
+def isneginf(input: Expr) -> Expr:
+    return isinf(input) & (input < 0)
+
+
+def signbit(input: Expr) -> Expr:
+    return (apply("copysign", 1, input) if input.dtype.is_floating_point else input) < 0
+
+
+def sgn(input: Expr) -> Expr:
+    return apply("sign", input)
+
+
+def heaviside(input: Expr, values: Expr) -> Expr:
+    return where(input.eq(0), values, (input > 0).to(input.dtype))
+
+
+def fmax(input: Expr, other: Expr) -> Expr:
+    return where((input >= other) | isnan(other), input, other)
+
+
+def fmin(input: Expr, other: Expr) -> Expr:
+    return where((input <= other) | isnan(other), input, other)
+
+
 def logical_not(input: Expr) -> Expr:
     return ~input.to(torch.bool)
 
@@ -143,6 +175,29 @@ def sinc(input: Expr) -> Expr:
 
 def xlogy(input: Expr, other: Expr) -> Expr:
     return input * apply("log", where(input.eq(0) & (other <= 0) | input.eq(0) & isinf(other), 1, other))
+
+
+def xlog1py(input: Expr, other: Expr) -> Expr:
+    return input * apply("log1p", where(input.eq(0) & ((other <= -1) | isinf(other)), 0, other))
+
+
+def entr(input: Expr) -> Expr:
+    return where(input < 0, -math.inf, where(input.eq(0), 0, -input * apply("log", input)))
+
+
+def logit(input: Expr, eps: Expr | None = None) -> Expr:
+    p = input if eps is None else where(eps < 0, input, where(input < eps, eps, where(input > 1 - eps, 1 - eps, input)))
+    return apply("log", p / (1 - p))
+
+
+def ndtr(input: Expr) -> Expr:
+    return 0.5 * apply("erfc", input * -math.sqrt(0.5))
+
+
+def logaddexp2(input: Expr, other: Expr) -> Expr:
+    first = input >= other
+    high, low = where(first, input, other), where(first, other, input)
+    return high + apply("log1p", apply("exp2", where(isinf(input) & input.eq(other), 0, low - high))) / math.log(2)
 
 
 def logaddexp(input: Expr, other: Expr) -> Expr:
@@ -178,6 +233,46 @@ def leaky_relu(input: Expr, negative_slope: Operand = 0.01) -> Expr:
 
 def elu(input: Expr, alpha: Operand = 1.0) -> Expr:
     return where(input > 0, input, alpha * apply("expm1", where(input > 0, 0, input)))
+
+
+def celu(input: Expr, alpha: Operand = 1.0) -> Expr:
+    return where(input > 0, input, alpha * apply("expm1", where(input > 0, 0, input) / alpha))
+
+
+def selu(input: Expr) -> Expr:
+    return elu(input, 1.6732632423543772) * 1.0507009873554805
+
+
+def mish(input: Expr) -> Expr:
+    return input * apply("tanh", softplus(input))
+
+
+def hardtanh(input: Expr, min_val: Operand = -1.0, max_val: Operand = 1.0) -> Expr:
+    return where(input <= min_val, min_val, where(input >= max_val, max_val, input))
+
+
+def relu6(input: Expr) -> Expr:
+    return hardtanh(input, 0, 6)
+
+
+def hardsigmoid(input: Expr) -> Expr:
+    return relu6(input + 3) / 6
+
+
+def hardswish(input: Expr) -> Expr:
+    return input * relu6(input + 3) / 6
+
+
+def hardshrink(input: Expr, lambd: Operand = 0.5) -> Expr:
+    return where(abs(input) <= lambd, 0, input)
+
+
+def softshrink(input: Expr, lambd: Operand = 0.5) -> Expr:
+    return where(abs(input) <= lambd, 0, where(input > 0, input - lambd, input + lambd))
+
+
+def threshold(input: Expr, threshold: Expr, value: Expr) -> Expr:
+    return where(input <= threshold, value, input)
 
 
 def softsign(input: Expr) -> Expr:

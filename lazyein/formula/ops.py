@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.formula import special
 from lazyein.formula.expr import COMPARISONS, Const, Expr, apply, where
 
 # From the incoming derivative g, the result y and the operands: g times the derivative by one operand.
@@ -32,6 +33,7 @@ class Op:
 OPS: dict[str, Op] = {}
 # The ops that give a distance: each has a kink at 0, which a function of it may smooth out.
 RADII = ("distance", "abs")
+_ROOT_TWO_PI = math.sqrt(2 * math.pi)
 
 
 def _op(
@@ -41,7 +43,13 @@ def _op(
     spelling: Callable[..., Tensor] | None = None,
     expand: Callable[..., Expr] | None = None,
 ) -> None:
-    OPS[name] = Op(spelling or getattr(torch, name), partials, cost, expand, public=spelling is None)
+    OPS[name] = Op(
+        spelling or getattr(torch if hasattr(torch, name) else torch.special, name),
+        partials,
+        cost,
+        expand,
+        public=spelling is None,
+    )
 
 
 def _flat(g: Expr, *_: Expr) -> Expr:
@@ -140,6 +148,14 @@ _op("log1p", lambda g, y, x: g / (x + 1), cost=28)
 _op("sigmoid", lambda g, y, x: g * (1 - y) * y, cost=24)
 _op("erf", lambda g, y, x: g * _bell(x), cost=28)
 _op("erfc", lambda g, y, x: -g * _bell(x), cost=58)
+
+# Special functions
+_op("lgamma", lambda g, y, x: g * apply("digamma", x), cost=140, expand=special.lgamma)
+_op("digamma", lambda g, y, x: g * special.trigamma(x), cost=140, expand=special.digamma)
+_op("erfcx", lambda g, y, x: g * (2 * x * y - 2 / math.sqrt(math.pi)), cost=115, expand=special.erfcx)
+_op("erfinv", lambda g, y, x: g * (math.sqrt(math.pi) / 2) * apply("exp", y * y), cost=220, expand=special.erfinv)
+_op("ndtri", lambda g, y, x: g * _ROOT_TWO_PI * apply("exp", y * y * 0.5), cost=220, expand=special.ndtri)
+_op("log_ndtr", lambda g, y, x: g / _ROOT_TWO_PI * apply("exp", x * x * -0.5 - y), cost=220, expand=special.log_ndtr)
 
 # Circular and hyperbolic functions
 _op("sin", lambda g, y, x: g * apply("cos", x), cost=22)

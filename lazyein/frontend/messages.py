@@ -9,13 +9,10 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from lazyein.errors import ShapeError
+from lazyein.formula.callers import LIBRARIES
 from lazyein.formula.expr import Expr, Var
 from lazyein.frontend.sizes import BareUse, fits, largest, limits_of
-
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), torch.__file__))
 
 
 def located(error: Exception, function: Callable[..., Any]) -> Exception:
@@ -23,7 +20,7 @@ def located(error: Exception, function: Callable[..., Any]) -> Exception:
     if getattr(error, "_is_located", False) or len(error.args) != 1:
         return error
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    places = [place for place in places if not place[0].startswith(_LIBRARIES)]
+    places = [place for place in places if not place[0].startswith(LIBRARIES)]
     if not places and (code := getattr(function, "__code__", None)) is not None:
         places = [(code.co_filename, code.co_firstlineno)]
     if places:

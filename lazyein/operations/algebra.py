@@ -13,13 +13,14 @@ import torch
 from lazyein.dag.dispatch import operation
 from lazyein.dag.products import is_hidden
 from lazyein.errors import ShapeError
+from lazyein.formula.callers import note_caller
 from lazyein.formula.expr import HALF_TYPES, NUMBERS, Const
 from lazyein.formula.reductions import PLAIN_REDUCTIONS
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
 from lazyein.lazy.composite import Composite, promoted
 from lazyein.lazy.diag import DiagLazyTensor
-from lazyein.lazy.formula import derive
+from lazyein.lazy.formula import DerivedLazyTensor, derive
 from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.non_lazy import lazify
 from lazyein.lazy.scaled import ScaledLazyTensor, is_scale
@@ -47,6 +48,8 @@ def derived(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     name, swapped, _, _ = meaning_of(function)
     args = tuple(lazify(x) if isinstance(x, torch.Tensor) and x.layout != torch.strided else x for x in args)
     plain, rule = derive(function, *args, **kwargs), _RULES.get(name)
+    if isinstance(plain, DerivedLazyTensor):
+        note_caller(name, plain._array)
     if rule is None or not args or (name in _ARITHMETIC and (plain.ndim < 2 or plain.dtype == torch.bool)):
         return plain
     if name in _ARITHMETIC and (kwargs.keys() - {"alpha"} or len(args) != _ARITHMETIC[name]):

@@ -10,6 +10,7 @@ from itertools import count
 
 from lazyein._options import format_bytes
 from lazyein.backends.nest import Executable
+from lazyein.formula.callers import unfused_calls
 from lazyein.formula.checks import Fault
 from lazyein.formula.expr import Program, Source
 from lazyein.formula.printing import describe
@@ -57,7 +58,7 @@ class Step:
         return "\n".join(f"t{slot} {output.shape} = {describe(output, name)}" for slot, output in outputs)
 
     def _how(self) -> str:
-        return "; ".join(filter(None, (self._executable.summary, self._skips())))
+        return "; ".join(filter(None, (self._executable.summary, self._skips(), *unfused_calls(self._program))))
 
     def __str__(self) -> str:
         details = textwrap.indent(f"because {self.reason}\n{self._assignments()}", "  ")

@@ -14,6 +14,7 @@ from lazyein.formula.expr import Array, Call, Pick
 from lazyein.formula.opaque import Autocast, thaw
 from lazyein.formula.resizing import symbols_in
 from lazyein.shapes.fakes import is_recorded, show_to_recorder, unrecorded
+from lazyein.tracing import solves  # noqa: F401  (enters its rules)
 from lazyein.tracing.fallback import call_whole
 from lazyein.tracing.pointwise import is_pointwise, lower_pointwise
 from lazyein.tracing.rules.registry import RULES, Invocation, Unsupported, call_if_it_binds
@@ -30,7 +31,8 @@ _ALIASES = {
     "greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne",
     "arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2",
     "arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh",
-    "clip": "clamp", "fix": "trunc", "expit": "sigmoid",
+    "clip": "clamp", "fix": "trunc", "expit": "sigmoid", "gammaln": "lgamma", "psi": "digamma",
+    "_threshold": "threshold",
 }  # fmt: skip
 # The functions with a rule that autocast runs in lower precision.
 _AUTOCAST = frozenset({"matmul", "linalg_matmul", "mm", "bmm", "linear", "einsum"})

@@ -22,7 +22,8 @@ from lazyein._torch import (
     no_subclass_function,
 )
 from lazyein.errors import TraceError
-from lazyein.formula.expr import Array
+from lazyein.formula.callers import note_caller
+from lazyein.formula.expr import Array, Pick
 from lazyein.formula.opaque import freeze
 from lazyein.formula.printing import describe
 from lazyein.tracing.keys import MASK_TYPES, plain_key
@@ -226,6 +227,8 @@ def _apply_quickly(function: Callable[..., Any], args: tuple[Any, ...]) -> Value
     result, is_view, read = _lower_plain(function, torch.get_default_dtype(), *parts)
     if type(result) is not Array:
         return None
+    if type(result.body) is Pick:
+        note_caller(meaning_of(function).name, result)
     if read:
         trace.reads.append(read)
     if is_view:
@@ -264,7 +267,10 @@ def _apply(trace: Trace, meaning: Meaning, function: Any, args: tuple[Any, ...],
         value.is_aliased |= is_view
 
     def wrap(array: Array | None) -> Value | None:
-        return None if array is None else Value(detach(None, array) if detached else array, trace, is_view)
+        if array is None:
+            return None
+        note_caller(meaning.name, array)
+        return Value(detach(None, array) if detached else array, trace, is_view)
 
     return wrap(result) if isinstance(result, Array) else type(result)([wrap(array) for array in result])
 

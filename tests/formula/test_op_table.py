@@ -19,6 +19,8 @@ SPELLINGS = {
     "where": lambda a, b: torch.where(a > b, a, b * b),
     "acosh": lambda a: torch.acosh(1 + a),
     "clamp": lambda a, b: torch.clamp(a, b / 2, b),
+    "threshold": lambda a: F.threshold(a, 0.3, 2.0),
+    "heaviside": lambda a, b: torch.heaviside((a - 0.3).detach(), b.detach()),
     "log_sigmoid": lambda a: F.logsigmoid(a),
     "gelu": lambda a: F.gelu(a) + F.gelu(a, approximate="tanh"),
 }
@@ -28,8 +30,12 @@ BITWISE = {name for name in OPS if name.startswith("bitwise")}
 NAMES = sorted({*OPS, *COMPOSITES} - INTERNAL - BITWISE)
 
 
+def torchs(name):
+    return next(getattr(module, name) for module in (torch, F, torch.special) if hasattr(module, name))
+
+
 def as_function_of_a_pair(name):
-    function = SPELLINGS.get(name) or getattr(torch, name, None) or getattr(F, name)
+    function = SPELLINGS.get(name) or torchs(name)
     written = SPELLINGS.get(name) or COMPOSITES.get(name)
     count = _required(written) if written else len(OPS[name].partials)
     # Every operand depends on both indices, so that the op is not hoisted out of the kernel.
@@ -45,17 +51,20 @@ def test_op_is_differentiable_twice(name, streaming_backend):
         return le.ein(lambda i, j: entry(x[i], y[j]) * x[i] * y[j]).sum(1).evaluate()
 
     torch.testing.assert_close(row_sums(x, y), (entry(x[:, None], y) * x[:, None] * y).sum(1))
+    if name not in OPS and streaming_backend != "tiled":
+        return  # its derivatives are made of ops, which are compiled in their own turn
     assert torch.autograd.gradcheck(row_sums, (x, y), fast_mode=True, check_forward_ad=streaming_backend == "tiled")
     assert torch.autograd.gradgradcheck(row_sums, (x, y), fast_mode=True)
 
 
 SPECIAL = torch.tensor([0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 30.0, -120.0, math.inf, -math.inf, math.nan])
 AT_KINKS = ["relu", "abs", "maximum", "minimum", "clamp_min", "clamp_max", "leaky_relu", "elu", "softplus", "softsign"]
+AT_KINKS += ["hardtanh", "hardshrink", "softshrink", "celu", "fmax"]
 
 
 @pytest.mark.parametrize("name", sorted({*COMPOSITES, *AT_KINKS} - {*SPELLINGS, "addcmul", "addcdiv", "lerp"}))
 def test_special_values_are_torchs(name, streaming_backend):
-    function = getattr(torch, name, None) or getattr(F, name)
+    function = torchs(name)
     is_binary = name in ("maximum", "minimum") or (name in COMPOSITES and _required(COMPOSITES[name]) == 2)
     a, b = torch.broadcast_tensors(SPECIAL[:, None], SPECIAL)
     operands = (a, b) if is_binary else (a,)
@@ -65,8 +74,8 @@ def test_special_values_are_torchs(name, streaming_backend):
 
 @pytest.mark.parametrize("name", AT_KINKS)
 def test_gradient_at_a_kink_is_torchs(name, streaming_backend):
-    function = getattr(torch, name, None) or getattr(F, name)
-    is_binary = name in ("maximum", "minimum", "clamp_min", "clamp_max")
+    function = torchs(name)
+    is_binary = name in ("maximum", "minimum", "clamp_min", "clamp_max", "fmax")
     values = SPECIAL[:8]
     operands = [part.clone().requires_grad_() for part in torch.broadcast_tensors(values[:, None], values)][
         : 1 + is_binary

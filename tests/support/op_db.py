@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import lazyein as le
 from lazyein.tracing.lowering import meaning_of
 from lazyein.tracing.pointwise import is_pointwise
+from lazyein.tracing.rules import registry
 from lazyein.tracing.rules.registry import RULES
 from tests.support.checks import TOLERANCE, assert_matches, dense, gradients
 
@@ -42,6 +43,7 @@ UNDEFINED = {
 UNCHECKED = ("_unsafe", "_segment_reduce", "nn.functional.ctc_loss")
 # Samples on which lazyein is known to differ: the function, and words of the difference.
 KNOWN = {
+    "cholesky_solve": "gradient",  # torch also gives one to the triangle that it does not read
     "diag": "Supports 1D or 2D",  # a lazy tensor gives the diagonal of each matrix in a batch
     "nn.functional.instance_norm": "running_mean",  # with a momentum of 0, only vmap notices the update in place
     "nn.functional.scaled_dot_product_attention": "attn_mask",  # under vmap, torch refuses a gradient for the mask
@@ -228,6 +230,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    registry.PAIR = 1  # Samples have one index, and should meet the rules that are kept for pairs too.
     gc.freeze()  # or each full collection would walk the whole database
     counts = Counter()
     for op in op_db:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from lazyein.formula.checks import body_with_checks, checked_id
-from lazyein.formula.expr import INDEX_TYPE, ZERO, Array, Const, Operand, volume, where, working_type
+from lazyein.formula.composites import clamp, log_sigmoid, xlogy
+from lazyein.formula.expr import INDEX_TYPE, ZERO, Array, Const, Expr, Operand, apply, volume, where, working_type
 from lazyein.formula.reductions import total
-from lazyein.tracing.arrays import at, indices_of, over, scalar
+from lazyein.tracing.arrays import at, axes_of, broadcast_shapes, indices_of, over, scalar, stretched
 from lazyein.tracing.rules.reductions import log_softmax
 from lazyein.tracing.rules.registry import Invocation, Unsupported, call_if_it_binds, rule
 
@@ -30,13 +32,15 @@ def loss(terms_of: Callable[..., Terms]) -> Callable[..., Terms]:
         if call.function is not getattr(F, name) or any(array.dtype.is_complex for array in call.arrays()):
             raise Unsupported
         dtype = call.on_alike(torch.zeros).dtype
-        if not dtype.is_floating_point:
+        if not call.arrays()[0].dtype.is_floating_point:
             raise Unsupported
         _, args, kwargs = call.over(lambda array: _widened(array, dtype))
         reduction = _reduction(*(kwargs.pop(key, None) for key in ("reduction", "size_average", "reduce")))
         terms, count = call_if_it_binds(terms_of, *args, **kwargs)
         if reduction == "none":
             return Array(terms.binds, terms.body.to(dtype))
+        if reduction == "batchmean":
+            count = (*args[0].shape, 1)[0]
         summed = total(terms.binds, terms.body)
         return scalar((summed if reduction == "sum" else summed / count).to(dtype))
 
@@ -83,3 +87,87 @@ def _nll_loss(
         term = term * (1 - smoothing) - total([classes], weighted) * smoothing / classes.size
     share = Const(1, input.dtype) if weight is None else at(weight, [chosen])
     return over(samples, where(is_counted, term, 0)), total(samples, where(is_counted, share, 0))
+
+
+def _elementwise(term: Callable[..., Expr], *arrays: Array | None) -> Terms:
+    """The terms of a loss whose operands broadcast. A missing one is a weight of 1."""
+    shape = broadcast_shapes(*(array.shape for array in arrays if array is not None))
+    dtype = next(array.dtype for array in arrays if array is not None and array.dtype.is_floating_point)
+    values = [Const(1, dtype) if array is None else stretched(array, shape).body.to(dtype) for array in arrays]
+    return Array(axes_of(shape), term(*values)), math.prod(shape)
+
+
+def _weighted(term: Callable[[Expr], Expr], input: Array, target: Array, weight: Array | None) -> Terms:
+    """A function of the error. Its mean divides by the weights' sum."""
+    terms, count = _elementwise(lambda x, y, w: term(x - y) * w, input, target, weight)
+    return terms, count if weight is None else total(weight.binds, weight.body.to(terms.dtype))
+
+
+@loss
+def _mse_loss(input: Array, target: Array, weight: Array | None = None) -> Terms:
+    return _weighted(lambda error: apply("square", error), input, target, weight)
+
+
+@loss
+def _l1_loss(input: Array, target: Array, weight: Array | None = None) -> Terms:
+    return _weighted(abs, input, target, weight)
+
+
+def _huber(error: Expr, delta: float) -> Expr:
+    return where(abs(error) < delta, 0.5 * error * error, delta * (abs(error) - 0.5 * delta))
+
+
+@loss
+def _huber_loss(input: Array, target: Array, delta: float = 1, weight: Array | None = None) -> Terms:
+    return _elementwise(lambda x, y, w: _huber(x - y, delta) * w, input, target, weight)
+
+
+@loss
+def _smooth_l1_loss(input: Array, target: Array, beta: float = 1) -> Terms:
+    return _elementwise(lambda x, y: _huber(x - y, beta) / beta if beta else abs(x - y), input, target)
+
+
+@loss
+def _binary_cross_entropy_with_logits(
+    input: Array, target: Array, weight: Array | None = None, pos_weight: Array | None = None
+) -> Terms:
+    def term(x: Expr, y: Expr, w: Expr, positive: Expr) -> Expr:
+        log = log_sigmoid(x) if pos_weight is None else log_sigmoid(x) * ((positive - 1) * y + 1)
+        return ((1 - y) * x - log) * w
+
+    return _elementwise(term, input, target, weight, pos_weight)
+
+
+@loss
+def _kl_div(input: Array, target: Array, log_target: bool = False) -> Terms:
+    return _elementwise(lambda x, y: apply("exp", y) * (y - x) if log_target else xlogy(y, y) - y * x, input, target)
+
+
+@loss
+def _soft_margin_loss(input: Array, target: Array) -> Terms:
+    return _elementwise(lambda x, y: apply("log1p", apply("exp", -(x * y))), input, target)
+
+
+@loss
+def _margin_ranking_loss(input1: Array, input2: Array, target: Array, margin: float = 0) -> Terms:
+    return _elementwise(lambda a, b, y: clamp(margin - y * (a - b), Const(0, a.dtype)), input1, input2, target)
+
+
+@loss
+def _hinge_embedding_loss(input: Array, target: Array, margin: float = 1) -> Terms:
+    def term(x: Expr, y: Expr) -> Expr:
+        return where(y.ne(1), clamp(margin - x, Const(0, x.dtype)), 0) + where(y.ne(-1), x, 0)
+
+    return _elementwise(term, input, target)
+
+
+@loss
+def _poisson_nll_loss(
+    input: Array, target: Array, log_input: bool = True, full: bool = False, eps: float = 1e-8
+) -> Terms:
+    def term(x: Expr, y: Expr) -> Expr:
+        value = apply("exp", x) - y * x if log_input else x - y * apply("log", x + eps)
+        stirling = y * apply("log", y) - y + 0.5 * apply("log", 2 * math.pi * y)
+        return value + where(y <= 1, 0, stirling) if full else value
+
+    return _elementwise(term, input, target)

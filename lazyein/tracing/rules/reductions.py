@@ -9,13 +9,16 @@ from typing import Any
 import torch
 
 from lazyein.formula.expr import INDEX_TYPE, ZERO, Array, Expr, Var, apply, volume, where, working_type
-from lazyein.formula.reductions import PLAIN_REDUCTIONS, reduce_over, shifted_exponentials, total
+from lazyein.formula.reductions import PLAIN_REDUCTIONS, REDUCTIONS, reduce_over, shifted_exponentials, total
 from lazyein.formula.walk import substitute
 from lazyein.shapes.sizes import least
 from lazyein.tracing.arrays import at, build, indices_of, over, scalar
-from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
+from lazyein.tracing.rules.registry import Invocation, Unsupported, require_pairs, rule
 
 Dims = int | Sequence[int] | None
+
+# A running sum is written as a masked sum for each entry. Its cost is quadratic, so longer ones stay torch's.
+MAX_RUNNING = 16
 
 
 def chosen_axes(array: Array, dim: Dims) -> list[Var]:
@@ -45,6 +48,18 @@ def _plain(call: Invocation, input: Array, dim: Dims = None, keepdim: bool = Fal
 def _mean(call: Invocation, input: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
     result, axes = call.on_tiny().dtype, chosen_axes(input, dim)
     return without_axes(input, axes, keepdim, (total(axes, _widened(input, result)) / volume(axes)).to(result))
+
+
+@rule("cumsum", "cumprod")
+def _running(call: Invocation, input: Array, dim: int, *, dtype: Any = None) -> Array:
+    require_pairs(input)
+    result, axes, kind = _real_result(call), chosen_axes(input, dim), call.function.__name__.removeprefix("cum")
+    if not axes or volume(axes) > MAX_RUNNING:
+        raise Unsupported
+    earlier = Var("earlier", 0, axes[0].size)
+    term = substitute(_widened(input, result), {axes[0]: earlier})
+    term = where(earlier <= indices_of(axes)[0], term, REDUCTIONS[kind].start(term.dtype))
+    return Array(input.binds, reduce_over(kind, [earlier], term).to(result))
 
 
 @rule("nansum", "nanmean")

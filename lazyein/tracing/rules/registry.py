@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lazyein.formula.expr import Array
+from lazyein.formula.expr import Array, free_in
 from lazyein.formula.opaque import freeze, thaw
 from lazyein.formula.resizing import symbols_in
 from lazyein.shapes.fakes import faking
@@ -17,6 +17,7 @@ from lazyein.shapes.sizes import example
 
 # With more axes than this among its operands, a probe of size 2 along each would no longer be tiny.
 MAX_PROBE_AXES = 12
+PAIR = 2
 
 
 class Unsupported(Exception):
@@ -93,6 +94,12 @@ def rule(*names: str, is_view: bool = False) -> Callable[[Callable[..., Any]], C
         return lower
 
     return register
+
+
+def require_pairs(*arrays: Array) -> None:
+    """For a rule that pays only inside a kernel. What depends on one index is hoisted, and torch's own call is best."""
+    if len(free_in(arrays)) < PAIR:
+        raise Unsupported
 
 
 def call_if_it_binds(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

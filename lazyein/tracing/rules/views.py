@@ -1,13 +1,14 @@
-"""Rules that rearrange an array, or change its dtype, and compute nothing."""
+"""Rules that rearrange an array, or convert its entries, and do no arithmetic."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from lazyein.formula.expr import ZERO, Array, Const, Expr, apply, is_inexact
+from lazyein.formula.expr import ZERO, Array, Const, Expr, apply, is_inexact, where, working_type
 from lazyein.formula.simplify import unravel
 from lazyein.shapes.sizes import example, is_symbolic, shape_of
 from lazyein.tracing.arrays import at, build, stretched
@@ -107,6 +108,17 @@ def _dropout(call: Invocation, input: Array, p: float = 0.5, training: bool = Tr
 @rule("detach", "data", is_view=True)
 def detach(call: Invocation | None, input: Array) -> Array:
     return Array(input.binds, apply("detach", input.body)) if is_inexact(input.dtype) else input
+
+
+@rule("nan_to_num")
+def _finite(call: Invocation, input: Array, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Array:
+    """Unlike a composite, it needs the limits of a half type."""
+    if not call.on_tiny().is_floating_point():
+        raise Unsupported
+    x, largest = input.body.to(working_type(input.dtype)), torch.finfo(input.dtype).max
+    high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    body = where(x.ne(x), nan or 0, where(x.eq(math.inf), high, where(x.eq(-math.inf), low, x)))
+    return Array(input.binds, body.to(input.dtype))
 
 
 CASTS = ("float", "double", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool", "cfloat", "cdouble")

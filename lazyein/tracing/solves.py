@@ -1,0 +1,76 @@
+"""Rules for solves in which many right-hand sides share a matrix.
+
+Its triangular factors are inverted once, by torch, and a pair only multiplies. One inverse of the whole would be
+faster, and would leave a residual that grows with the condition number.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyein.formula.expr import Array
+from lazyein.tracing.arrays import build
+from lazyein.tracing.fallback import call_whole
+from lazyein.tracing.rules.products import matmul
+from lazyein.tracing.rules.registry import Invocation, Unsupported, require_pairs, rule
+from lazyein.tracing.rules.views import permute, reshape
+
+
+def _identities(shape: Sequence[int], **options: Any) -> Tensor:
+    return torch.ones(shape, **options) if len(shape) < 2 else torch.eye(*shape[-2:], **options).expand(shape)
+
+
+def _require_shared(call: Invocation, matrix: Array, rhs: Array) -> None:
+    require_pairs(matrix, rhs)
+    is_plain = matrix.dtype == rhs.dtype and matrix.dtype in (torch.float32, torch.float64)
+    if set(rhs.free) <= set(matrix.free) or not is_plain or 0 in (*matrix.shape, *rhs.shape):
+        raise Unsupported
+    call.on_alike(_identities)
+
+
+def _whole(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return call_whole(function.__name__, Invocation(function, args, kwargs))
+
+
+def _transposed(matrix: Array) -> Array:
+    return permute(matrix, [*range(matrix.ndim - 2), matrix.ndim - 1, matrix.ndim - 2])
+
+
+def _inverse(triangle: Array, upper: bool, unitriangular: bool = False) -> Array:
+    identity = build(triangle.shape, lambda indices: indices[-2].eq(indices[-1]).to(triangle.dtype))
+    return _whole(torch.linalg.solve_triangular, triangle, identity, upper=upper, unitriangular=unitriangular)
+
+
+@rule("linalg_solve_triangular")
+def _solve_triangular(
+    call: Invocation, input: Array, B: Array, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Array:
+    _require_shared(call, input, B)
+    inverse = _inverse(input, upper, unitriangular)
+    return matmul(inverse, B, B.dtype) if left else matmul(B, inverse, B.dtype)
+
+
+@rule("cholesky_solve")
+def _cholesky_solve(call: Invocation, input: Array, input2: Array, upper: bool = False) -> Array:
+    _require_shared(call, input2, input)
+    inverse = _inverse(input2, upper)
+    first, second = (_transposed(inverse), inverse) if upper else (inverse, _transposed(inverse))
+    return matmul(second, matmul(first, input, input.dtype), input.dtype)
+
+
+@rule("linalg_solve")
+def _solve(call: Invocation, A: Array, B: Array, *, left: bool = True) -> Array:
+    _require_shared(call, A, B)
+    packed, pivots, _ = _whole(torch.linalg.lu_factor_ex, A)  # vmap would loop over `linalg.lu`
+    order, lower, upper = _whole(torch.lu_unpack, packed, pivots)
+    first = _whole(torch.linalg.solve_triangular, lower, _transposed(order), upper=False, unitriangular=True)
+    second = _whole(torch.linalg.inv, upper)  # which raises for a singular matrix, as `solve` does
+    if not left:
+        return matmul(matmul(B, second, B.dtype), first, B.dtype)
+    is_vector = B.ndim == 1 or B.shape == A.shape[:-1]
+    x = matmul(second, matmul(first, reshape(B, (*B.shape, 1)) if is_vector else B, B.dtype), B.dtype)
+    return reshape(x, x.shape[:-1]) if is_vector else x

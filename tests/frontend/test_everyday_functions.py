@@ -1,0 +1,129 @@
+"""Functions of a pair that people often write fuse, and have torch's values. Work on one side is done once."""
+
+import math
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import linalg, special
+from torch.distributions import MultivariateNormal
+
+import lazyein as le
+from tests.support.backends import COMPILERS
+from tests.support.checks import assert_matches, assert_matches_with_gradients, cases, loop, randn
+
+W = torch.linspace(-1, 2, 3, dtype=torch.float64)
+
+FUNCTIONS = {
+    "vectors": lambda a, b: linalg.cross(a, b).roll(1) * (a - b).cumsum(0) + (a * b).cumprod(-1),
+    "determinants": lambda a, b: torch.stack([a, b, a * b]).det() + linalg.det(torch.stack([a, b])[:, 1:]),
+    "norms": lambda a, b: F.layer_norm(a - b, (3,), W, W) + F.rms_norm(a * b, [3], W),
+    "gates": lambda a, b: F.glu(torch.cat([a, b])) * F.prelu(a - b, W[:1]) + F.softmin(a * b, 0).nan_to_num(),
+    "errors": lambda a, b: F.mse_loss(a, b) + F.l1_loss(a, b) + F.huber_loss(a, b) + F.smooth_l1_loss(a, b, beta=2),
+    "likelihoods": lambda a, b: (
+        F.binary_cross_entropy_with_logits(a, b, W, pos_weight=W, reduction="sum")
+        + F.kl_div(a, b.exp(), reduction="batchmean")
+        + F.poisson_nll_loss(a, b.exp(), full=True)
+    ),
+    "margins": lambda a, b: (
+        F.soft_margin_loss(a, W * b) + F.margin_ranking_loss(a, b, W) + F.hinge_embedding_loss(a - b, W)
+    ),
+}
+
+
+@cases("f", FUNCTIONS)
+def test_values_and_gradients_are_torchs(f, backend):
+    x, y = randn(4, 3, requires_grad=True), randn(5, 3)
+    lazy = le.ein(lambda i, j: f(x[i], y[j]))
+    assert "no fused form" not in str(lazy.explain())
+    assert_matches_with_gradients(lazy, loop(lambda i, j: f(x[i], y[j]), (4, 5)), [x])
+
+
+@cases("f", FUNCTIONS)
+def test_special_values_are_torchs(f):
+    x, y = randn(4, 3), randn(3, 3)
+    x[0, 1], x[1], x[2], y[0] = math.nan, 0, y[1], 0
+    assert_matches(le.ein(lambda i, j: f(x[i], y[j])), loop(lambda i, j: f(x[i], y[j]), (4, 3)))
+
+
+LINE = torch.cat([torch.linspace(-12, 14, 417), torch.logspace(-44, 30, 200), -torch.logspace(-30, 1, 50)])
+UNIT = torch.cat([torch.linspace(-1.125, 1.125, 289), torch.logspace(-44, 0, 200), 1 - torch.logspace(-7, 0, 50)])
+# Each with its arguments, and the size below which its error is absolute where it crosses zero by cancellation.
+SPECIAL = {
+    "lgamma": (torch.lgamma, LINE, lambda x: 8 * (x < 0)),
+    "digamma": (torch.digamma, LINE, lambda x: 4 + 0 * x),
+    "erfcx": (special.erfcx, LINE, torch.zeros_like),
+    "log_ndtr": (special.log_ndtr, LINE, lambda x: 1.0 * (x > 1)),
+    "erfinv": (torch.erfinv, UNIT, torch.zeros_like),
+    "ndtri": (special.ndtri, UNIT, torch.zeros_like),
+}
+
+
+@cases("case", SPECIAL)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_special_functions_are_accurate(case, dtype, compiler):
+    (function, x, floor), limits = case, torch.finfo(dtype)
+    x = torch.cat([x, torch.tensor([-0.0, math.inf, -math.inf, math.nan])]).to(dtype)
+    table = torch.stack([x, x], 1)
+    found, exact = le.ein(lambda i, j: function(table[i, j])).evaluate(backend=compiler)[:, 0], function(x.double())
+    is_close = (found - exact).abs() <= 8 * limits.eps * (exact.abs() + floor(x) + limits.tiny)
+    is_same = (found == exact.to(dtype)) | (found.isnan() & exact.isnan())
+    assert not x[~(is_same | (is_close & exact.isfinite()))].tolist()
+
+
+def test_a_thin_determinant_keeps_its_digits():
+    x, floors = randn(20, 3).float(), torch.tensor([1e-3, 1e-4])[:, None, None] * torch.eye(3)
+    found = le.ein_arr(lambda i, j: linalg.det(torch.outer(x[i], x[i]) + floors[j]))
+    exact = linalg.det((x[:, None, :, None] * x[:, None, None] + floors).double())
+    torch.testing.assert_close(found.double(), exact, rtol=0.02, atol=0)
+
+
+SOLVES = {
+    "solve": lambda S, d: linalg.solve(S, d),
+    "from the right": lambda S, d: linalg.solve(S, torch.stack([d, d * d]), left=False),
+    "batch of vectors": lambda S, d: linalg.solve(torch.stack([S, S.mT]), torch.stack([d, -d])),
+    "triangular": lambda S, d: linalg.solve_triangular(S, d[:, None], upper=False),
+    "unit triangle": lambda S, d: linalg.solve_triangular(S, d[None], upper=True, left=False, unitriangular=True),
+    "cholesky": lambda S, d: torch.cholesky_solve(d[:, None], linalg.cholesky(S @ S.mT)) + torch.logdet(S @ S.mT),
+    "upper factor": lambda S, d: d[:, None].cholesky_solve(S.triu(), upper=True),
+    "density": lambda S, d: MultivariateNormal(torch.zeros_like(d), scale_tril=S.tril().abs()).log_prob(d),
+}
+
+
+@cases("f", SOLVES)
+def test_a_shared_matrix_is_factorised_once(f):
+    x, mean, S = (randn(*shape, requires_grad=True) for shape in ((4, 3), (5, 3), (5, 3, 3)))
+
+    def entry(i, j):
+        return f(S[j], x[i] - mean[j])
+
+    expected = loop(entry, (4, 5))
+    assert_matches_with_gradients(le.ein(entry), expected, [x, mean, S], 1e-8)
+    with le.options(backend="llvm"), torch.no_grad():  # which raises if a pair calls torch
+        assert_matches(le.ein(entry), expected, 1e-8)
+
+
+def test_a_shared_solve_has_a_small_residual():
+    t = torch.linspace(0, 1, 12, dtype=torch.float64)
+    S, x = torch.exp(-((t[:, None] - t) ** 2))[None] + 1e-10 * torch.eye(12), torch.stack([t, t.cos()])
+    found = le.ein_arr(lambda i, j: linalg.solve(S[j], S[j] @ x[i]))[:, 0]
+    assert_matches(found @ S[0], x @ S[0], 1e-11)
+
+
+def test_solves_refuse_what_torch_does():
+    x, S = randn(4, 3), torch.ones(2, 3, 3, dtype=torch.float64)
+    with pytest.raises(linalg.LinAlgError, match="singular"):
+        le.ein_arr(lambda i, j: linalg.solve(S[j], x[i]))
+    for wrong in (x[:, :2], x.float()):
+        with pytest.raises(RuntimeError):
+            le.ein(lambda i, j: linalg.solve(S[j], wrong[i]))  # noqa: B023
+
+
+def test_a_plan_names_what_does_not_fuse_and_its_line():
+    x, line = randn(300, 3), sys._getframe().f_lineno
+    K = le.ein(lambda i, j: (x[i] - x[j]).sort().values)
+    plan = str(torch.i0(K[..., 0]).sum(1).explain())
+    assert f"sort at test_everyday_functions.py:{line + 1} has no fused form" in plan
+    assert f"i0 at test_everyday_functions.py:{line + 2} has no fused form" in plan
