@@ -35,10 +35,10 @@ class Accuracy(NamedTuple):
     dtype: torch.dtype
     eps: float
     order: int
+    cell: int
 
 
-SINGLE, DOUBLE = Accuracy(1e-4, torch.float32, 1e-2, 5), Accuracy(1e-8, torch.float64, 1e-7, 10)
-FERREUS_CELL = 400
+SINGLE, DOUBLE = Accuracy(1e-4, torch.float32, 1e-2, 5, 120), Accuracy(1e-8, torch.float64, 1e-7, 10, 400)
 
 
 def coulomb(d: Tensor) -> Tensor:
@@ -78,9 +78,9 @@ def _fmm3d(x: Tensor, v: Tensor, eps: float, outputs: int) -> object:
     return import_module("fmm3dpy").lfmm3d(eps=eps, sources=sources, charges=charges, pg=outputs)
 
 
-def _ferreus(x: Tensor, v: Tensor, order: int) -> np.ndarray:
+def _ferreus(x: Tensor, v: Tensor, order: int, cell: int) -> np.ndarray:
     fmm, points, weights = import_module("ferreus_bbfmm"), x.double().numpy(), v.double().numpy()[:, None]
-    settings = fmm.FmmParams(FERREUS_CELL, fmm.M2LCompressionType.ACA, 10.0**-order, 1024)
+    settings = fmm.FmmParams(cell, fmm.M2LCompressionType.ACA, 10.0**-order, 1024)
     tree = fmm.FmmTree(points, order, fmm.KernelParams(fmm.FmmKernelType.Laplacian), True, params=settings)
     tree.set_weights(weights)
     return np.ravel(tree.evaluate(weights, points))
@@ -92,7 +92,7 @@ def _potentials(cloud: Cloud, accuracy: Accuracy, settings: Settings) -> Workloa
     contenders = {
         LAZYEIN: lambda: matrix(coulomb, x, x).approximate(accuracy.tol) @ v,
         FMM3D: lambda: _fmm3d(x, v, accuracy.eps, 1).pot,
-        FERREUS: partial(_ferreus, x, v, accuracy.order),
+        FERREUS: partial(_ferreus, x, v, accuracy.order, accuracy.cell),
     }
     return Workload(contenders, partial(product_error, coulomb, x, v), accuracy.tol)
 

@@ -14,7 +14,7 @@ from lazyein.farfield.sample import Norms
 
 # A block of two leaves may have this share of what one leaf's rows may, by the number of axes. These are fitted on 22
 # formulas and clouds at an order of 8, so that the checked error comes to about a third of the tolerance.
-LEAF_SHARES, FITTED_ORDER = {1: 1 / 200, 2: 1 / 120, 3: 1, 4: 1}, 8
+LEAF_SHARES, FITTED_ORDER = {1: 1 / 200, 2: 1 / 120, 3: 0.7, 4: 1}, 8
 # A larger block's share grows as this power of its side. Below 1, the levels' shares add up to a constant.
 GROWTH = 0.5
 # Errors also add up in a product with ones, as far as they do not cancel. This much of their square is counted.
@@ -24,7 +24,7 @@ PAIRS_PER_JUDGEMENT, BLOCK_BYTES = 10_000, 128
 # A product may visit at most this share of all pairs, and judging its blocks may take this share of their time.
 MAX_WORK, MAX_JUDGING = 0.5, 0.1
 # Blocks are judged in batches of at most this many bytes.
-BATCH_BYTES = 2**26
+BATCH_BYTES = 2**27
 # Both boxes of a block are split, unless one is this many times as wide.
 UNEVEN = 1.3
 # A larger grid is dearer to refine, so its allowance grows as this power of its size. It is 1 at this share of the

@@ -16,7 +16,7 @@ LEAF_SHARE, MIN_LEAF, MAX_LEAF = 0.6, 128, 1024
 # Each grid has about this many times the nodes of the one before.
 STEP = 1.35
 # Along the longest axis, each order gains about this factor. An axis that is w times as long gains 1 / w times more.
-CONVERGENCE = 7
+CONVERGENCE = 5
 
 
 def top_order(axes: int, tol: float) -> int:
