@@ -27,7 +27,7 @@ MODULES = {LAZYEIN: "benchmarks.gp_models", GPBOOST: "gpboost", CELERITE: "celer
 # The model that `simulated` was drawn from, and the extent of its grid.
 MEAN, LENGTH, SCALE, NOISE, EXTENT = 44.49105, 4 / 3, 16.40771, 0.05, (4.63, 2.77)
 TRAIN_ROWS, TEST_ROWS, MILLION = 105_569, 44_431, 1_000_000
-NEIGHBOURS, EVALUATIONS, WAVES = 20, 25, 2000
+NEIGHBOURS, EVALUATIONS, WAVES = 20, 15, 2000
 # ferreus_rbf's exponential kernel, a nugget, and its default residual.
 RBF_ROWS, RBF_RATE, RBF_NUGGET, RBF_RESIDUAL, RBF_CHECKED_ROWS = 100_000, 3.0, 1e-3, 1e-6, 2000
 

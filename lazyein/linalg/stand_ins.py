@@ -32,14 +32,16 @@ RUN_TOLERANCE = GP_TOLERANCE / 2
 LOGDET_DISTORTION = 5e-4
 # A solve has its residual checked, so it only needs each round of refinement to gain digits. With this it gained 2.5.
 SOLVE_DISTORTION = 0.03
+# No stand-in is looser than this, since it would be little faster.
+LOOSEST = 5e-4
 # Down to this tolerance, float32 serves. Its products took a third of the time.
 NARROW_TOLERANCE = 4e-6
 # The check's own error is aimed at this share of the tolerance, and is accepted up to the second.
 CHECK_AIM, CHECK_SHARE = 0.1, 0.25
 # The exact rows that give the matrix's norm, and those that check the check.
 NORM_ROWS, CHECK_ROWS = 64, 256
-# A pair of an exact product takes this share of the time of a stand-in's, since it is visited for both of its rows.
-EXACT_PAIR = 0.5
+# A pair of an exact product took this share of the time of a stand-in's: 0.7 in 2-D, and 1 in 3-D.
+EXACT_PAIR = 0.8
 # A stand-in takes a few of its products to build, so each must take at most this share of the time of an exact one.
 MAX_SHARE = 0.4
 # One that fails is replaced by one that is this much tighter.
@@ -116,7 +118,7 @@ class StandIns:
         if self.working is None:
             return A
         tol = self.working.tol if self._is_loose else min(self.working.tol, default_tolerance(A.dtype))
-        return approximated(A, tol, A.dtype if tol >= NARROW_TOLERANCE else torch.float64)
+        return _reassembled(A, A.dtype if tol >= NARROW_TOLERANCE else torch.float64, tol)
 
     def tighten(self) -> bool:
         """After a failure that the working one may have caused. Returns whether there was one."""
@@ -126,20 +128,23 @@ class StandIns:
         self.working = self._within(tol, MAX_SHARE)
         return True
 
-    def checked_product(self, x: Tensor, b: Tensor, tol: float) -> tuple[Tensor, Tensor] | None:
-        """A x by the tighter one, and each column's error as exact rows show it. None calls for an exact product."""
-        if self.working is None or EXACT_PAIR * self.A.numel() <= self.visited:
-            return None
+    def checked_product(self, x: Tensor, b: Tensor, tol: float) -> tuple[Tensor, Tensor | None]:
+        """A x in float64, whose rounding cannot hide a residual. If it is approximate, also each column's error."""
+        with options(max_memory=max(self.room // 2, 1)):
+            is_cheap = EXACT_PAIR * self.A.numel() * 8 / self.A.dtype.itemsize <= self.visited
+            found = None if is_cheap else self._tighter_product(x.double(), b, tol)
+            return found or (_reassembled(self.A, torch.float64, None) @ x.double(), None)
+
+    def _tighter_product(self, x: Tensor, b: Tensor, tol: float) -> tuple[Tensor, Tensor] | None:
+        assert self.working is not None
         needed = min(CHECK_AIM * tol / (_growth(x, b) * self._norm), self.working.tol / 4)
         if self._checking is None or self._checking.tol > 2 * needed:
             self._checking = None
             self._checking = self._within(needed, 1)
         if self._checking is None:
             return None
-        rows = self._rows[:CHECK_ROWS]
-        with options(max_memory=max(self.room // 2, 1)):
-            product = self._checking.matrix @ x.double()
-            exact = approximation.exact(self._checking.matrix)[..., rows, :] @ x.double()
+        rows, product = self._rows[:CHECK_ROWS], self._checking.matrix @ x
+        exact = _reassembled(self.A, torch.float64, None)[..., rows, :] @ x
         error = norm(product[..., rows, :] - exact) * math.sqrt(self.A.shape[-1] / len(rows))
         return (product, error) if (error <= CHECK_SHARE * tol * norm(b)).all() else None
 
@@ -165,17 +170,19 @@ class StandIns:
         if not tol > 0:  # A holds NaN
             return None
         with torch.enable_grad():
-            matrix = approximated(self.A, tol := min(tol, LOGDET_DISTORTION), dtype)
+            matrix = _reassembled(self.A, dtype, tol := min(tol, LOOSEST))
         with undifferentiated(), options(max_memory=max(self.room // 4, 1)):
             pairs = sum(node._pairs() for node in approximation.approximations_in(matrix))
         pairs = pairs * dtype.itemsize // self.A.dtype.itemsize
         return StandIn(matrix, tol, pairs) if pairs <= share * EXACT_PAIR * self.A.numel() else None
 
 
-def approximated(A: LazyTensor, tol: float, dtype: torch.dtype) -> LazyTensor:
+def _reassembled(A: LazyTensor, dtype: torch.dtype, tol: float | None) -> LazyTensor:
+    """In that dtype, with its formulas approximated if there is a tolerance."""
     formulas, others = _split(A)
-    kernel = _computed_in(sum_of(formulas), dtype).approximate(tol)
-    return sum_of([Term(kernel), *(Term(term.whole().to(dtype)) for term in others)])
+    kernel = _computed_in(sum_of(formulas), dtype)
+    parts = [kernel if tol is None else kernel.approximate(tol), *(term.whole().to(dtype) for term in others)]
+    return sum_of([Term(part) for part in parts])
 
 
 def _computed_in(kernel: LazyTensor, dtype: torch.dtype) -> LazyTensor:

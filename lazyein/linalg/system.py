@@ -183,11 +183,13 @@ class _Attempt:
 
     def _residual_of(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """b − A x on every row, and the length of each column, which allows for the error of a stand-in."""
-        found = self.stand_ins.checked_product(x, self.b, self.tol) if self.stand_ins and not self.is_strict else None
-        self.is_checked_by_stand_in |= found is not None
-        product, error = found or (self._exact_product(x.to(self._wide)), 0.0)
+        if self.is_strict or self.stand_ins is None or self.stand_ins.working is None:
+            product, error = self._exact_product(x.to(self._wide)), None
+        else:
+            product, error = self.stand_ins.checked_product(x, self.b, self.tol)
+        self.is_checked_by_stand_in = error is not None
         r = (self.b - product).to(self.b.dtype)
-        return r, norm(r) + error
+        return r, norm(r) if error is None else norm(r) + error
 
     def solution(self) -> Tensor:
         return torch.zeros_like(self.b) if self.x is None else self.x

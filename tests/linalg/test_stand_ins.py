@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import lazyein as le
-from lazyein.lazy import approximate
 from lazyein.linalg import inv_quad_logdet, logdet, solve, stand_ins
 from lazyein.linalg.determinant import gaussian_terms
 from tests.linalg.catalogue import forced, residual
+from tests.support import far_field
 from tests.support.checks import assert_matches
 
 N = 1024
@@ -18,12 +18,10 @@ TIGHTER, OWN = "by a tighter approximation", "by the matrix's own product"
 
 @pytest.fixture(autouse=True)
 def _as_if_large(monkeypatch, caplog):
-    monkeypatch.setattr(approximate, "MIN_PAIRS", 0)
-    monkeypatch.setattr(approximate, "MIN_PAIRS_PER_POINT", 0)
     monkeypatch.setattr(stand_ins, "EXACT_PAIR", 100)
     monkeypatch.setattr(stand_ins, "MAX_SHARE", 0.009)
     monkeypatch.setattr(stand_ins, "LARGE_GP", 0)
-    with caplog.at_level(logging.INFO, "lazyein"), forced("iterative"):
+    with caplog.at_level(logging.INFO, "lazyein"), forced("iterative"), far_field.forced():
         yield
 
 
@@ -65,14 +63,14 @@ def test_the_matrix_checks_where_that_costs_less_than_the_iterations_did(monkeyp
 @pytest.mark.parametrize("loose", ["both", "working"])
 def test_a_bad_stand_in_costs_only_time(loose, monkeypatch):
     """Both approximations are wrong alike, or only the first is."""
-    original = stand_ins.approximated
+    original = stand_ins._reassembled
 
-    def spoiled(A, tol, dtype):
-        return original(A, tol, dtype) + (0.3 if tol > 1e-8 or loose == "both" else 0) * le.eye(N, dtype=dtype)
+    def spoiled(A, dtype, tol):
+        is_wrong = tol is not None and (tol > 1e-8 or loose == "both")
+        return original(A, dtype, tol) + 0.3 * is_wrong * le.eye(N, dtype=dtype)
 
-    monkeypatch.setattr(stand_ins, "approximated", spoiled)
+    monkeypatch.setattr(stand_ins, "_reassembled", spoiled)
     monkeypatch.setattr(stand_ins, "TIGHTENING", 1e-6)
-    monkeypatch.setattr(approximate, "exact", lambda A: K + noise)
     K, noise, dense, b, _ = problem()
     assert residual(dense, solve(K + noise, b), b) <= 1e-8
 
