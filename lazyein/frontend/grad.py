@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from lazyein._torch import pytree
 from lazyein.formula.checks import body_with_checks
@@ -16,6 +17,7 @@ from lazyein.formula.walk import rewrite
 from lazyein.frontend.ein import ein
 from lazyein.lazy.base import evaluate
 from lazyein.runtime.eager import entry_point
+from lazyein.shapes.fakes import is_recorded
 from lazyein.tracing.arrays import over, read_all
 from lazyein.tracing.rules.views import detach
 from lazyein.tracing.trace import Trace, current_trace
@@ -37,33 +39,41 @@ def grad(fn: Callable[..., Any], argnums: Positions = 0) -> Callable[..., Any]:
         raise RuntimeError(f"argnums must be an int or a non-empty tuple of ints, not {argnums!r}.")
 
     @entry_point
-    def derivative(*args: Any) -> Any:
+    def derivative(*args: Any, **kwargs: Any) -> Any:
         if not all(-len(args) <= position < len(args) for position in positions):
             raise RuntimeError(f"le.grad got argnums={argnums}, but only {len(args)} positional arguments.")
         places = [position % len(args) for position in positions]
         if len(set(places)) < len(places):
             raise RuntimeError(f"argnums must name each argument once, but is {argnums}.")
-        if (trace := current_trace()) is None:
-            return _on_tensors(derivative, torch.func.jacrev(fn, argnums), args)
-        return _traced(trace, fn, args, places, isinstance(argnums, tuple))
+        function = partial(fn, **kwargs)
+        if (trace := current_trace()) is not None:
+            return _traced(trace, function, args, places, isinstance(argnums, tuple))
+        if is_recorded():  # where an evaluation is one step, which torch.func cannot look into
+            return _as_formula(partial(derivative, **kwargs), torch.func.jacrev(function, argnums), (), *args)
+        return torch.func.jacrev(partial(_as_formula, function, function, places), argnums)(*args)
 
     return derivative
 
 
-def _on_tensors(derivative: Callable[..., Any], by_torch: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """As a formula of no indices, which is right at a distance of 0. What cannot be traced is left to torch."""
+def _as_formula(fn: Callable[..., Any], fallback: Callable[..., Any], places: Sequence[int], *args: Any) -> Any:
+    """`fn(*args)` as a formula of the arguments at those places, so that its derivatives are right at distance 0."""
     trees: list[Any] = []
 
-    def part(place: int) -> Any:
-        leaves, tree = pytree.tree_flatten(derivative(*args))
+    def traced(tensor: Tensor) -> Any:
+        trace = cast(Trace, current_trace())
+        return Value(trace.read(tensor), trace, is_aliased=True)
+
+    def part(number: int) -> Any:
+        given = (pytree.tree_map_only(Tensor, traced, arg) if n in places else arg for n, arg in enumerate(args))
+        leaves, tree = pytree.tree_flatten(fn(*given))
         trees.append(tree)
-        return leaves[place]
+        return leaves[number].clone()  # which a number cannot do, so that torch refuses it
 
     try:
-        parts = [ein(lambda: part(0))]
-    except Exception:  # if the fault is the function's own, torch meets it too
-        return by_torch(*args)
-    parts += [ein(lambda place=place: part(place)) for place in range(1, trees[0].num_leaves)]
+        parts = [ein(partial(part, 0))]
+    except Exception:  # if the fault is the function's own, the fallback meets it too
+        return fallback(*args)
+    parts += [ein(partial(part, number)) for number in range(1, trees[0].num_leaves)]
     return pytree.tree_unflatten(evaluate(*parts), trees[0])
 
 

@@ -23,6 +23,7 @@ from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.formula import DerivedLazyTensor, derive
 from lazyein.lazy.kronecker import KroneckerLazyTensor
 from lazyein.lazy.non_lazy import lazify
+from lazyein.lazy.rescaled import RescaledLazyTensor
 from lazyein.lazy.scaled import ScaledLazyTensor, is_scale
 from lazyein.lazy.sum import SumLazyTensor
 from lazyein.lazy.triangular import TriangularLazyTensor
@@ -96,7 +97,13 @@ def _mul(plain: LazyTensor, a: Any, b: Any) -> LazyTensor | None:
 
 
 def _div(plain: LazyTensor, a: Any, b: Any) -> LazyTensor | None:
-    return ScaledLazyTensor(a, b, divides=True) if _is_matrix_of(plain, a) and is_scale(b) else None
+    if not _is_matrix_of(plain, a):
+        return None
+    if is_scale(b):
+        return ScaledLazyTensor(a, b, divides=True)
+    is_vector = b.ndim == 1 or 1 in b.matrix_shape
+    is_plain = a.dtype == b.dtype == plain.dtype not in HALF_TYPES and plain.numel() and not plain._is_tangled
+    return RescaledLazyTensor(a, b, divides=True) if is_vector and is_plain and is_hidden(a._route) else None
 
 
 def _triangle(plain: LazyTensor, input: LazyTensor, diagonal: int = 0, *, upper: bool) -> LazyTensor | None:

@@ -26,6 +26,7 @@ from lazyein.formula.expr import (
     Pick,
     Read,
     Reduce,
+    Scatter,
     Source,
     TopK,
     Var,
@@ -40,7 +41,17 @@ from lazyein.formula.ranges import linear
 from lazyein.formula.reductions import running_peak, total
 from lazyein.formula.rounding import is_distance
 from lazyein.formula.symmetry import Forms
-from lazyein.formula.walk import body_at, canonical, postorder, rebind, replace, rewrite, size_in_bytes, sources
+from lazyein.formula.walk import (
+    body_at,
+    canonical,
+    postorder,
+    rebind,
+    replace,
+    rewrite,
+    size_in_bytes,
+    sources,
+    substitute,
+)
 from lazyein.runtime.loops import choose_channels, choose_pair
 
 # Every order of an array's axes is tried for a twin, so only this many: a batch, the points and their features.
@@ -83,7 +94,7 @@ class Splitter:
 
     def result(self, output: Output) -> Source:
         """Where one of the program's own outputs will be."""
-        (output,) = rewrite([output], _without_empty_loops)
+        (output,) = rewrite([_without_unit_loops(output)], _without_empty_loops)
         (output,) = rewrite([output], self._store_whole_arrays)
         return self._job(canonical(output), None).target
 
@@ -211,6 +222,15 @@ def _zero_where_discarded(node: Expr) -> Expr:
         return node
     is_used = guards_hold(node)
     return node.with_args([where(is_used, node.body, 0)]) if isinstance(node, Reduce) else where(is_used, node, 0)
+
+
+def _without_unit_loops(output: Output) -> Output:
+    """A variable of size 1, such as a `vmap` of one entry gives, is no axis of a scatter, and gets no loop."""
+    if not isinstance(output, Scatter):
+        return output
+    units = {var: ZERO for var in output.binds if var.size == 1}
+    body, *targets = (substitute(arg, units) for arg in output.args)
+    return Scatter((var for var in output.binds if var not in units), body, targets, output.shape)
 
 
 def _without_empty_loops(node: Expr) -> Expr:

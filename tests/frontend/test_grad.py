@@ -142,6 +142,15 @@ def test_no_grad_around_it_makes_a_constant():
     assert_matches_with_gradients(lazy, x.detach().cos() * x, [x])
 
 
+def test_a_long_gather_on_plain_tensors():
+    x, ends = randn(100_000, 2), torch.randint(100_000, (2, 300_000))
+
+    def energy(x, *, power):
+        return ((x[ends[0]] - x[ends[1]]) ** power).flatten().sum()
+
+    assert_matches(le.grad(energy)(x, power=4), jacrev(lambda x: energy(x, power=4))(x))
+
+
 def test_plain_tensors_may_branch():
     x = randn(3)
     assert_matches(le.grad(le.grad(lambda a: (a**3).sum() if a.norm() > 0 else a.sum()))(x), torch.diag(6 * x))
