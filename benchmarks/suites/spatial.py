@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from logging.handlers import BufferingHandler
@@ -121,7 +122,8 @@ def _celerite_likelihood(x: Tensor, y: Tensor) -> Scores:
 
 def _simulated_step(settings: Settings) -> Workload:
     x, y, _, _ = _field("simulated", settings)
-    return _workload({LAZYEIN: partial(_step, x, y), GPBOOST: partial(_gpboost_likelihood, x, y)}, dict, 2e-4)
+    calls = {LAZYEIN: partial(_step, x, y), GPBOOST: partial(_gpboost_likelihood, x, y)}
+    return replace(_workload(calls, dict, 2e-4), preparations=calls)
 
 
 def _million_step(axes: int, settings: Settings) -> Workload:
@@ -254,7 +256,8 @@ def _million_cases(axes: int) -> list[Case]:
 
 SUITE = Suite(
     "Spatial data",
-    "Each contender runs once, in float64 and in a fresh process, so lazyein's times include compiling. GPBoost uses "
+    "Each contender is timed once, in float64 and in a fresh process. The step on `simulated` is the second of that "
+    "process, and lazyein's other times include compiling. GPBoost uses "
     f"Vecchia's approximation with {NEIGHBOURS} neighbours, and its times include its set-up. A step of lazyein gives "
     "the likelihood of a point and its gradient, and its error is the standard error; peers give only the likelihood. "
     "The error of a prediction is its RMSE over the deviation of the test values, and coverage is that of 95% "
