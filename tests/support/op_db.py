@@ -47,6 +47,7 @@ KNOWN = {
     "diag": "Supports 1D or 2D",  # a lazy tensor gives the diagonal of each matrix in a batch
     "nn.functional.dropout": "not close",  # it draws another mask
     "nn.functional.instance_norm": "running_mean",  # with a momentum of 0, only vmap notices the update in place
+    "nn.functional.layer_norm": "1 / 2 (50.0%)",  # for one float32 entry, torch rounds a gradient of 0 to 6e-5
     "nn.functional.scaled_dot_product_attention": "attn_mask",  # under vmap, torch refuses a gradient for the mask
 }
 
