@@ -34,10 +34,10 @@ def _product(settings: Settings) -> Work:
 
 
 def _mlp(settings: Settings) -> Work:
-    """A layer norm keeps it from being fused."""
+    """A layer norm this wide keeps it from being fused."""
     torch.manual_seed(0)
     (x,) = data.normal((settings.scaled(1_000), 4))
-    layers = torch.nn.Linear(4, 32), torch.nn.LayerNorm(32), torch.nn.Tanh(), torch.nn.Linear(32, 1)
+    layers = torch.nn.Linear(4, 48), torch.nn.LayerNorm(48), torch.nn.Tanh(), torch.nn.Linear(48, 1)
     mlp = torch.nn.Sequential(*layers)
 
     def gradient() -> Tensor:

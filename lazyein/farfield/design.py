@@ -102,7 +102,7 @@ class Design:
         mirrors = self._points.kernels.mirrors
         jobs = [Job(mirrors[job.matrix], False, job.vectors) if job.is_transposed and mirrors else job for job in jobs]
         results: dict[int, Tensor] = {}
-        budget -= self.held_bytes + 2 * sum(len(job.vectors) * job.vectors.itemsize for job in jobs) * self._longer
+        budget -= self.held_bytes + sum(len(job.vectors) * job.vectors.itemsize for job in jobs) * self._longer
         for side in sorted({int(job.is_transposed) for job in jobs}):
             if side not in self._interactions:
                 self._interactions[side] = Interactions(self._points, self._grids, self._blocks, side)

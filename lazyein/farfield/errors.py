@@ -20,6 +20,7 @@ from lazyein.farfield.points import Points
 from lazyein.farfield.roughness import Roughness, expanded
 from lazyein.formula.expr import FALSE, Array, Const, Expr, Program, Read, Source, Var, where
 from lazyein.formula.intervals import Bounds, between
+from lazyein.formula.intervals.interval import anything
 from lazyein.formula.walk import replace
 
 # A line has so many more samples than the finest grid, since a symmetric kernel has no odd coefficients.
@@ -136,6 +137,7 @@ def _bounds(kernels: Kernels, slot: int, device: torch.device) -> TorchProgram:
     """Three bounds for each kernel. These formulas are long and run briefly, so no plan would pay."""
     frame = _frame(kernels, slot, _BLOCK)
     leaves = {node: between(centre - radius, centre + radius) for node, (centre, radius) in frame.items()}
+    leaves |= {node: anything(node.dtype) for node in in_float64(kernels.extras)}
     for number, label in enumerate(kernels.labels):
         leaves[label] = between(FALSE, Read(Source(slot + 3 + number, (_BLOCK.size,), torch.bool), [_BLOCK]))
     roughness = Roughness(Bounds(leaves, SIDES))

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
 
 from lazyein.backends.nest import Refusal
 from lazyein.farfield.functions import COLUMN, ROW, feature, features_in, unrolled
-from lazyein.farfield.kernels import MAX_DIMENSIONS, Kernels
+from lazyein.farfield.kernels import Kernels
 from lazyein.farfield.terms import separated
-from lazyein.formula.expr import Apply, Array, Call, Const, Expr, Pick, Read, Var
+from lazyein.formula.expr import Apply, Array, Call, Const, Expr, Pick, Read, Var, apply, where
 from lazyein.formula.simplify import simplify
 from lazyein.formula.walk import canonical, postorder, rewrite
 
 FLOATS = (torch.float32, torch.float64)
+# Sums of a few integers up to this are exact in float32.
+MAX_INTEGER = 2**22
 
 
 class Extraction(NamedTuple):
@@ -39,19 +42,51 @@ def extracted(array: Array) -> Extraction | str:
 def _extracted(array: Array) -> Extraction:
     """Coordinates are the inputs themselves, such as x of x / scale, so that each parameter has its own derivative.
 
-    Only where that would add dimensions, as in a projection, are they what the formula computes from the inputs.
+    Where that would add dimensions, as in a projection, or only curvature, they are what is computed from the inputs.
     """
     if array.dtype not in FLOATS:
         raise Refusal(f"its entries are {array.dtype}")
     *_, row, column = array.binds
     body = unrolled(array.body, lambda node: row in node.free and column in node.free)
+    body = rewrite([body], partial(_without_integer_arithmetic, {row, column}))[0]
     outermost, meanings = _with_features(array, body, ())
     points = _coordinates(outermost)
-    inputs, _ = _with_features(array, body, {meanings[node] for node in points if node.dtype in FLOATS})
-    is_as_small = _dimensions(_coordinates(inputs)) <= min(_dimensions(points), MAX_DIMENSIONS)
-    chosen = inputs if is_as_small else outermost
+    opened = {meanings[node] for node in points if node.dtype in FLOATS}
+    inputs, _ = _with_features(array, body, opened)
+    gain = _dimensions(points) - _dimensions(_coordinates(inputs))
+    is_affine = all(
+        _is_affine(node, {row, column}) for node in postorder(opened, _is_arithmetic) if _is_arithmetic(node)
+    )
+    chosen = inputs if gain > 0 or (gain == 0 and is_affine) else outermost
     Kernels([chosen.function])
     return chosen
+
+
+def _is_affine(node: Expr, sides: set[Var]) -> bool:
+    varies = [not sides.isdisjoint(arg.free) for arg in node.args]
+    is_scaling = (node.label == "mul" and not all(varies)) or (node.label == "div" and not varies[1])
+    return is_scaling or node.label in ("add", "sub", "neg", "cast") or not any(varies)
+
+
+def _without_integer_arithmetic(sides: set[Var], node: Expr) -> Expr:
+    """(a − b).float() as a.float() − b.float(), for pixels and indices. An integer too large for that becomes NaN."""
+
+    def converted(part: Expr, may_square: bool) -> Expr:
+        match part:
+            case _ if not sides <= set(part.free):
+                return where(abs(part.to(torch.float64)) <= MAX_INTEGER, part.to(node.dtype), math.nan)
+            case Apply("add" | "sub" | "neg" | "abs" as op, args):
+                return apply(op, *(converted(arg, may_square and op == "add") for arg in args))
+            case Apply("square" | "mul", args) if may_square and args[0] is args[-1]:
+                return apply("square", converted(args[0], False))
+        return part.to(node.dtype)
+
+    match node:
+        case Apply("cast", [a]) if (
+            a.dtype in (torch.int32, torch.int64) and node.dtype in FLOATS and sides <= set(a.free)
+        ):
+            return converted(a, a.dtype == torch.int64)
+    return node
 
 
 def _coordinates(extraction: Extraction) -> list[Read]:

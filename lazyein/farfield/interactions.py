@@ -16,7 +16,7 @@ from lazyein.backends.nest import Executable, Nest, Refusal
 from lazyein.backends.runs import Batched, Runs
 from lazyein.backends.strategies import HAS_LLVM
 from lazyein.backends.tiled.tiles import Tiled
-from lazyein.farfield.functions import COLUMN, SIDES, at, evaluated, feature, is_pairwise, over, transposed
+from lazyein.farfield.functions import COLUMN, SIDES, at, evaluated, feature, features_in, is_pairwise, over, transposed
 from lazyein.farfield.grids import Grids
 from lazyein.farfield.points import Points
 from lazyein.formula.expr import Array, Const, Expr, Read, Reduce, Source, Var, apply
@@ -53,6 +53,9 @@ class Interactions:
             for node, values in zip(coordinates, own.coordinates, strict=True):
                 places[node] = feature(len(inputs), node.dtype, side)
                 inputs.append(values.to(node.dtype))
+            for node in features_in(kernels.extras, side):
+                places[node] = feature(len(inputs), node.dtype, side)
+                inputs.append(_in_table(points.features[node.source.slot], own, 0))
 
         slots: dict[object, int] = {}
 
@@ -67,9 +70,7 @@ class Interactions:
         def labels(test: Expr, side: int) -> Tensor:
             values, own = points.labels[test][side], grids[side]
             dtype = torch.float32 if sum(map(len, points.labels[test])) <= 2**24 else torch.float64
-            return torch.nn.functional.pad(
-                own.tree.sorted(values).to(dtype), (0, own.size - len(values)), value=math.nan
-            )
+            return _in_table(values.to(dtype), own, math.nan)
 
         def visit(node: Expr) -> Expr | None:
             if node in kernels.labels:
@@ -120,3 +121,7 @@ class Interactions:
             return Tiled(batch, device, budget // 2)
 
         return Batched(nest, self._runs, slot, budget // 2, offer)
+
+
+def _in_table(values: Tensor, grids: Grids, at_nodes: float) -> Tensor:
+    return torch.nn.functional.pad(grids.tree.sorted(values), (0, grids.size - len(values)), value=at_nodes)

@@ -30,6 +30,8 @@ class Kernels:
         kernels: Those, once each.
         labels: The kernels' tests of whether a row's integer equals a column's, such as i == j.
         coordinates: For the rows and the columns, the other features that the kernels read. They are paired in order.
+        far: The kernels where no labels are equal, which is what grids interpolate.
+        extras: The features that only `labels` read, or only the pairs whose labels are equal.
         mirrors: If both sides are the same points, which function is each one's transpose.
     """
 
@@ -50,14 +52,15 @@ class Kernels:
         rows, columns = (features_in(self.far, side) for side in SIDES)
         self.is_square = set(map(transposed, rows)) == set(columns)
         self.coordinates = rows, [Read(node.source, [COLUMN]) for node in rows] if self.is_square else columns
+        self.extras = [node for node in features_in(self.kernels) if node.free and node not in (*rows, *columns)]
         self._require_points()
 
     def _require_points(self) -> None:
-        nodes = list(postorder(self.kernels, lambda node: isinstance(node, Apply) and node not in self.labels))
+        nodes = list(postorder(self.far, lambda node: isinstance(node, Apply)))
         for node in nodes:
             if node.dtype not in _DTYPES or (isinstance(node, Read) and node.free and node.dtype == torch.bool):
                 raise Refusal(f"its pairs depend on {node.dtype} values, which cannot be interpolated")
-        if len(nodes) > MAX_NODES:
+        if sum(1 for _ in postorder(self.kernels)) > MAX_NODES:
             raise Refusal(f"its formula has more than {MAX_NODES} operations")
         dimensions = list(map(len, self.coordinates))
         if not min(dimensions):

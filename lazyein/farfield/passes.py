@@ -44,9 +44,12 @@ def multiply(interactions: Interactions, jobs: Sequence[Job], room: int, places:
         raise OverBudget
     count = len(jobs[0].vectors)
     step = -(-count // -(-count // most))  # as few passes as possible, of even width
-    parts = [slice(start, start + step) for start in range(0, count, step)]
-    passes = [_pass(interactions, jobs, part, room - step * each, places) for part in tracked(parts)]
-    return [torch.cat(results) for results in zip(*passes, strict=True)]
+    size, like = interactions.targets.tree.size if places is None else len(places), jobs[0].vectors
+    results = [like.new_empty_strided((count, size), (1, count)) for _ in jobs]  # as the user's columns are laid out
+    for part in tracked([slice(start, start + step) for start in range(0, count, step)]):
+        for result, values in zip(results, _pass(interactions, jobs, part, room - step * each, places), strict=True):
+            result[part] = values
+    return results
 
 
 def _pass(

@@ -27,7 +27,7 @@ from lazyein.runtime.execution import run
 from lazyein.runtime.memory import backward_budget, current_budget, narrowed
 
 # Derivatives are promised ten times the tolerance. Their norms are less like those of their sums, hence the reserve.
-DERIVATIVE_FACTOR = 4
+DERIVATIVE_FACTOR = 3
 
 
 class Request(NamedTuple):

@@ -105,7 +105,7 @@ class ApproximateLazyTensor(Wrapper, LazyTensor):
         for (request, features), vectors in zip(members, stacked.reshape(len(members), -1, rhs.shape[-2]), strict=True):
             results += products(request._replace(products=((0, is_transposed, 0),)), *features, vectors)
         result = torch.stack(results) if len(results) > 1 else results[0]
-        return result.view(*stacked.shape[:-1], -1).movedim(list(range(len(own))), own).mT.contiguous()
+        return result.reshape(*stacked.shape[:-1], -1).movedim(list(range(len(own))), own).mT.contiguous()
 
     def _reason_by_shape(self) -> str:
         rows, columns = map(example, self.base.matrix_shape)

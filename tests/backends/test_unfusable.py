@@ -12,7 +12,7 @@ UNFUSABLE = {
     "median": lambda d: d.median(-1).values,
     "fft": lambda d: torch.fft.fft(d).abs().sum(-1),
     "complex exponential": lambda d: torch.exp(1j * d).sum(-1).abs(),
-    "determinant": lambda d: torch.linalg.det(d[..., None] * d[..., None, :] + torch.eye(3, dtype=d.dtype)),
+    "determinant": lambda d: torch.logdet(d[..., None] * d[..., None, :] + torch.eye(3, dtype=d.dtype)),
 }
 
 
@@ -57,10 +57,15 @@ def test_unfusable_work_on_one_index_is_hoisted_out_of_llvms_way(points):
     assert_matches_with_gradients(lazy.evaluate(backend="llvm"), expected, points)
 
 
+class Sorted(torch.nn.Module):
+    def forward(self, x):
+        return x.sort().values
+
+
 @pytest.mark.parametrize("budget", ["128KB", "1GB"])
 def test_module_of_a_pair_runs_in_tiles_and_gets_gradients(points, budget):
     x, y = points
-    layers = [torch.nn.Linear(6, 8), torch.nn.LayerNorm(8), torch.nn.GELU(), torch.nn.Linear(8, 1)]
+    layers = [torch.nn.Linear(6, 8), Sorted(), torch.nn.GELU(), torch.nn.Linear(8, 1)]
     mlp = torch.nn.Sequential(*layers).double()
     lazy = le.ein(lambda i, j: mlp(torch.cat([x[i], y[j]])).squeeze())
     expected = mlp(torch.cat(torch.broadcast_tensors(x[:, None], y), -1)).squeeze(-1)

@@ -112,7 +112,7 @@ def test_unbounded_sizes_stay_apart_when_the_examples_are_equal(pair, tmp_path):
 
 def test_a_function_that_fixes_the_sizes_is_named():
     with pytest.raises(le.TraceError, match=r"cross.*dynamic sizes"):
-        export(lambda x, y: le.ein_arr(lambda i, j: x[i].cross(y[j], 0)), (randn(4, 3), randn(5, 3)), TWO_SIZES)
+        export(lambda x, y: le.ein_arr(lambda i, j: x[i].cross(x[i], 0) * y[j]), (randn(4, 3), randn(5, 3)), TWO_SIZES)
 
 
 def test_an_index_out_of_range_still_raises():

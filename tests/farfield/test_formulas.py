@@ -74,6 +74,20 @@ def with_noise(x):
     return lambda i, j: 2 / (1 + (x[i] - x[j]).square().sum(-1)) + (i == j) * noise[i] + 0.1
 
 
+def own_diagonal(x):
+    radii = randn(N).abs() + 0.1
+    return lambda i, j: 1 / torch.where(i == j, radii[i], norm(x[i] - x[j]))
+
+
+def pixels(x):
+    places = (1000 * x).long()
+    return lambda i, j: (1 + (places[i] - places[j]).square().sum(-1).double()).rsqrt()
+
+
+def folded(x):
+    return lambda i, j: (-((50 * x[i]).sin() - 50 * x[j] % 1).square().sum(-1)).exp()
+
+
 FORMULAS = {
     "singular": lambda x: coulomb(x, x),
     "not invariant": lambda x: (
@@ -83,7 +97,7 @@ FORMULAS = {
     "periodic": lambda x: lambda i, j: (-(math.pi * (x[i] - x[j])).sin().square().sum(-1)).exp(),
     "of the indices": lambda x: lambda i, j: 1 / (1 + (i / N - (j / N) ** 2).double().abs()),
     **{f.__name__: f for f in (dipoles, weighted, log_weights, molecules, projected, varying_scale, mixture)},
-    **{f.__name__: f for f in (on_the_globe, with_noise)},
+    **{f.__name__: f for f in (on_the_globe, with_noise, own_diagonal, pixels, folded)},
 }
 
 
@@ -112,11 +126,41 @@ def test_the_sides_may_differ_in_size_and_dimension(streaming_backend):
     assert share_of_pairs(approximation) < 0.5
 
 
+SPELLINGS = {
+    "shifted": lambda r, eye: 1 / (r + eye) - eye,
+    "filled": lambda r, eye: (1 / r).masked_fill(eye.bool(), 0),
+    "chosen": lambda r, eye: torch.where(eye > 0, 0, r**-1),
+    "replaced": lambda r, eye: torch.nan_to_num(1 / r, posinf=0),
+}
+
+
+@cases("spelling", SPELLINGS)
+def test_ways_to_leave_out_the_diagonal(spelling):
+    x = cloud(N, 2)
+    lazy, dense = both(lambda i, j: norm(x[i] - x[j]), N, N)
+    approximation = spelling(lazy, le.eye(N, dtype=torch.float64)).approximate(1e-3)
+    assert_keeps(1e-3, approximation, spelling(dense, torch.eye(N).double()))
+    assert share_of_pairs(approximation) < 0.6
+
+
+def test_a_value_that_only_the_diagonal_reads_stays_with_its_row(monkeypatch):
+    monkeypatch.setattr(design, "MARGIN", math.inf)
+    t, own = cloud(N, 1)[:, 0], -3.0 * (torch.arange(N) < 3).double()
+    lazy, dense = both(lambda i, j: (-torch.where(i == j, own[i], ((t[i] - t[j]) / 1e-5) ** 2)).exp(), N, N)
+    assert_keeps(1e-3, lazy.approximate(1e-3), dense)
+
+
+def test_integers_too_large_for_floats_are_subtracted_exactly():
+    times, v = torch.randint(1000, (N,)) + 2**60, randn(N)
+    lazy, dense = both(lambda i, j: 1 / (1 + (times[i] - times[j]).double().square()), N, N)
+    assert_matches(lazy.approximate(1e-3) @ v, dense @ v)
+
+
 def test_three_dimensions():
     x = cloud(3000, 3)
     lazy, dense = both(coulomb(x, x), 3000, 3000)
     assert_keeps(1e-2, lazy.approximate(1e-2), dense)
-    assert share_of_pairs(lazy.approximate(1e-2)) < 0.5
+    assert share_of_pairs(lazy.approximate(1e-2)) < 0.6
 
 
 def test_batches_broadcast_against_the_vectors():

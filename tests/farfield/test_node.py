@@ -58,6 +58,12 @@ def test_it_is_one_symmetric_map_on_every_backend(matrices):
             assert_matches(approximation @ v / 1e6, mapped @ v / 1e6)
 
 
+def test_its_product_may_be_changed_in_place():
+    x = cloud(N, 1).requires_grad_()
+    products = [A @ W[:, None].repeat(1, 2) for A in (kernel(x, x).approximate(1e-6), kernel(x, x))]
+    assert_matches(*(torch.autograd.grad(y.mul_(2).sum(), x)[0] for y in products), 1e-2)
+
+
 def test_its_transpose_is_the_transpose_of_its_map():
     approximation, u, v = kernel(cloud(N, 2), cloud(400, 2)).approximate(TOL), randn(N), randn(400)
     assert_matches((u @ approximation) @ v, u @ (approximation @ v))

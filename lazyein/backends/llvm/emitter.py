@@ -37,6 +37,7 @@ class Emitter:
         rows: The start and stop of the current block.
         listed_rows: If a block's rows are scattered, their numbers. The row of a point is then a place in this list.
         faster_forms: For some roots and reciprocals, a function of the last operand that takes the primitive's place.
+        fuses_squares: Whether a + x² may be rounded once, as in no other kernel.
         overflowed: A word to set if the launch has to be repeated without gains.
         visited: A word that counts rows.
     """
@@ -45,6 +46,7 @@ class Emitter:
     live_lanes: Vec
     rows: tuple[Vec, Vec]
     listed_rows: Memory | None = None
+    fuses_squares = False
     overflowed: Memory
     visited: Memory
 
@@ -138,6 +140,10 @@ class Emitter:
                 return self._reduce(node, [point])[0]
             case Apply("cast"):
                 return operands[0].cast(node.dtype)
+            case Apply("add", [_, Apply("square", [x]) as square]) if self.fuses_squares and not self._is_stored(
+                square
+            ):
+                return fma(self.value(x, point), self.value(x, point), operands[0])
             case Apply() if node in self.faster_forms:
                 return self.faster_forms[node](operands[-1].splat(self.schedule.lanes))
             case Apply(op) if op in PRIMITIVES:

@@ -64,6 +64,7 @@ class RangedKernel(Kernel):
 
     def _visit(self, emit: Emitter, reader: ArgumentReader, number: Vec, copy: Vec) -> None:
         nest, outputs = self.template.nest, self._outputs(reader, copy)
+        emit.fuses_squares = emit.builder.target.has("fma")
         if inverse_roots.has_estimate(emit.builder.target):
             roots = (node for node in postorder(nest.formulas) if node.label == "rsqrt" and nest.lane in node.free)
             emit.faster_forms |= dict.fromkeys(roots, inverse_roots.rsqrt)
