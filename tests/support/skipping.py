@@ -31,6 +31,8 @@ class Shares(logging.Handler):
         return sum("a new tree" in message for message in self.messages)
 
     def emit(self, record):
+        if record.msg.startswith("running a plan"):
+            return
         self.messages.append(record.getMessage())
         if found := re.search(r"skipped ([\d.]+)%", self.messages[-1]):
             self.skipped.append(float(found[1]) / 100)
