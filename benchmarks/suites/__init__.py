@@ -3,7 +3,7 @@
 from importlib import import_module
 
 _NAMES = (
-    "products symmetry underflow latency planner sinkhorn neighbours skipping transport "
+    "products symmetry underflow latency planner sinkhorn neighbours skipping transport far_field "
     "gradients attention memory algebra solve budgets scale gp spatial routes"
 )
 
