@@ -11,7 +11,8 @@ SAMPLED_ROWS = 128
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     if actual.shape != expected.shape:
         raise ValueError(f"the result has shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
-    return ((actual.detach().double() - expected).norm() / expected.norm()).item()
+    wide = torch.complex128 if expected.is_complex() else torch.float64
+    return ((actual.detach().to(wide) - expected).norm() / expected.to(wide).norm()).item()
 
 
 def sampled_rows(n: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 from .isolation import call_in_fresh_process
 from .model import Call, Meter, Reading, Workload
@@ -11,12 +12,12 @@ MIN_SECONDS = 0.7
 MAX_SECONDS = 2.5  # ...which a slow contender averages out within fewer.
 
 
-def best_time(call: Call) -> tuple[float, float]:
+def best_time(call: Call, least: float = MIN_SECONDS) -> tuple[float, float]:
     """The shortest of several calls in seconds, and the number of cores that they kept busy."""
     times: list[float] = []
     spent = 0.0
     cpu_start = time.process_time()
-    while spent < MIN_SECONDS or (len(times) < MIN_RUNS and spent < MAX_SECONDS):
+    while spent < least or (len(times) < MIN_RUNS and spent < MAX_SECONDS):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
@@ -24,11 +25,11 @@ def best_time(call: Call) -> tuple[float, float]:
     return min(times), (time.process_time() - cpu_start) / spent
 
 
-def _warm_time(build: Callable[[], Workload], contender: str) -> Reading:
+def _warm_time(build: Callable[[], Workload], contender: str, least: float = MIN_SECONDS) -> Reading:
     workload = build()
     call = workload.prepare(contender)
     error = workload.error(call())
-    seconds, cores = best_time(call)
+    seconds, cores = best_time(call, least)
     return Reading(seconds, error, cores)
 
 
@@ -59,6 +60,7 @@ def _show_seconds(seconds: float) -> str:
 
 
 WARM_TIME = Meter(_warm_time, _show_seconds)
+QUICK_TIME = Meter(partial(_warm_time, least=MIN_SECONDS / 4), _show_seconds)  # For suites of hundreds of rows.
 ONE_RUN_TIME = Meter(_one_run_time, _show_seconds)
 FIRST_CALL_TIME = Meter(_first_call_time, _show_seconds)
 PEAK_MEMORY = Meter(_peak_memory, lambda size: f"{size / 1e6:.0f} MB")

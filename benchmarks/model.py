@@ -77,6 +77,7 @@ class Case:
     speedups: tuple[Speedup, ...] = ()
     limit: float | None = None  # On lazyein's own reading, in the meter's unit.
     multiply_adds: Callable[[Settings], float] | None = None  # What the work needs, with a float64 one as two.
+    spread: float | None = None  # Each variant of lazyein is within this of their best, and the slowest stands for all.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Measures one case's contenders and judges the readings."""
 
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -33,7 +34,7 @@ def run(case: Case, settings: Settings) -> list[Row]:
         for name in workload.contenders
         if settings.peers or not is_peer(name)
     }
-    own = rows[LAZYEIN].value
+    own = rows[LAZYEIN].value if case.spread is None else _slowest_variant(rows.values(), case.spread)
     if case.multiply_adds and settings.sgemm_rate:
         rows[LAZYEIN].machine_limit = 2 * case.multiply_adds(settings) / settings.sgemm_rate
     for row in rows.values():
@@ -46,6 +47,15 @@ def run(case: Case, settings: Settings) -> list[Row]:
         if own is None or own >= speedup.floor:
             _judge(speedup, [rows[name] for name in speedup.over if name in rows])
     return list(rows.values())
+
+
+def _slowest_variant(rows: Iterable[Row], spread: float) -> float | None:
+    """Its reading. Each variant also gets its target."""
+    variants = [(row.value, row) for row in rows if not is_peer(row.contender) and row.value is not None]
+    values = [value for value, _ in variants]
+    for value, row in variants:
+        row.target, row.met = f"{value / min(values):.2f}× the best, ≤ {spread}×", value <= spread * min(values)
+    return max(values, default=None)
 
 
 def _measure(case: Case, settings: Settings, name: str, tolerance: float) -> Row:

@@ -4,7 +4,7 @@ from importlib import import_module
 
 _NAMES = (
     "products symmetry underflow latency planner sinkhorn neighbours skipping transport far_field "
-    "gradients attention memory algebra solve budgets scale gp spatial routes"
+    "gradients attention memory algebra solve budgets scale gp spatial routes spellings cliffs"
 )
 
 SUITES = tuple(import_module(f"{__name__}.{name}").SUITE for name in _NAMES.split())
