@@ -2,8 +2,10 @@
 
 import importlib
 import inspect
+import re
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import lazyein as le
@@ -43,8 +45,15 @@ def interface():
                 yield label + (signature_of(value) if callable(value) else "")
 
 
+def without_optional_keywords(line):
+    return re.sub(r", \*(, \w+=[^,)]+)+", "", line)
+
+
 def test_public_names_and_signatures_are_as_released():
-    assert list(interface()) == (Path(__file__).parent / "interface.txt").read_text().splitlines()
+    """A signature that has gained optional keywords stands in the file twice: as it was, and then as it is."""
+    lines = (Path(__file__).parent / "interface.txt").read_text().splitlines()
+    current = [line for line, after in pairwise([*lines, ""]) if line != without_optional_keywords(after)]
+    assert list(interface()) == current
 
 
 def test_importing_loads_nothing_optional_or_slow():

@@ -30,6 +30,7 @@ from lazyein.dag.node import MAX_DEPTH, Node, common_device, settled, walk
 from lazyein.dag.products import Route
 from lazyein.formula.derivatives import varying
 from lazyein.formula.expr import Array, is_inexact
+from lazyein.runtime.backward_plan import with_backward
 from lazyein.runtime.destinations import fill
 from lazyein.runtime.eager import entry_point, entry_points
 from lazyein.runtime.execution import plan_for, run
@@ -291,13 +292,18 @@ class LazyTensor(Node, Members["LazyTensor"]):
 
         return ((slices, block(slices)) for slices in stream)
 
-    def explain(self, **options: Any) -> Plan:
-        """What `evaluate` would do. Nothing is computed or compiled."""
+    def explain(self, *, backward: bool = False, **options: Any) -> Plan:
+        """What `evaluate` would do, and with `backward`, its backward pass. Nothing is computed or compiled."""
         refuse_to_record("explain()")
         self._check_fresh()
         with _setting(options):
             plan = plan_for(*link([self], shortcuts=True), self.device, current_options())
             remarks = [remark for node in walk([self]) for remark in node._remarks()]
+            if backward:
+                forward, plan = plan, with_backward(plan, self.device, current_options())
+                remarks += ["Nothing in it requires a gradient, so it has no backward pass."] * (
+                    plan.steps == forward.steps
+                )
         return replace(plan, _tree="\n\n".join([self._tree(), *remarks]))
 
     @delegated

@@ -20,9 +20,9 @@ from lazyein.backends.skipping.order import keeping_orders, kept_orders
 from lazyein.backends.tiled.recompute import can_recompute, recomputed_gradients
 from lazyein.backends.tiled.tiles import Tiled
 from lazyein.formula.derivatives import varying
-from lazyein.formula.expr import Call, Program
+from lazyein.formula.expr import Program
 from lazyein.formula.radial import with_steady_slopes
-from lazyein.formula.walk import postorder, sources
+from lazyein.formula.walk import sources
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import advising, backward_budget, budget_for
 from lazyein.runtime.transforms import backward_program, batched_program, forward_program, peaks_of, reading_peaks
@@ -135,8 +135,7 @@ def _by_recomputing(
     ]
     nest = replace(ctx.nest, outputs=tuple(output for output, _ in given))
     slots = [slot for slot, is_wanted in enumerate(wanted) if is_wanted]
-    has_calls = any(isinstance(node, Call) for node in postorder(nest.outputs))
-    if not (has_calls and can_recompute(nest, [tensors[slot] for slot in slots])):
+    if not can_recompute(nest, [tensors[slot] for slot in slots]):
         return None
     room = budget_for(ctx.options, ctx.device) - 3 * sum(tensors[slot].nbytes for slot in slots)
     tiled = Tiled(nest, ctx.device, room, keeps_all=True)

@@ -106,7 +106,7 @@ def run_steps(
         if plan._faults and (fault := first_fault(plan._faults, list(values.values()), device, options)):
             raise fault.error()
         for step in tracked(steps, weights=[step._executable.seconds for step in steps]):
-            results = _Running(plan, step, device, options)([values[slot] for slot in step._inputs], is_discardable)
+            results = Running(plan, step, device, options)([values[slot] for slot in step._inputs], is_discardable)
             values.update((slot, results[number]) for slot, number in step._targets)
     return values
 
@@ -163,7 +163,7 @@ class _Derivative:
         return self.own_options
 
 
-class _Running:
+class Running:
     """One step of one evaluation."""
 
     is_derivative = False
@@ -174,15 +174,18 @@ class _Running:
         self.split = None if options.group is None else split_of(step._program, options.group.size())
 
     def __call__(self, inputs: list[Tensor], are_results_discardable: bool) -> Sequence[Tensor]:
-        if not _is_differentiated(inputs):
+        if not _is_differentiated(inputs) or self.is_left_to_autograd(are_results_discardable):
             return self.compute(inputs)
-        self.is_discardable, needs_formulas = _hazards(self.plan, are_results_discardable)[self.step]
-        if isinstance(self.step._executable, Dense) and self.split is None and not needs_formulas:
-            # A batch for which it is too large gets a plan of its own, from `Looped`.
-            members = batch_size()
-            if members == 1 or members * self.plan.peak_bytes <= budget_for(self.options, self.device):
-                return self.compute(inputs)
         return Looped.apply(self, *inputs)
+
+    def is_left_to_autograd(self, are_results_discardable: bool = False) -> bool:
+        """Otherwise `Looped` differentiates it. This also settles `is_discardable`."""
+        self.is_discardable, needs_formulas = _hazards(self.plan, are_results_discardable)[self.step]
+        if not isinstance(self.step._executable, Dense) or self.split is not None or needs_formulas:
+            return False
+        # A batch for which it is too large gets a plan of its own, from `Looped`.
+        members = batch_size()
+        return members == 1 or members * self.plan.peak_bytes <= budget_for(self.options, self.device)
 
     def run(self, program: Program, tensors: Sequence[Tensor], options: Options) -> list[Tensor]:
         """A program that `vmap` or ranks have made of the step."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
@@ -12,7 +12,7 @@ from lazyein._options import format_bytes
 from lazyein.backends.nest import Executable
 from lazyein.formula.callers import unfused_calls
 from lazyein.formula.checks import Fault
-from lazyein.formula.expr import Program, Source
+from lazyein.formula.expr import Output, Program
 from lazyein.formula.printing import describe
 
 # The bookkeeping of a run takes about a hundredth of this.
@@ -34,6 +34,8 @@ class Step:
     _program: Program = field(repr=False)  # reads slot n for `_inputs[n]`
     _inputs: tuple[int, ...] = field(repr=False)
     _targets: tuple[tuple[int, int], ...] = field(repr=False)  # (slot, the output that goes there)
+    _differentiates: int = field(default=0, repr=False)  # in a backward pass, the number of the forward step
+    _names: Mapping[int, str] = field(default_factory=dict, repr=False)  # of slots that are not called t0, t1, ...
 
     @property
     def strategy(self) -> str:
@@ -51,18 +53,24 @@ class Step:
     def _assignments(self) -> str:
         """What it computes, one value a line."""
 
-        def name(source: Source) -> str:
-            return f"t{self._inputs[source.slot]}"
+        def name(slot: int) -> str:
+            return self._names.get(slot, f"t{slot}")
 
-        outputs = ((slot, self._program[number]) for slot, number in self._targets)
-        return "\n".join(f"t{slot} {output.shape} = {describe(output, name)}" for slot, output in outputs)
+        def line(slot: int, output: Output) -> str:
+            sign = "+=" if name(slot).startswith("d") else "="
+            return f"{name(slot)} {output.shape} {sign} {describe(output, lambda read: name(self._inputs[read.slot]))}"
+
+        return "\n".join(line(slot, self._program[number]) for slot, number in self._targets)
+
+    def _title(self) -> str:
+        return self.strategy + (f", backward of step {self._differentiates}" if self._differentiates else "")
 
     def _how(self) -> str:
         return "; ".join(filter(None, (self._executable.summary, self._skips(), *unfused_calls(self._program))))
 
     def __str__(self) -> str:
-        details = textwrap.indent(f"because {self.reason}\n{self._assignments()}", "  ")
-        return f"{self.strategy}: {self._how()}\n{details}"
+        details = textwrap.indent(f"because {self.reason}\n{self._assignments()}".rstrip(), "  ")
+        return f"{self._title()}: {self._how()}\n{details}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,7 +113,7 @@ class Plan:
 
         columns = ("Step", "Strategy", "Computes", "How", "Why")
         rows = [
-            (str(number), step.strategy, Code(step._assignments()), step._how(), step.reason)
+            (str(number), step._title(), Code(step._assignments()), step._how(), step.reason)
             for number, step in enumerate(self.steps, 1)
         ]
         return card("Plan", self._totals(), self._tree, columns=columns, rows=rows)

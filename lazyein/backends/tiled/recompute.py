@@ -15,14 +15,17 @@ from lazyein._progress import tracked
 from lazyein.backends.kinds.base import cut_to
 from lazyein.backends.nest import Nest
 from lazyein.backends.tiled.tiles import Tiled
-from lazyein.formula.expr import Array, working_type
+from lazyein.formula.expr import Array, Call, working_type
+from lazyein.formula.walk import postorder
 
 # Autograd makes a whole gradient for every tile, so this suits only inputs no larger than a tile.
 MAX_INPUT_BYTES = 4 * 2**20
 
 
 def can_recompute(nest: Nest, wanted: Sequence[Tensor]) -> bool:
-    """Whether each output is the plain sum of its tiles, or their concatenation."""
+    """Whether it calls unfused functions, and each output is the plain sum of its tiles, or their concatenation."""
+    if not any(isinstance(node, Call) for node in postorder(nest.outputs)):
+        return False
     folds = nest.kind.folds_rows
     adds_up = all(isinstance(out, Array) and (not folds or out.body.label == "sum") for out in nest.outputs)
     return adds_up and sum(tensor.nbytes for tensor in wanted) <= MAX_INPUT_BYTES
