@@ -13,7 +13,7 @@ from operator import mul
 
 import torch
 
-from lazyein.formula.expr import Const, Expr, Operand, apply, where
+from lazyein.formula.expr import Const, Expr, Operand, apply, is_inexact, where
 from lazyein.shapes.sizes import is_symbolic
 
 # Repeated multiplication stays within 4 ulp up to this power.
@@ -50,10 +50,10 @@ def pow_(input: Expr, exponent: Expr) -> Expr:
             return apply("sqrt", input)
         case Const(-0.5):
             return apply("rsqrt", input)
-        case Const(-1 | -2 as power) if input.dtype.is_floating_point:
+        case Const(-1 | -2 as power) if is_inexact(input.dtype):
             return apply("reciprocal", pow_(input, Const(-power, input.dtype)))
         case Const(power) if power in range(1, MAX_MULTIPLIED_POWER + 1):
-            pairs, odd = divmod(int(power), 2)
+            pairs, odd = divmod(int(power.real), 2)
             return reduce(mul, [apply("square", input)] * pairs + [input] * odd)
     return apply("pow", input, exponent)
 
@@ -131,6 +131,22 @@ def isneginf(input: Expr) -> Expr:
 
 def signbit(input: Expr) -> Expr:
     return (apply("copysign", 1, input) if input.dtype.is_floating_point else input) < 0
+
+
+def isreal(input: Expr) -> Expr:
+    return isnan(input) | input.eq(input)
+
+
+def angle(input: Expr) -> Expr:
+    return where(isnan(input), apply("detach", input), apply("relu", 0 - apply("sign", input)) * math.pi)
+
+
+def complex_(real: Expr, imag: Expr) -> Expr:
+    return apply("complex", real, imag)
+
+
+def polar(abs: Expr, angle: Expr) -> Expr:
+    return apply("complex", abs * apply("cos", angle), abs * apply("sin", angle))
 
 
 def sgn(input: Expr) -> Expr:

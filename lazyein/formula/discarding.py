@@ -21,7 +21,9 @@ from lazyein.formula.reductions import total
 from lazyein.formula.walk import postorder
 
 # The ops whose derivatives are finite whatever their operands are.
-_HARMLESS = frozenset({"add", "sub", "neg", "cast", "conj", "where", "relu", "maximum", "minimum", "sum"})
+_HARMLESS = frozenset(
+    {"add", "sub", "neg", "cast", "conj", "real", "imag", "complex", "where", "relu", "maximum", "minimum", "sum"}
+)
 
 
 class Condition(NamedTuple):

@@ -27,6 +27,8 @@ Number = bool | int | float | complex
 NUMBERS = (bool, int, float, complex, *SYMBOLIC)
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+# The ops that give a real number for a complex one.
+REAL_OF_COMPLEX = frozenset({"real", "imag", "modulus", "angle"})
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
@@ -360,7 +362,7 @@ def apply(op: str, *operands: Operand) -> Expr:
     values = operands[1:] if op == "where" else operands
     dtype = next(value.dtype for value in values if isinstance(value, Expr))
     args = tuple(value if isinstance(value, Expr) else Const(value, dtype) for value in operands)
-    result = torch.bool if op in COMPARISONS else dtype
+    result = result_type(op, dtype)
     if op == "where":
         condition, chosen, other = args
         if isinstance(condition, Const) or chosen is other:
@@ -368,6 +370,13 @@ def apply(op: str, *operands: Operand) -> Expr:
     elif dtype in (INDEX_TYPE, torch.bool) and (folded := _fold(op, args, result)) is not None:
         return folded
     return Apply.make(op, args, (), result)
+
+
+def result_type(op: str, dtype: torch.dtype) -> torch.dtype:
+    """What the op gives for operands of this dtype."""
+    if op in COMPARISONS:
+        return torch.bool
+    return dtype.to_real() if op in REAL_OF_COMPLEX else dtype.to_complex() if op == "complex" else dtype
 
 
 def _fold(op: str, args: tuple[Expr, ...], dtype: torch.dtype) -> Expr | None:

@@ -67,6 +67,24 @@ def _by_base(g: Expr, y: Expr, base: Expr, power: Expr) -> Expr:
     return where(power.eq(0), 0, g * (power * apply("pow", base, lowered)))
 
 
+def _by_exponent(g: Expr, y: Expr, base: Expr, power: Expr) -> Expr:
+    is_natural = apply("imag", power).eq(0) & (apply("real", power) >= 0) if power.dtype.is_complex else power >= 0
+    return g * where(base.eq(0) & is_natural, 0, y * apply("log", base))
+
+
+def _imaginary_part(g: Expr) -> Expr:
+    """−i g, for whoever takes the real part of it, or for a real g."""
+    return apply("imag", g) if g.dtype.is_complex else apply("complex", 0, -g)
+
+
+def _by_modulus(g: Expr, y: Expr, z: Expr) -> Expr:
+    return g.to(z.dtype) * where(y.eq(0), 0, apply("conj", z) / where(y.eq(0), 1, y).to(z.dtype))
+
+
+def _by_angle(g: Expr, y: Expr, z: Expr) -> Expr:
+    return where(z.eq(0), 0, g.to(z.dtype) * -1j / where(z.eq(0), 1, z))
+
+
 def _torch_distance(squared: Tensor) -> Tensor:
     zero = squared == 0
     return torch.where(zero, 0, torch.where(zero, 1, squared).sqrt())
@@ -113,9 +131,16 @@ _op("square", lambda g, y, x: (g + g) * x, expand=lambda x: x * x)
 _op("reciprocal", lambda g, y, x: -g * (y * y), cost=6)
 _op("sqrt", lambda g, y, x: g / (y + y), cost=9)
 _op("rsqrt", lambda g, y, x: g * -0.5 * (y * y * y), cost=15)
-_op("pow", _by_base, lambda g, y, base, power: g * where(base.eq(0) & (power >= 0), 0, y * apply("log", base)), cost=95)
+_op("pow", _by_base, _by_exponent, cost=95)
 _op("hypot", lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y), cost=25)
+
+# Between complex and real numbers. Kernels never see these: complex_splitting.py has taken them apart.
 _op("conj", lambda g, y, x: g, spelling=torch.conj_physical)
+_op("real", lambda g, y, z: g, spelling=lambda z: z.real.clone())
+_op("imag", lambda g, y, z: _imaginary_part(g), spelling=lambda z: z.imag.clone())
+_op("complex", lambda g, y, a, b: g.to(y.dtype), lambda g, y, a, b: -_imaginary_part(g), spelling=torch.complex)
+_op("modulus", _by_modulus, cost=25, spelling=torch.abs)
+_op("angle", _by_angle, cost=29, spelling=torch.angle)
 
 # Signs, steps and selection
 _op("abs", lambda g, y, x: g * apply("sign", x))

@@ -60,7 +60,7 @@ def _pointwise(node: Expr) -> Expr:
     match node:
         case Apply("mul", [a, b]) if a is b and node.dtype != torch.bool:
             return _pointwise(apply("square", a))
-        case Apply("sqrt", [s]) if is_sum_of_squares(s):
+        case Apply("sqrt", [s]) if not s.dtype.is_complex and is_sum_of_squares(s):
             return apply("distance", s)
         case Apply("square", [Apply("distance", [s])]) if _is_nonnegative(s):
             return s  # (√s)² = s

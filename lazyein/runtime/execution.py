@@ -27,6 +27,7 @@ from lazyein.formula.reductions import finds_ties, reduce_over
 from lazyein.formula.walk import size_in_bytes
 from lazyein.runtime.autograd import Looped
 from lazyein.runtime.batching import batch_size, run_as_one_batch
+from lazyein.runtime.complex_plans import SplitPlan, is_complex, plan_complex
 from lazyein.runtime.graphs import run_in_graph
 from lazyein.runtime.limits import check_limits, too_deep
 from lazyein.runtime.memory import budget_for
@@ -52,7 +53,7 @@ def plan_for(
     context = Context(len(tensors), moving, device, budget, options.backend, threads, is_addressable, is_repeated)
     check_limits(program)
     try:
-        return make_plan(program, context)
+        return plan_complex(program, tensors, context) if is_complex(program) else make_plan(program, context)
     except RecursionError:
         raise too_deep("index arithmetic or conditions are nested too deeply") from None
 
@@ -78,7 +79,8 @@ def run_plan(
     if plan._is_slight and options.group is None and not options.progress and not _needs_care(tensors, device):
         return list(plan.steps[0]._executable.run([tensors[slot] for slot in plan.steps[0]._inputs]))
     values, slots = run_steps(plan, plan.steps, tensors, device, options, is_discardable), plan._results
-    return [values[slot].clone() if slot in slots[:place] else values[slot] for place, slot in enumerate(slots)]
+    results = [values[slot].clone() if slot in slots[:place] else values[slot] for place, slot in enumerate(slots)]
+    return plan._joined_results(results) if isinstance(plan, SplitPlan) else results
 
 
 def _needs_care(tensors: Sequence[Tensor], device: torch.device) -> bool:
@@ -98,6 +100,8 @@ def run_steps(
     is_discardable: bool = False,
 ) -> dict[int, Tensor]:
     """The inputs, and the results of the plan's first steps, by slot."""
+    if isinstance(plan, SplitPlan):
+        tensors = plan._split_inputs(tensors)
     values = {slot: tensor if tensor.device == device else tensor.to(device) for slot, tensor in enumerate(tensors)}
     if options.group is not None:
         Ranks(options.group).require_agreement(tuple(step._program for step in plan.steps), tensors)

@@ -59,9 +59,10 @@ class Stream:
         )
 
     def block(self, slices: Slices) -> Tensor:
-        parts = {axis: range(part.start, part.stop) for axis, part in zip(self._last.binds, slices, strict=True)}
+        parts = {axis: range(part.start, part.stop) for axis, part in zip(self._last.binds, slices, strict=False)}
         with set_options(**self.options._asdict()):  # for the evaluations that a node's own route starts
-            return run(*restrict((self._last,), parts, self._inputs), self._device, self.options)[0]
+            (block,) = run(*restrict((self._last,), parts, self._inputs), self._device, self.options)
+        return block if block.ndim == len(slices) else torch.view_as_complex(block)  # the plan was split into parts
 
 
 def _block_shape(shape: Sequence[int], chunks: Sequence[int] | None, entries: int) -> list[int]:

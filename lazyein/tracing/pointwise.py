@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lazyein.formula.complex_composites import COMPLEX_COMPOSITES, LIKE_REAL
 from lazyein.formula.composites import COMPOSITES
 from lazyein.formula.expr import COMPARISONS, NUMBERS, Array, Const, Expr, apply, where, working_type
 from lazyein.formula.ops import OPS
@@ -17,8 +18,8 @@ from lazyein.tracing.arrays import axes_of, broadcast_shapes, stretched
 from lazyein.tracing.fallback import call_whole
 from lazyein.tracing.rules.registry import Invocation, Unsupported, call_if_it_binds, ones
 
-# The ops whose derivative rules hold for complex numbers too. Other complex work is left to torch.
-COMPLEX_OPS = frozenset({"add", "sub", "rsub", "mul", "div", "neg", "square", "reciprocal", "exp", "where"})
+# The functions that take real operands to a complex result.
+_MAKING_COMPLEX = ("complex", "polar")
 # The functions that choose between two values, and their parameters.
 _SELECTIONS = {"where": ("condition", "input", "other"), "masked_fill": ("input", "mask", "value")}
 
@@ -51,11 +52,12 @@ def lower_pointwise(name: str, call: Invocation, swapped: bool) -> Any:
 def _entry(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: torch.dtype) -> Expr:
     operands = [value for value in (*args, *kwargs.values()) if isinstance(value, (Array, *NUMBERS))]
     has_complex = any(isinstance(x, complex) or (isinstance(x, Array) and x.dtype.is_complex) for x in operands)
-    if has_complex and name not in COMPLEX_OPS:
-        raise Unsupported
     if name in _SELECTIONS:
+        if has_complex and not result.is_complex:
+            raise Unsupported  # torch takes such a fill value only if it is real
         return _select(name, dict(zip(_SELECTIONS[name], args, strict=False)) | kwargs, result)
-    common = _common_type(operands) if result == torch.bool and operands else result
+    is_compared = bool(operands) and (result == torch.bool or (has_complex and not result.is_complex))
+    common = _common_type(operands) if is_compared else result.to_real() if name in _MAKING_COMPLEX else result
 
     def operand(value: Any) -> Any:
         if isinstance(value, Array):
@@ -66,7 +68,8 @@ def _entry(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: tor
         return value
 
     values = [operand(value) for value in args]
-    return call_if_it_binds(_spelling(name), *values, **{key: operand(v) for key, v in kwargs.items()}).to(result)
+    spelling = _complex_spelling(name) if has_complex else _spelling(name)
+    return call_if_it_binds(spelling, *values, **{key: operand(v) for key, v in kwargs.items()}).to(result)
 
 
 def _spelling(name: str) -> Callable[..., Expr]:
@@ -76,6 +79,14 @@ def _spelling(name: str) -> Callable[..., Expr]:
         raise Unsupported
     op = partial(apply, name)
     return (lambda input: op(input)) if len(OPS[name].partials) == 1 else (lambda input, other: op(input, other))
+
+
+def _complex_spelling(name: str) -> Callable[..., Expr]:
+    if name in COMPLEX_COMPOSITES:
+        return COMPLEX_COMPOSITES[name]
+    if name not in LIKE_REAL:
+        raise Unsupported
+    return _spelling(name)
 
 
 def _common_type(operands: list[Any]) -> torch.dtype:

@@ -11,7 +11,7 @@ UNFUSABLE = {
     "sort": lambda d: d.sort().values[..., 1],
     "median": lambda d: d.median(-1).values,
     "fft": lambda d: torch.fft.fft(d).abs().sum(-1),
-    "complex exponential": lambda d: torch.exp(1j * d).sum(-1).abs(),
+    "complex arcsine": lambda d: torch.asin(1j + d).sum(-1).abs(),
     "determinant": lambda d: torch.logdet(d[..., None] * d[..., None, :] + torch.eye(3, dtype=d.dtype)),
 }
 

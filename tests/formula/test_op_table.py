@@ -14,6 +14,12 @@ from lazyein.formula.ops import OPS
 SPELLINGS = {
     "trunc_divide": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     "conj": lambda a: a.conj(),
+    "real": lambda a, b: ((a + 1j * b) ** 3).real,
+    "imag": lambda a, b: ((a + 1j * b) ** 3).imag,
+    "complex": lambda a, b: torch.complex(a, b).square().real,
+    "polar": lambda a, b: torch.polar(a, b).square().imag,
+    "modulus": lambda a, b: (a + 1j * b).abs(),
+    "angle": lambda a, b: (a + 1j * b).angle() + (a - 0.3).angle(),
     "cast": lambda a: a.double() * (a > 0.5).float().double(),
     "distance": lambda a, b: torch.sqrt(a**2 + b**2),
     "where": lambda a, b: torch.where(a > b, a, b * b),

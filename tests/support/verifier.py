@@ -37,6 +37,7 @@ from lazyein.formula.walk import postorder
 # Half types are read, cast and selected, and never computed with.
 ON_HALVES = {"cast", "where", "detach", "contender"}
 ON_INDICES = {"checked", "wrap", "guard"}
+BETWEEN_REAL_AND_COMPLEX = {"real", "imag", "modulus", "angle", "complex"}
 ON_ANY_DTYPE = {
     *("add", "sub", "mul", "neg", "square", "pow", "abs", "sign", "maximum", "minimum", "relu", "conj"),
     *("floor", "ceil", "trunc", "round", "floor_divide", "trunc_divide", "remainder", "fmod"),
@@ -112,6 +113,9 @@ def _op_rules(node):
     dtype = values[0].dtype
     yield all(value.dtype == dtype for value in values), "operands have one dtype"
     expected = torch.bool if node.op in COMPARISONS else dtype
+    if node.op in BETWEEN_REAL_AND_COMPLEX:
+        yield dtype.is_complex == (node.op != "complex"), "it takes complex numbers to real ones, or the reverse"
+        expected = dtype.to_real() if dtype.is_complex else dtype.to_complex()
     yield node.op == "cast" or node.dtype == expected, "an op has its result's dtype"
     yield dtype not in HALF_TYPES or node.op in ON_HALVES, "no op computes in a half type"
     if node.op in ON_INDICES:
@@ -139,6 +143,7 @@ def formulas_in(result):
 PASSES = {
     "tracing.lowering:_lower": False,
     "dag.linking:link": True,
+    "formula.complex_splitting:split_complex": True,
     "formula.checks:make_safe": False,
     "formula.simplify:simplify": False,
     "formula.derivatives:pullback": True,

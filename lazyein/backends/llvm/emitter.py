@@ -218,6 +218,9 @@ class Emitter:
                 if self.nest.row in node.free:
                     self._run_ahead(node, point, first[self.nest.row] + ROWS_AHEAD)
                 self.put(node, first, self.value(node, first))
+                if (other := self.schedule.beside.get(node)) is not None:
+                    self._filling = other
+                    self.put(other, first, self.value(other, first))
             else:
                 assert isinstance(node, Reduce)
                 points = self._tile(var, count, first)

@@ -5,6 +5,7 @@ The work is cut into stages. Each fills a small buffer that later stages read, a
 - what does not depend on the row, such as the lanes' own features, is computed once, before the first block;
 - a sum over features, or over the block's rows, is a loop of its own, with its accumulators in registers;
 - what several stages or several columns need is computed once for each row;
+- the sine and cosine of one angle are computed in one loop, where they share nearly all their work;
 - a stage that waits on the divider runs in the next one's loop, a few rows ahead, so that both kinds of unit are busy.
 """
 
@@ -67,6 +68,7 @@ class Schedule:
         prologue: The stages that run once for each vector of lanes, in order.
         block: Those that run for each block of rows.
         ahead: For some of those, one more that runs in the same loop.
+        beside: For a sine or a cosine, the other one, which its loop computes too.
     """
 
     def __init__(self, nest: Nest, roots: Sequence[Expr], lanes: int, grouped: Sequence[Expr] = ()) -> None:
@@ -77,6 +79,7 @@ class Schedule:
             is_state = isinstance(node, Symbol) and node.label[0] == "state"
             if node is nest.row or nest.row in node.binds or is_state or not self._per_block.isdisjoint(node.args):
                 self._per_block.add(node)
+        self.beside = _sines_and_cosines([node for node in nodes if nest.row in node.free and self._can_stage(node)])
         self.staged = self._choose_stages([*roots, *grouped], nodes)
         for root in grouped:
             inline = self._inline(root)
@@ -94,6 +97,7 @@ class Schedule:
         for node in (*self.prologue, *self.block, *states):
             offset = self.reserve(self.bytes_of(node, self.rows))
             self.buffers[node] = Buffer(offset, self.loops_of(node), self.lanes_of(node))
+        self.block = [node for node in self.block if node not in self.beside.values()]
         self.ahead: dict[Expr, Expr] = {}
         for first, second in pairwise(self.block):
             if ROWS_AHEAD and first not in self.ahead and self._can_overlap(first, second):
@@ -144,6 +148,7 @@ class Schedule:
 
     def _can_overlap(self, first: Expr, second: Expr) -> bool:
         divides = self.nest.row in first.free and any(node.label in DIVIDER_CYCLES for node in self._row_by_row(first))
+        divides &= first not in self.beside
         return divides and _is_long([node for node in self._row_by_row(second) if node.label not in DIVIDER_CYCLES])
 
     def bytes_of(self, node: Expr, rows: int) -> int:
@@ -178,7 +183,7 @@ class Schedule:
         return Var.UNSIZED not in sizes and math.prod(sizes) <= INNER_LIMIT
 
     def _should_stage(self, node: Expr, uses: set[tuple[Expr | None, frozenset[Var]]]) -> bool:
-        if isinstance(node, Reduce) and not is_unrolled(node):
+        if (isinstance(node, Reduce) and not is_unrolled(node)) or node in self.beside or node in self.beside.values():
             return True
         own, stages = set(self.loops_of(node)), {stage for stage, _ in uses}
         if any(loops - own for _, loops in uses):
@@ -196,6 +201,13 @@ class Schedule:
     def _cost(self, node: Expr) -> int:
         is_vector_read = isinstance(node, Read) and self.nest.lane in node.free
         return CHEAP + 1 if is_vector_read or isinstance(node, Reduce) else _cost(node)
+
+
+def _sines_and_cosines(nodes: Sequence[Expr]) -> dict[Expr, Expr]:
+    """Of each sine and cosine with one argument, the later by the earlier."""
+    first: dict[Expr, Expr] = {}
+    waves = [node for node in nodes if node.label in ("sin", "cos")]
+    return {earlier: node for node in waves if (earlier := first.setdefault(node.args[0], node)) is not node}
 
 
 def is_unrolled(node: Reduce) -> bool:

@@ -144,7 +144,7 @@ class Emitter:
         return node.dtype == torch.float32 and node in self.schedule.approximate
 
     def apply(self, op: str, operands: Sequence[Value], approximate: bool = False) -> Value:
-        dtype = operands[-1].dtype
+        dtype = operands[0 if op == "drop_nan" else -1].dtype
         result = torch.bool if op in COMPARISONS else dtype
         spelled = spelling(op, dtype, approximate)
         if (spelled is None and dtype == torch.bool) or (dtype in HALF_TYPES and op != "where"):

@@ -14,7 +14,7 @@ from lazyein.formula.expr import Array, Expr, Var, working_type
 from lazyein.formula.reductions import total
 from lazyein.tracing.arrays import at, broadcast_shapes, build, indices_of, over
 from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
-from lazyein.tracing.rules.views import permute
+from lazyein.tracing.rules.views import conj, permute
 
 
 def _contract(variables: Sequence[Var], factors: Sequence[Expr], dtype: torch.dtype) -> Expr:
@@ -47,9 +47,9 @@ def _matmul(call: Invocation, input: Array, other: Array) -> Array:
 
 @rule("inner", "vdot")
 def _inner(call: Invocation, input: Array, other: Array) -> Array:
-    if input.ndim != 1 or other.ndim != 1 or input.dtype.is_complex:
+    if input.ndim != 1 or other.ndim != 1:
         raise Unsupported
-    return _matmul(call, input, other)
+    return _matmul(call, conj(call, input) if call.function.__name__ == "vdot" else input, other)
 
 
 @rule("outer")

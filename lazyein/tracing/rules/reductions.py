@@ -53,7 +53,7 @@ def _mean(call: Invocation, input: Array, dim: Dims = None, keepdim: bool = Fals
 @rule("cumsum", "cumprod")
 def _running(call: Invocation, input: Array, dim: int, *, dtype: Any = None) -> Array:
     require_pairs(input)
-    result, axes, kind = _real_result(call), chosen_axes(input, dim), call.function.__name__.removeprefix("cum")
+    result, axes, kind = call.on_tiny().dtype, chosen_axes(input, dim), call.function.__name__.removeprefix("cum")
     if not axes or volume(axes) > MAX_RUNNING:
         raise Unsupported
     earlier = Var("earlier", 0, axes[0].size)
@@ -185,22 +185,24 @@ def _vector_norm(
     call: Invocation, input: Array, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Array:
     result, axes = call.on_tiny().dtype, chosen_axes(input, dim)
-    if input.dtype.is_complex and ord != 2:
-        raise Unsupported
     x = _widened(input, (dtype or input.dtype) if input.dtype.is_complex else result)
     return without_axes(input, axes, keepdim, norm_over(axes, x, ord).to(result))
 
 
 def squared_magnitude(x: Expr) -> Expr:
-    return (x * apply("conj", x)).to(x.dtype.to_real()) if x.dtype.is_complex else apply("square", x)
+    if x.dtype.is_complex:
+        return apply("square", apply("real", x)) + apply("square", apply("imag", x))
+    return apply("square", x)
 
 
 def norm_over(axes: Sequence[Var], x: Expr, order: Any) -> Expr:
     if not isinstance(order, int | float):
         raise Unsupported
     if order == 0:
-        return total(axes, x.ne(0).to(x.dtype))
-    is_lone = volume(axes) == 1 and not x.dtype.is_complex  # as in torch, it is not squared, which could overflow
+        return total(axes, x.ne(0).to(x.dtype.to_real()))
+    is_lone = volume(axes) == 1  # as in torch, it is not squared, which could overflow
+    if x.dtype.is_complex and (order != 2 or is_lone):
+        x = apply("modulus", x)
     if order == 1 or is_lone:
         return total(axes, abs(x))
     if order == 2:

@@ -12,21 +12,23 @@ from lazyein.formula.reductions import total
 from lazyein.tracing.arrays import at, axes_of, broadcast_shapes, indices_of, over, stretched
 from lazyein.tracing.rules.reductions import Dims, chosen_axes, norm_over, squared_magnitude, without_axes
 from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
+from lazyein.tracing.rules.views import conj
 
 
 def _aligned(call: Invocation, *arrays: Array) -> tuple[torch.dtype, list[Array]]:
     """The result's dtype, and the operands broadcast and cast for computing it."""
     dtype, shape = call.on_tiny().dtype, broadcast_shapes(*(array.shape for array in arrays))
+    working = working_type(dtype)
     if any(array.dtype.is_complex for array in arrays):
-        raise Unsupported
-    return dtype, [stretched(Array(array.binds, array.body.to(working_type(dtype))), shape) for array in arrays]
+        working = torch.promote_types(working, torch.complex64)
+    return dtype, [stretched(Array(array.binds, array.body.to(working)), shape) for array in arrays]
 
 
 @rule("linalg_vecdot")
 def _vecdot(call: Invocation, x: Array, y: Array, *, dim: int = -1) -> Array:
     dtype, (x, y) = _aligned(call, x, y)
     axes = chosen_axes(x, dim)
-    return without_axes(x, axes, False, total(axes, x.body * y.body).to(dtype))
+    return without_axes(x, axes, False, total(axes, conj(call, x).body * y.body).to(dtype))
 
 
 @rule("dist")
@@ -57,12 +59,15 @@ def _cdist(call: Invocation, x1: Array, x2: Array, p: float = 2, compute_mode: o
 @rule("normalize")
 def _normalize(call: Invocation, input: Array, p: float = 2, dim: Dims = 1, eps: float = 1e-12) -> Array:
     dtype, (x,) = _aligned(call, input)
-    return Array(x.binds, (x.body / clamp(norm_over(chosen_axes(x, dim), x.body, p), Const(eps, x.dtype))).to(dtype))
+    length = norm_over(chosen_axes(x, dim), x.body, p)
+    return Array(x.binds, (x.body / clamp(length, Const(eps, length.dtype)).to(x.dtype)).to(dtype))
 
 
 @rule("cosine_similarity")
 def _cosine(call: Invocation, x1: Array, x2: Array, dim: int = 1, eps: float = 1e-8) -> Array:
     dtype, (a, b) = _aligned(call, x1, x2)
+    if a.dtype.is_complex:
+        raise Unsupported
     axes = chosen_axes(a, dim)
     first, second = (x.body / clamp(norm_over(axes, x.body, 2), Const(eps, x.dtype)) for x in (a, b))
     return without_axes(a, axes, False, total(axes, first * second).to(dtype))

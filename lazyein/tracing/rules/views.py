@@ -73,12 +73,36 @@ def _permute(call: Invocation, input: Array, *_: Any, **__: Any) -> Array:
 
 @rule("mH", "H", "adjoint", is_view=True)
 def _adjoint(call: Invocation, input: Array) -> Array:
-    return _conj(call, _permute(call, input))
+    return conj(call, _permute(call, input))
 
 
 @rule("conj", "conj_physical", is_view=True)
-def _conj(call: Invocation, input: Array) -> Array:
+def conj(call: Invocation, input: Array) -> Array:
     return Array(input.binds, apply("conj", input.body)) if input.dtype.is_complex else input
+
+
+@rule("real", "imag", is_view=True)
+def _part(call: Invocation, input: Array) -> Array:
+    call.on_tiny()
+    return Array(input.binds, apply(call.function.__name__, input.body)) if input.dtype.is_complex else input
+
+
+@rule("view_as_real", is_view=True)
+def _as_real(call: Invocation, input: Array) -> Array:
+    call.on_tiny()
+
+    def entry(indices: list[Expr]) -> Expr:
+        z = at(input, indices[:-1])
+        return where(indices[-1].eq(0), apply("real", z), apply("imag", z))
+
+    return build([*input.shape, 2], entry)
+
+
+@rule("view_as_complex", is_view=True)
+def _as_complex(call: Invocation, input: Array) -> Array:
+    if input.shape[-1:] != (2,) or input.dtype not in (torch.float32, torch.float64):
+        raise Unsupported
+    return build(input.shape[:-1], lambda place: apply("complex", *(at(input, [*place, Const(k)]) for k in range(2))))
 
 
 @rule("diagonal", is_view=True)
