@@ -75,7 +75,7 @@ def _(draw: Draw) -> Spellings:
     x, y, f, g = draw.learned(draw.normal(n, 3)), draw.normal(n, 3), draw.normal(n), draw.normal(n)
 
     def paid(C: le.LazyTensor, f: torch.Tensor = f) -> le.LazyTensor:
-        return (torch.exp(f[:, None] + g - C / EPSILON) * C).sum(1)
+        return (torch.exp(-C / EPSILON + f[:, None] + g) * C).sum(1)
 
     def entry(i: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
         cost = torch.dist(x[i], y[j]) ** 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache, reduce
 from operator import add, mul
 from typing import Any
@@ -11,22 +11,29 @@ from typing import Any
 import torch
 
 from lazyein.formula.chains import reorder_chain
+from lazyein.formula.counting import as_product
+from lazyein.formula.exponentials import as_share, with_fewer_exponentials
 from lazyein.formula.expr import (
     COMPARISONS,
     HALF_TYPES,
     INDEX_TYPE,
     Apply,
+    Array,
     Const,
     Expr,
     Reduce,
     Var,
     apply,
     free_in,
+    points,
     where,
 )
+from lazyein.formula.ops import OPS
 from lazyein.formula.ranges import Linear, bounds, linear, within
 from lazyein.formula.reductions import reduce_over, total
-from lazyein.formula.rounding import delicate_values
+from lazyein.formula.reindexing import other_arrays, other_sums
+from lazyein.formula.rounding import delicate_values, is_distance
+from lazyein.formula.signs import is_nonnegative, terms_of
 from lazyein.formula.walk import operands_of, operations, postorder, rewrite, substitute
 from lazyein.shapes.sizes import example, is_known
 
@@ -34,11 +41,14 @@ from lazyein.shapes.sizes import example, is_known
 MAX_TERMS = 64
 # The square of a constant within this factor of 1 leaves float32 most of its range.
 MAX_SQUARED = 1e6
+# Other loops add in another order, and may need another step, so they must save at least this factor of the work.
+MIN_GAIN = 1.25
 
 
 def simplify(roots: Sequence[Expr], differentiable: bool) -> tuple[Any, ...]:
     """The formulas, simplified. `differentiable` says whether derivatives will be taken of them."""
-    roots = _simplified(roots, differentiable)
+    roots = [_best_array(root, differentiable) for root in _simplified(roots, differentiable)]
+    roots = with_fewer_exponentials(roots)
     spared = _without_roots(roots, differentiable, ())
     needed = {node for node in postorder(spared) if node.label == "distance"}
     return _without_roots(roots, differentiable, needed) if needed else spared
@@ -49,11 +59,42 @@ def _simplified(roots: Sequence[Expr], differentiable: bool) -> tuple[Any, ...]:
         if isinstance(node, Reduce) and len(node.binds) > 1:
             return _split_extremum(node, differentiable)
         if isinstance(node, Reduce) and node.kind == "sum":
-            result = _sum(node)
-            return node if result is node else _simplified([result], differentiable)[0]
+            if (result := _sum(node)) is not node:
+                return _simplified([result], differentiable)[0]
+            return _cheapest(node, other_sums(node), differentiable) if _may_be_reindexed(node) else node
         return _pointwise(node)
 
     return rewrite(roots, rule)
+
+
+def _cheapest(node: Expr, candidates: Iterable[Expr], differentiable: bool) -> Expr:
+    """The first candidate that saves enough work, or else the node."""
+    simplified = (_simplified([candidate], differentiable)[0] for candidate in candidates)
+    return next((each for each in simplified if _work(each) * MIN_GAIN <= _work(node)), node)
+
+
+def _work(root: Expr) -> int:
+    """Like `operations`, with each op at its cost."""
+    nodes = (node for node in postorder([root]) if isinstance(node, Apply | Reduce))
+    return sum(
+        points((*node.free, *node.binds)) * (OPS[node.op].cost if isinstance(node, Apply) else 1) for node in nodes
+    )
+
+
+def _may_be_reindexed(node: Reduce) -> bool:
+    """A distance must keep its bits, and a softmax needs its peak and its sum in the same loop."""
+    terms = postorder([node.body], lambda part: node.var in part.free)
+    return not is_distance(node) and all(part.label != "shift" for part in terms)
+
+
+def _best_array(root: Any, differentiable: bool) -> Any:
+    """A second axis for a flattened one costs a copy, which only an array of sums can repay."""
+    if not (isinstance(root, Array) and any(node.label == "sum" for node in postorder([root]))):
+        return root
+    best: Any = _cheapest(root, other_arrays(root), differentiable)
+    if best is root:
+        return root
+    return Array(best.binds, best.body.with_args([_best_array(best.body.whole, differentiable), *best.body.indices]))
 
 
 def _pointwise(node: Expr) -> Expr:
@@ -62,7 +103,7 @@ def _pointwise(node: Expr) -> Expr:
             return _pointwise(apply("square", a))
         case Apply("sqrt", [s]) if not s.dtype.is_complex and is_sum_of_squares(s):
             return apply("distance", s)
-        case Apply("square", [Apply("distance", [s])]) if _is_nonnegative(s):
+        case Apply("square", [Apply("distance", [s])]) if is_nonnegative(s):
             return s  # (√s)² = s
         case Apply("square") if (scaled := _as_scaled_square(node)) is not None:
             op, root, c = scaled
@@ -72,6 +113,8 @@ def _pointwise(node: Expr) -> Expr:
             return a.to(node.dtype)  # widening loses nothing
         case Apply("floor_divide" | "remainder", [a, Const(divisor)]) if a.dtype == INDEX_TYPE and divisor > 0:
             return _division(node, a, divisor)
+        case Apply("guard", [index, Const(size)]) if within(index, 0, size):
+            return linear(index).formula()
         case Apply(op, [a, b]) if op in COMPARISONS and a.dtype == INDEX_TYPE:
             return _comparison(node, a, b)
     return node
@@ -82,7 +125,7 @@ def _as_scaled_square(node: Expr) -> tuple[str, Expr, Expr] | None:
     match node:
         case Apply("square", [Apply("mul" | "div" as op, args)]):
             for root, c in (args, args[::-1]) if op == "mul" else (args,):
-                if root.label == "distance" and _is_nonnegative(root.args[0]) and not c.free:
+                if root.label == "distance" and is_nonnegative(root.args[0]) and not c.free:
                     return op, root, c
     return None
 
@@ -110,37 +153,16 @@ def is_sum_of_squares(expr: Expr) -> bool:
         case Apply("square"):
             return True
         case Apply("add"):
-            terms = [term for term in _terms(expr) if not (isinstance(term, Const) and _is_nonnegative(term))]
+            terms = [term for term in terms_of(expr) if not (isinstance(term, Const) and is_nonnegative(term))]
             return bool(terms) and all(is_sum_of_squares(term) for term in terms)
         case Apply("where", [_, Const() as floor, a] | [_, a, Const() as floor]):
-            return _is_nonnegative(floor) and is_sum_of_squares(a)
+            return is_nonnegative(floor) and is_sum_of_squares(a)
         case Apply("mul"):
             factors = operands_of(expr, "mul")
             return len(set(factors)) < len(factors) or any(is_sum_of_squares(factor) for factor in factors)
         case Apply("div" | "cast", [a, *_]) | Reduce("sum", a):
             return is_sum_of_squares(a)
     return False
-
-
-@lru_cache(maxsize=1024)
-def _is_nonnegative(expr: Expr) -> bool:
-    match expr:
-        case Const(value):
-            return not expr.dtype.is_complex and value >= 0
-        case Apply("square" | "abs" | "exp" | "sqrt" | "distance"):
-            return expr.dtype.is_floating_point
-        case Apply("add"):
-            return all(_is_nonnegative(term) for term in _terms(expr))
-        case Apply("mul" | "div" | "cast", args):
-            return all(_is_nonnegative(arg) for arg in args)
-        case Reduce("sum", body):
-            return _is_nonnegative(body)
-    return False
-
-
-def _terms(expr: Expr) -> list[Expr]:
-    terms = operands_of(expr, "add")
-    return [expr.args[0]] if terms == [expr] else terms
 
 
 def _division(node: Apply, dividend: Expr, divisor: int) -> Expr:
@@ -194,8 +216,10 @@ def _sum(node: Reduce) -> Expr:
     var, factors = node.var, operands_of(node.body, "mul")
     if var.size == 0:
         return node
+    if (count := as_product(node)) is not None:
+        return count
     for place, factor in enumerate(factors):
-        match unrounded(factor):
+        match as_share(unrounded(factor), var):
             case Apply("div", [Apply("exp", [Apply("sub", [_, Apply("shift")])]) as weight, norm]) if (
                 var not in norm.free and norm.dtype == node.dtype
             ):
