@@ -11,11 +11,11 @@ from torch import Tensor
 from lazyein.dag.node import Node, walk
 from lazyein.dag.products import offers_shortcuts
 from lazyein.dag.shortcuts import Shortcuts, without_final_copy
+from lazyein.dag.transposes import Tensors
 from lazyein.formula.checks import body_with_checks
 from lazyein.formula.expr import Array, Expr, Pick, Read, Source, Var, points
 from lazyein.formula.walk import is_intricate, rewrite, seal
 from lazyein.tracing.arrays import indices_of
-from lazyein.tracing.operands import Operands
 
 # Reading a lazy tensor along its own axes this many times over costs more than storing it and gathering.
 MAX_REPEATS = 2
@@ -34,11 +34,11 @@ def link(roots: Sequence[Any], shortcuts: bool = False) -> tuple[tuple[Array, ..
         formulas[id(node)] = node._formula() if planner is None else planner.formula_of(node)
         return [operand for operand in formulas[id(node)][1] if isinstance(operand, Node)]
 
-    tensors = Operands()
+    tensors = Tensors()
     linked: dict[int, Array] = {}
     for node in walk(roots, read_by):
         array, operands = formulas[id(node)]
-        meanings = [linked[id(x)] if isinstance(x, Node) else tensors.source_of(x) for x in operands]
+        meanings = [linked[id(x)] if isinstance(x, Node) else tensors.meaning_of(x) for x in operands]
         linked[id(node)] = resolve(array, tuple(meanings))
     program = tuple(linked[id(root)] for root in roots)
     return program if planner is None else tuple(map(without_final_copy, program)), tensors.items

@@ -13,6 +13,7 @@ from lazyein.backends.tiled.blas import copies_too_much
 from lazyein.backends.tiled.program import LONGEST_DOT, SKINNY_ENTRIES
 from lazyein.dag.dispatch import operation
 from lazyein.dag.products import Route
+from lazyein.dag.transposes import transposed
 from lazyein.formula.expr import Array
 from lazyein.lazy.base import Key, LazyTensor, Wrapper
 from lazyein.lazy.sparse import SparseLazyTensor
@@ -59,7 +60,7 @@ class NonLazyTensor(Wrapper, LazyTensor):
         return super()._t_matmul(rhs) if _needs_a_plan(self.tensor.mT, rhs) else self.tensor.mT @ rhs
 
     def _transpose_nonbatch(self) -> LazyTensor:
-        return NonLazyTensor(self.tensor.mT)
+        return NonLazyTensor(transposed(self.tensor))
 
     def _squeeze_batch(self, dim: int) -> LazyTensor:
         return NonLazyTensor(self.tensor.squeeze(dim))
