@@ -14,6 +14,8 @@ import torch
 from lazyein.backends.nest import Executable, Nest, Refusal
 from lazyein.backends.tiled.dense import Dense
 from lazyein.backends.tiled.tiles import Tiled
+from lazyein.backends.wide.crossing import Apart, Crossed
+from lazyein.backends.wide.widths import without_wide_channels
 from lazyein.formula.expr import Expr
 
 if TYPE_CHECKING:
@@ -36,9 +38,12 @@ class Resources(NamedTuple):
     is_forced: bool = False  # whether the user has named the backend, so that no other may stand in
 
 
+Offer = Callable[[Nest, Resources], Executable]
+
+
 class Strategy(NamedTuple):
     backend: str  # the value of the `backend` option that selects it
-    offer: Callable[[Nest, Resources], Executable]  # raises a Refusal if it cannot run the nest
+    offer: Offer  # raises a Refusal if it cannot run the nest
     suits: Callable[[torch.device], bool] = lambda device: True  # whether "auto" asks it there
     compiles: bool = False
     search: Callable[[Resources, SortedNest, Criterion, int], Search] | None = None  # how it skips by data
@@ -59,10 +64,56 @@ def _cpu_kernel(nest: Nest, given: Resources) -> Executable:
     return Fused(nest, *given[:3])
 
 
+def _plain_kernel(nest: Nest, given: Resources) -> Executable:
+    with suppress(Refusal):
+        return _mirrored_kernel(nest, given)
+    return _cpu_kernel(nest, given)
+
+
+def _products_and_kernels(nest: Nest, given: Resources) -> Executable:
+    """Kernels, with matrix products for the wide sums if that pays."""
+    plain = _by_halves(_plain_kernel)(nest, given)
+    from lazyein.backends.llvm.target import host
+    from lazyein.backends.wide.panels import Panels
+
+    with suppress(Refusal):
+        return Panels(nest, plain, given.budget, given.threads, partial(_cpu_kernel, given=given))
+    return plain if host().subtracts_freely else _filtered(nest, plain, given, _cpu_kernel)
+
+
+def _filtered(nest: Nest, plain: Executable, given: Resources, offer: Offer) -> Executable:
+    """The executable, behind a matrix product that names the candidates for its nearest rows, if that pays."""
+    from lazyein.backends.wide.filtering import Filtered
+
+    with suppress(Refusal):
+        return Filtered(
+            nest, plain, given.device, given.budget, lambda part, room: offer(part, given._replace(budget=room))
+        )
+    return plain
+
+
+def _plain_tiles(nest: Nest, given: Resources) -> Executable:
+    return Tiled(nest, given.device, given.budget)
+
+
+def _tiles(nest: Nest, given: Resources) -> Executable:
+    plain = _by_halves(_plain_tiles)(nest, given)
+    return _filtered(nest, plain, given, _plain_tiles) if nest.kind.standings else plain
+
+
+def _by_halves(offer: Offer) -> Offer:
+    """The offer, for a crossed nest too."""
+
+    def either(nest: Nest, given: Resources) -> Executable:
+        return Apart(nest, lambda half: offer(half, given)) if isinstance(nest, Crossed) else offer(nest, given)
+
+    return either
+
+
 def _gpu_kernel(nest: Nest, given: Resources) -> Executable:
     from lazyein.backends.triton.fallback import FusedOrTiled
 
-    return FusedOrTiled(nest, given.device, given.budget, given.is_forced, given.forget_plans)
+    return FusedOrTiled(without_wide_channels(nest), given.device, given.budget, given.is_forced, given.forget_plans)
 
 
 def _descent(given: Resources, points: SortedNest, criterion: Criterion, budget: int) -> Search:
@@ -103,12 +154,11 @@ DENSE = Strategy("dense", lambda nest, given: Dense(nest, given.device, given.is
 # Of one backend's strategies, the first that makes an offer stands for them all.
 STRATEGIES = (
     DENSE,
-    Strategy("tiled", lambda nest, given: Tiled(nest, given.device, given.budget), search=_lists),
-    Strategy("llvm", _mirrored_kernel, _is_cpu, compiles=True, search=_descent),
-    Strategy("llvm", _cpu_kernel, _is_cpu, compiles=True, search=_descent),
+    Strategy("tiled", _tiles, search=_lists),
+    Strategy("llvm", _products_and_kernels, _is_cpu, compiles=True, search=_descent),
     Strategy(
         "triton",
-        _gpu_kernel,
+        _by_halves(_gpu_kernel),
         lambda device: not _is_cpu(device),
         compiles=True,
         search=partial(_lists, compiles=True),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -48,13 +48,14 @@ class Arguments(NamedTuple):
     sources: tuple[Source, ...]
 
 
-def generalise(nest: Nest) -> tuple[Template, Arguments]:
+def generalise(nest: Nest, sized: Container[Var] = ()) -> tuple[Template, Arguments]:
+    """The `sized` variables keep their sizes, however long they are."""
     first_lane, last_lane, first_row, last_row = BLOCK_ENDS
     channels = {var: (0, var.size - 1) for var in nest.mask.free if var not in nest.outer}
     is_live = may_hold(nest.mask, {**channels, nest.lane: (first_lane, last_lane), nest.row: (first_row, last_row)})
     nodes = list(postorder([*nest.formulas, is_live]))
     loops = (nest.lane, nest.row, *nest.outer)
-    inner = (var for node in nodes for var in node.binds if var not in nest.kind.whole)
+    inner = (var for node in nodes for var in node.binds if var not in nest.kind.whole and var not in sized)
     long = dict.fromkeys((*loops, *(var for var in inner if var.size > INNER_LIMIT)))
     renamed = {var: Var(var.role, place) for place, var in enumerate(long)}
     divisors = {node.args[1] for node in nodes if isinstance(node, Apply) and node.op in ("floor_divide", "remainder")}

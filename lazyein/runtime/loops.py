@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import permutations
 
-from lazyein.backends.nest import INNER_LIMIT
+from lazyein.backends.wide.widths import WIDE_LIMIT
 from lazyein.formula.expr import Apply, Expr, Pick, Read, Reduce, Var, volume
 from lazyein.formula.ops import OPS
 from lazyein.formula.walk import postorder
@@ -56,6 +56,6 @@ def choose_channels(body: Expr, others: Sequence[Var], lane: Var, row: Var) -> l
     for var in sorted(others, key=lambda var: var.size):
         shared = sum(cost(node) for node in pairwise if var not in node.free)
         own = sum(cost(node) for node in pairwise if var in node.free)
-        if shared >= own and volume((*channels, var)) <= INNER_LIMIT:
+        if shared >= own and volume((*channels, var)) <= WIDE_LIMIT:
             channels.append(var)
     return channels

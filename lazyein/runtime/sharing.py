@@ -45,24 +45,23 @@ def split_of(program: Program, ranks: int) -> Var | None:
 def run_shared(program: Program, tensors: Sequence[Tensor], var: Var, ranks: Ranks, run: Runner) -> Sequence[Tensor]:
     """`run` evaluates a program on this rank alone."""
     part = ranks.share(var.size)
-    accumulator = None
-    if var not in program[0].binds:
-        accumulator = Accumulator([output for output in program if isinstance(output, Array)])
-        program = accumulator.fields
+    # A step that reduces along both its loops has outputs of both sorts.
+    cut = [output for output in program if var in output.binds]
+    reduced = [output for output in program if var not in output.binds and isinstance(output, Array)]
+    accumulator = Accumulator(reduced)
     with ranks.together():
-        values = run(*restrict(program, {var: part}, tensors))
-    if accumulator is not None:
-        values = [
-            v + part.start if f.body.label in ("argmax", "argmin") else v for v, f in zip(values, program, strict=True)
-        ]
-        states = zip(*map(ranks.gather, values), strict=True)
-        state = merge_all(states, Merger(accumulator, values[0].device))
-        return [state[field] for field in accumulator.results]
+        values = run(*restrict((*cut, *accumulator.fields), {var: part}, tensors))
     if isinstance(program[0], Scatter):
         return [reduce(torch.add, ranks.gather(values[0]))]
-    return [
-        _joined(value, output.binds.index(var), var.size, ranks) for value, output in zip(values, program, strict=True)
-    ]
+    results = {
+        out: _joined(value, out.binds.index(var), var.size, ranks) for out, value in zip(cut, values, strict=False)
+    }
+    if reduced:
+        fields = zip(values[len(cut) :], accumulator.fields, strict=True)
+        own = [v + part.start if f.body.label in ("argmax", "argmin") else v for v, f in fields]
+        state = merge_all(zip(*map(ranks.gather, own), strict=True), Merger(accumulator, own[0].device))
+        results.update(zip(reduced, (state[field] for field in accumulator.results), strict=True))
+    return [results[output] for output in program]
 
 
 def _joined(value: Tensor, axis: int, size: int, ranks: Ranks) -> Tensor:

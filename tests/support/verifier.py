@@ -31,6 +31,7 @@ from lazyein.formula.expr import (
 )
 from lazyein.formula.ops import OPS
 from lazyein.formula.printing import describe
+from lazyein.formula.ranking import TopValue
 from lazyein.formula.reductions import REDUCTIONS
 from lazyein.formula.walk import postorder
 
@@ -94,7 +95,8 @@ def _rules(node):
             yield node.dtype == (INDEX_TYPE if is_position else node.body.dtype), "a binder has its body's dtype"
         case TopK():
             yield len(node.binds) == 1, "a reduction has one loop"
-            yield node.dtype == node.args[1].dtype == INDEX_TYPE, "an index is int64"
+            yield node.args[1].dtype == INDEX_TYPE, "an index is int64"
+            yield node.dtype == (node.body.dtype if isinstance(node, TopValue) else INDEX_TYPE), "an index is int64"
         case Listing():
             yield [arg.dtype for arg in node.args[:2]] == [torch.bool, INDEX_TYPE], "a listing has a test and a key"
         case Array() | Scatter():

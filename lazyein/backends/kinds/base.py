@@ -82,6 +82,10 @@ class Kind:
         """What `from_tiles` allocates besides the outputs and the tiles."""
         return 0
 
+    def tile_operations(self, lengths: dict[Var, int]) -> float:
+        """What `from_tiles` computes for each tile, besides its formulas, in units of an op's cost."""
+        return 0
+
     def from_tiles(
         self, strips: Iterable[Sequence[Window]], compute: Callable[[Window], State], device: torch.device
     ) -> Sequence[Tensor]:
@@ -105,7 +109,7 @@ def cut_to(output: Output, window: Window) -> tuple[slice, ...]:
 def finds_rows(output: Output) -> bool:
     """Whether its values are the numbers of rows."""
     body = output.body
-    is_choice = isinstance(body, TopK) or (isinstance(body, Reduce) and body.kind.startswith("arg"))
+    is_choice = type(body) is TopK or (isinstance(body, Reduce) and body.kind.startswith("arg"))
     return is_choice and body.binds[0].role == "row"
 
 

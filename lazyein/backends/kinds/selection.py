@@ -16,15 +16,22 @@ from lazyein.backends.tiled.reads import Window
 from lazyein.formula.expr import Array, Const, Expr, Output, Program, Reduce, TopK, Var
 from lazyein.formula.walk import replace
 
+PIECE = 2**16
+# What torch's `topk` costs for each score, and for each that enters its list. Fitted on Zen 3, for k from 32 to 8,000.
+SCAN_COST, ENTRY_COST = 75, 1800
+
 
 class Selection(Kind):
-    """Its buffers are the best keys, which are integers with the best lowest, and their rows."""
+    """Its buffers are the best keys, which are integers with the best lowest, and their rows.
+
+    Its first output gives the rows. Floating-point scores may follow as a second.
+    """
 
     folds_rows, is_joinable, merge_copies = True, False, 4
 
     def __init__(self, outputs: Program, row: Var) -> None:
         super().__init__(outputs, row)
-        (output,) = outputs
+        output = outputs[0]
         node = cast(TopK, output.body)
         self.score, self.rank, self.largest = node.body, node.rank, node.largest
         self._axis = output.binds.index(self.rank)
@@ -53,10 +60,24 @@ class Selection(Kind):
         return [best.movedim(-1, self._axis) for best in self._best(keys, rows, largest=False)]
 
     def finish(self, buffers: State) -> Sequence[Tensor]:
-        return [buffers[1].contiguous()]
+        keys, rows = (buffer.contiguous() for buffer in buffers)
+        return [rows, self._scores_of(keys)] if len(self.outputs) > 1 else [rows]
+
+    def _scores_of(self, keys: Tensor) -> Tensor:
+        """In place, in pieces that stay in the cache."""
+        for piece in keys.view(-1).split(PIECE):
+            bits = piece.bitwise_not_() if self.largest else piece
+            bits.bitwise_xor_((bits >> 8 * keys.itemsize - 1).bitwise_and_(torch.iinfo(keys.dtype).max))
+        return keys.view(self.score.dtype)
 
     def tile_bytes(self, lengths: dict[Var, int]) -> int:
         return states_bytes(self.outputs, self.row, lengths) + 16 * math.prod(lengths.values())
+
+    def tile_operations(self, lengths: dict[Var, int]) -> float:
+        rows = lengths[self.row]
+        k, lanes = min(self.rank.size, rows), math.prod(lengths.values()) // rows
+        merges = 2 * k if rows < self.row.size else 0
+        return lanes * (SCAN_COST * rows + ENTRY_COST * (k * (1 + math.log(rows / k)) + merges))
 
     def _blocks(self, windows: Sequence[Window], compute: Callable[[Window], State]) -> Iterable[tuple[Window, State]]:
         def candidates(window: Window) -> State:
@@ -68,7 +89,8 @@ class Selection(Kind):
             values, places = (torch.cat(pair, -1) for pair in zip(first, second, strict=True))
             return self._best(values, places, self.largest)
 
-        return [(windows[0], [merge_all(map(candidates, tracked(windows)), merge)[1].movedim(-1, self._axis)])]
+        best = merge_all(map(candidates, tracked(windows)), merge)[::-1][: len(self.outputs)]
+        return [(windows[0], [part.movedim(-1, self._axis) for part in best])]
 
     def _best(self, values: Tensor, places: Tensor, largest: bool) -> State:
         """The k best candidates along the last axis. Among equals, the earlier comes first."""

@@ -22,7 +22,7 @@ from lazyein.backends.llvm.emitter import Emitter, Point
 from lazyein.backends.llvm.fused import Fused, in_pieces
 from lazyein.backends.llvm.kernel import Kernel
 from lazyein.backends.llvm.ordering import split
-from lazyein.backends.llvm.topk import select_for_few_rows
+from lazyein.backends.llvm.selecting import select_for_few_rows
 from lazyein.backends.llvm.vector import Vec, where
 from lazyein.backends.nest import Nest, Pairs, Refusal
 from lazyein.backends.skipping.boxes import BOX, LEAF

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -19,14 +19,16 @@ from lazyein.backends.llvm.jit import Compiled, compile_module
 from lazyein.backends.llvm.kernel import Header, Kernel
 from lazyein.backends.llvm.primitives import PRIMITIVES
 from lazyein.backends.llvm.schedule import ALIGNMENT, MAX_ROWS, lanes_for
+from lazyein.backends.llvm.selecting import selection_seconds
 from lazyein.backends.llvm.target import Target, host
 from lazyein.backends.llvm.threads import Worker, run_on_threads
 from lazyein.backends.llvm.timing import LAUNCH_SECONDS, compile_seconds, kernel_seconds
 from lazyein.backends.llvm.vector import DTYPES
 from lazyein.backends.nest import Nest, Refusal, require_fused_form
-from lazyein.backends.template import Template, generalise
+from lazyein.backends.template import Arguments, Template, generalise
 from lazyein.backends.tiled.grid import CPU, live_fraction
-from lazyein.formula.expr import Number, Read, Source, volume
+from lazyein.backends.wide.widths import wide_loops, without_wide_channels
+from lazyein.formula.expr import Number, Read, Source, Var, volume
 from lazyein.formula.ops import OPS
 from lazyein.formula.walk import postorder, size_in_bytes
 
@@ -36,6 +38,8 @@ MAX_NODES = 2000
 # not the thread count, so that results do not depend on that.
 MIN_ITEMS = 32
 MIN_CHUNK_ROWS = 16 * MAX_ROWS
+# Merging one place of two lists of the best takes as long as about this many rows do.
+ROWS_PER_PLACE = 64
 MAX_COPIES = 16
 # All the lanes finish with this much of a stored matrix before any moves on, so that a mapped file is read once.
 SWEEP_BYTES = 256 * 2**20
@@ -75,16 +79,15 @@ class Fused:
         if device.type != "cpu":
             raise Refusal(f"the inputs are on {device}")
         require_fused_form(nest, MAX_NODES, DTYPES, _has_spelling, Kernel.sinks)
-        self._nest, self._target, self._threads = nest, host(), threads
-        template, arguments = generalise(nest)
-        template = with_reciprocals(template, self._target)
-        lanes = self._lanes_for(nest)
-        while lanes > MIN_LANES and _kernel(self._kernel_type, template, lanes).schedule.scratch_bytes > budget // 2:
-            lanes //= 2
-        self._kernel, self._sources = _kernel(self._kernel_type, template, lanes), arguments.sources
+        self._target, self._threads = host(), threads
+        self._kernel, arguments = self._kernel_for(nest, wide_loops(nest), budget)
+        if self._kernel.schedule.scratch_bytes > budget // 2:
+            nest = without_wide_channels(nest)
+            self._kernel, arguments = self._kernel_for(nest, (), budget)
+        self._nest, self._sources, lanes = nest, arguments.sources, self._kernel.schedule.lanes
         self._parameters = [_as_word(value) for value in arguments.parameters]
         fraction = live_fraction(nest, {nest.lane: lanes, nest.row: MAX_ROWS // 4})
-        self._work = kernel_seconds(nest, self._kernel.schedule, self._target) * fraction
+        self._work = kernel_seconds(nest, self._kernel.schedule, self._target) * fraction + selection_seconds(nest)
         self._shapes = nest.kind.shapes
         self._dtypes = [dtype for _, dtype in self._kernel.sink.results]
         self.compile_seconds = compile_seconds(nest)
@@ -93,6 +96,14 @@ class Fused:
         self.summary = f"an LLVM kernel of {lanes} lanes, on {self._threads} thread{'s' * (self._threads > 1)}"
         if fraction < 1:
             self.summary += f"; the mask skips {1 - fraction:.0%}"
+
+    def _kernel_for(self, nest: Nest, sized: Container[Var], budget: int) -> tuple[Kernel, Arguments]:
+        template, arguments = generalise(nest, sized)
+        template = with_reciprocals(template, self._target)
+        lanes = self._lanes_for(nest)
+        while lanes > MIN_LANES and _kernel(self._kernel_type, template, lanes).schedule.scratch_bytes > budget // 2:
+            lanes //= 2
+        return _kernel(self._kernel_type, template, lanes), arguments
 
     def _lanes_for(self, nest: Nest) -> int:
         return lanes_for(nest, self._target)
@@ -103,7 +114,9 @@ class Fused:
             return MIN_CHUNK_ROWS if nest.kind.adds_anywhere else MAX_ROWS
         swept = _bytes_swept(nest) // SWEEP_BYTES
         wanted = max(MIN_ITEMS // vectors, int(self._work / vectors / SECONDS_PER_LAUNCH), swept, 1)
-        return max(-(-nest.row.size // min(wanted, affordable)), MIN_CHUNK_ROWS, volume(nest.kind.whole))
+        return max(
+            -(-nest.row.size // min(wanted, affordable)), MIN_CHUNK_ROWS, ROWS_PER_PLACE * volume(nest.kind.whole)
+        )
 
     def _divide_work(self, budget: int) -> None:
         nest, kind, schedule = self._nest, self._nest.kind, self._kernel.schedule

@@ -32,9 +32,9 @@ from lazyein.backends.llvm.emitter import Emitter, Point
 from lazyein.backends.llvm.listing import Append
 from lazyein.backends.llvm.memory import POINTER, Memory, Strided
 from lazyein.backends.llvm.schedule import TILE, Schedule
+from lazyein.backends.llvm.selecting import select
 from lazyein.backends.llvm.sinks import Accumulate, Add, Sink, Store
 from lazyein.backends.llvm.target import Target
-from lazyein.backends.llvm.topk import Select
 from lazyein.backends.llvm.underflow import GAINS, gain
 from lazyein.backends.llvm.vector import Builder, Vec, where
 from lazyein.backends.nest import Nest
@@ -66,7 +66,7 @@ class Kernel:
     sinks: ClassVar[Mapping[type[Kind], Callable[[Nest], Sink]]] = {
         Kind: Store,
         Reduction: Accumulate,
-        Selection: Select,
+        Selection: select,
         Scattering: Add,
         Collection: Append,
     }

@@ -23,7 +23,7 @@ from lazyein.backends.llvm.divider import DIVIDER_CYCLES
 from lazyein.backends.llvm.target import Target
 from lazyein.backends.nest import CHEAP, INNER_LIMIT, Nest
 from lazyein.backends.template import Symbol
-from lazyein.formula.expr import INDEX_TYPE, Apply, Const, Expr, Read, Reduce, Var
+from lazyein.formula.expr import INDEX_TYPE, Apply, Const, Expr, Read, Reduce, Var, volume
 from lazyein.formula.ops import OPS
 from lazyein.formula.walk import postorder
 
@@ -79,6 +79,9 @@ class Schedule:
             is_state = isinstance(node, Symbol) and node.label[0] == "state"
             if node is nest.row or nest.row in node.binds or is_state or not self._per_block.isdisjoint(node.args):
                 self._per_block.add(node)
+        inner = {var for node in nodes for var in (*node.free, *node.binds)}
+        channels = (volume(self.loops_of(root)) for root in roots if nest.row not in root.free)
+        self._widest = max(INNER_LIMIT, *(var.size for var in inner), *channels)
         self.beside = _sines_and_cosines([node for node in nodes if nest.row in node.free and self._can_stage(node)])
         self.staged = self._choose_stages([*roots, *grouped], nodes)
         for root in grouped:
@@ -180,7 +183,8 @@ class Schedule:
         if isinstance(node, Apply) and node.dtype == INDEX_TYPE and node.op in ("add", "sub", "neg", "mul", "guard"):
             return False  # addresses, whose form shows which loads are contiguous
         sizes = [var.size for var in self.loops_of(node) if var is not self.nest.row]
-        return Var.UNSIZED not in sizes and math.prod(sizes) <= INNER_LIMIT
+        limit = INNER_LIMIT if self.nest.row in node.free else self._widest
+        return Var.UNSIZED not in sizes and math.prod(sizes) <= limit
 
     def _should_stage(self, node: Expr, uses: set[tuple[Expr | None, frozenset[Var]]]) -> bool:
         if (isinstance(node, Reduce) and not is_unrolled(node)) or node in self.beside or node in self.beside.values():

@@ -94,7 +94,12 @@ def store(emit: Emitter, tensor: Strided, axes: Sequence[Expr], point: Point, va
     if (run := emit.run_of_lanes(tensor, axes, point)) is not None:
         offset, mask, descends = run
         mask, value = flip(mask, descends), flip(value, descends)
-        memory.store(offset, value + memory.load(offset, mask.lanes, mask) if add else value, mask)
+        # Only some processors store under a mask quickly, so a whole vector takes a path without one.
+        with emit.builder.if_else((~mask).any().value, likely=False) as branches:
+            for branch, own in zip(branches, (mask, None), strict=True):
+                with branch:
+                    whole = value.splat(mask.lanes)
+                    memory.store(offset, whole + memory.load(offset, mask.lanes, own) if add else whole, own)
         return
     offsets = tensor.offset([emit.value(axis, point) for axis in axes])
     offset_of, value_of = spill(offsets), spill(value)

@@ -38,6 +38,11 @@ class Target:
         return self.has("avx512dq") and not self.cpu.startswith("znver")
 
     @property
+    def subtracts_freely(self) -> bool:
+        """Whether it subtracts on other units than it multiplies on, as AMD's Zen cores do."""
+        return self.cpu.startswith("znver")
+
+    @property
     def runs_here(self) -> bool:
         """Whether this machine can execute the target's code."""
         return self.architecture == host().architecture and self._enabled <= host()._enabled

@@ -24,9 +24,6 @@ from lazyein.backends.template import Symbol
 from lazyein.formula.expr import Expr
 from lazyein.formula.reductions import by_values
 
-# The pass is written out, and takes longer than the scalar code beyond about this many places.
-MAX_TOGETHER = 32
-
 
 class Select(Sink):
     """Writes the best keys, which are integers with the best lowest, and their rows."""
@@ -143,8 +140,3 @@ class SelectTogether(Select):
 
     def _slot(self, emit: Emitter, lane: Vec, rank: Vec | int) -> Vec:
         return lane + rank * emit.schedule.lanes
-
-
-def select_for_few_rows(nest: Nest) -> Select:
-    kind = cast(Selection, nest.kind)
-    return (SelectTogether if kind.rank.size <= MAX_TOGETHER and kind.score.dtype.is_floating_point else Select)(nest)

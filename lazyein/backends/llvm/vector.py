@@ -164,6 +164,13 @@ class Vec:
         bits = self.builder.bitcast(mask.value, ir.IntType(self.lanes))
         return mask._like(self.builder.icmp_unsigned("!=", bits, bits.type(0)))
 
+    def sum(self) -> Vec:
+        """The sum of the lanes, by halves."""
+        total = self
+        while (half := total.lanes // 2) > 0:
+            total = total.take(range(half)) + total.take(range(half, 2 * half))
+        return total
+
     def bits(self) -> Vec:
         """A mask as one integer, with a bit for each lane."""
         bits = self.builder.bitcast(self.value, ir.IntType(self.lanes))

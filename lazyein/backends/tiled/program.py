@@ -34,6 +34,7 @@ from lazyein.formula.expr import (
 )
 from lazyein.formula.opaque import Derivative, Opaque
 from lazyein.formula.ops import OPS
+from lazyein.formula.ranking import TopValue
 from lazyein.formula.reductions import REDUCTIONS
 from lazyein.formula.rounding import ROOTS, delicate_values, factors_of, sum_blocks
 from lazyein.formula.walk import postorder, size_in_bytes
@@ -266,8 +267,13 @@ class TorchProgram:
 
         def run(frame: Frame, scores: Tensor) -> Tensor:
             part = span(node.var, frame.window)
-            best = spread(scores, own, full, frame.window).topk(node.rank.size, largest=node.largest).indices
-            return spread(best + part.start, (*full[:-1], node.rank), dims, frame.window)
+            best = spread(scores, own, full, frame.window).topk(node.rank.size, largest=node.largest)
+            return spread(
+                best.values if isinstance(node, TopValue) else best.indices + part.start,
+                (*full[:-1], node.rank),
+                dims,
+                frame.window,
+            )
 
         return Instruction(node, run, [node.body], [(node.free, 8), (node.free, 16), ((node.var,), 64)])
 

@@ -17,13 +17,15 @@ from lazyein.backends.tiled import estimates
 from lazyein.backends.tiled.grid import Grid, live_fraction
 from lazyein.backends.tiled.program import LONGEST_DOT, TorchProgram
 from lazyein.backends.tiled.reads import Window
-from lazyein.formula.expr import Call, Expr, Pick, Var
+from lazyein.formula.expr import Call, Expr, Pick, Var, volume
 from lazyein.formula.printing import describe
 from lazyein.formula.walk import postorder
 
 # The largest tensor of a tile. On a CPU, Gaussian products ran fastest from 1 to 4 MiB; elsewhere it hides launches.
 TILE_BYTES = {"cpu": 2 * 2**20}
 DEFAULT_TILE_BYTES = 128 * 2**20
+# Merging two lists of the k best takes a sort, so their tiles are this many times k as long as they are high.
+ROWS_PER_PLACE = 32
 
 
 class Tiled:
@@ -44,7 +46,8 @@ class Tiled:
         fraction = live_fraction(nest, lengths)
         tiles = math.prod(self._grid.count(var) for var in lengths)
         self.seconds = (estimates.seconds(self.program, lengths) + 8 * estimates.SECONDS_PER_CALL) * tiles * fraction
-        self.seconds += 4 * estimates.SECONDS_PER_CALL
+        rates = estimates.CPU_RATES if device.type == "cpu" else estimates.GPU_RATES
+        self.seconds += 4 * estimates.SECONDS_PER_CALL + nest.kind.tile_operations(lengths) * tiles * rates.operation
         self.workspace = self._workspace(lengths)
         self.flops = round(nest.operations * fraction)
         shape = " × ".join(str(length) for var, length in lengths.items() if var.size > 1) or "1"
@@ -62,8 +65,11 @@ class Tiled:
         # What no tile size changes, such as a module's weights, does not count against the cache.
         target += 4 * estimates.largest_tensor(self.program, dict.fromkeys(lengths, 1))
         costly = _axes_of_results(self._parts)
+        shape = {row: ROWS_PER_PLACE * volume(self.nest.kind.whole)} if self.nest.kind.whole else {}
         while estimates.largest_tensor(self.program, lengths) > target or self._workspace(lengths) > budget:
-            longest = max(lengths, key=lambda var: (lengths[var] > 1 and var not in costly, lengths[var]))
+            longest = max(
+                lengths, key=lambda var: (lengths[var] > 1 and var not in costly, lengths[var] / shape.get(var, 1))
+            )
             if lengths[longest] <= 1:
                 break
             lengths[longest] = -(-lengths[longest] // 2)
