@@ -104,7 +104,7 @@ def run_steps(
         tensors = plan._split_inputs(tensors)
     values = {slot: tensor if tensor.device == device else tensor.to(device) for slot, tensor in enumerate(tensors)}
     if options.group is not None:
-        Ranks(options.group).require_agreement(tuple(step._program for step in plan.steps), tensors)
+        Ranks(options.group, device).require_agreement(tuple(step._program for step in plan.steps), tensors)
     # The formula has already fixed every dtype, so autocast has no say.
     with showing("evaluating", options.progress), no_autocast(), avoiding_dead_threads(), keeping_orders():
         if plan._faults and (fault := first_fault(plan._faults, list(values.values()), device, options)):
@@ -206,7 +206,7 @@ class Running:
     def compute(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.split is None:
             return self.step._executable.run(inputs)
-        program, ranks = self.step._program, Ranks(self.options.group)
+        program, ranks = self.step._program, Ranks(self.options.group, self.device)
         options = self.within_the_rest(exchange_bytes(program, self.split, ranks.count))._replace(group=None)
         if finds_ties(program):  # a share is planned anew, and must round as the plan's other steps do
             options = options._replace(backend=self.step._backend)

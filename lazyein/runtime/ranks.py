@@ -26,11 +26,16 @@ LONGEST_PAUSE_SECONDS = 0.002
 
 
 class Ranks:
-    def __init__(self, group: Any) -> None:
+    """Messages go through `device`, the inputs', if the group serves it. NCCL needs each rank on a GPU of its own."""
+
+    def __init__(self, group: Any, device: torch.device | None = None) -> None:
         self._group, self.rank, self.count = group, dist.get_rank(group), dist.get_world_size(group)
         # The backend's name would not do: by default it is "undefined", and is NCCL alone on a machine with a GPU.
         kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-        self._device = torch.device("cpu" if "cpu" in kinds else kinds[0])
+        if device is None or device.type not in kinds:
+            bound = getattr(group, "bound_device_id", None)  # the `device_id` of `init_process_group`
+            device = torch.device("cpu") if "cpu" in kinds else bound or torch.device(kinds[0])
+        self._device = device
 
     def share(self, size: int, rank: int | None = None) -> range:
         """A rank's part of a range, by default this one's."""

@@ -33,7 +33,7 @@ def save(
 ) -> None:
     """With a group, each rank writes its share of the blocks, so all must see the same file system."""
     target, header = Path(path).resolve(), _header(array)
-    ranks = None if options.group is None else Ranks(options.group)
+    ranks = None if options.group is None else Ranks(options.group, device)
     rank, count = (0, 1) if ranks is None else (ranks.rank, ranks.count)
     together = contextlib.nullcontext if ranks is None else ranks.together
     token = torch.tensor([secrets.randbits(48)], device="cpu")

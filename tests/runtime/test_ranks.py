@@ -2,6 +2,7 @@
 
 import datetime
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -135,6 +136,23 @@ def test_messages_go_through_a_device_that_the_group_serves(backends, device, mo
     for name, answer in answers.items():
         monkeypatch.setattr(dist, name, lambda group, answer=answer: answer)
     assert Ranks(None)._device.type == device
+
+
+@pytest.mark.parametrize(
+    ("backends", "inputs", "bound", "expected"),
+    [
+        ("cuda:nccl", "cuda:3", None, "cuda:3"),
+        ("cpu:gloo,cuda:nccl", "cuda:1", None, "cuda:1"),
+        ("cpu:gloo,cuda:nccl", "cpu", "cuda:1", "cpu"),
+        ("cpu:gloo", "cuda:1", None, "cpu"),
+        ("cuda:nccl", "cpu", "cuda:2", "cuda:2"),
+    ],
+)
+def test_buffers_go_on_the_device_of_the_inputs(backends, inputs, bound, expected, monkeypatch):
+    for name, answer in {"get_rank": 0, "get_world_size": 2, "get_backend_config": backends}.items():
+        monkeypatch.setattr(dist, name, lambda group, answer=answer: answer)
+    group = SimpleNamespace(bound_device_id=bound and torch.device(bound))
+    assert Ranks(group, torch.device(inputs))._device == torch.device(expected)
 
 
 def test_group_must_be_a_process_group():
