@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lazyein._torch import get_unwrapped, is_transformed, is_wrapped
+from lazyein.dag.devices import call_on_one_device
 from lazyein.dag.freshness import fingerprint
 from lazyein.dag.node import Node, mapped, walk
 from lazyein.shapes.fakes import is_recorded
@@ -26,13 +27,17 @@ _aliases: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()
 
 
 def following_gradient_mode(constructor: Callable[..., None]) -> Callable[..., None]:
-    """A node's `__init__`, after which the node is a constant if gradients are off."""
+    """A node's `__init__`, which gets its operands on one device, and makes a constant if gradients are off."""
 
     @wraps(constructor)
     def construct(self: Node, *args: Any, **kwargs: Any) -> None:
+        if type(self).__init__ is not construct:  # a subclass has called it
+            return constructor(self, *args, **kwargs)
+        args, kwargs = call_on_one_device(args, kwargs)
         constructor(self, *args, **kwargs)
-        if not torch.is_grad_enabled() and type(self).__init__ is construct and not self._is_alias:
+        if not torch.is_grad_enabled() and not self._is_alias:
             _make_constant(self)
+        return None
 
     return construct
 

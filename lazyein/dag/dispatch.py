@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from lazyein.dag.constants import as_built_now
+from lazyein.dag.devices import call_on_one_device
 from lazyein.dag.node import Node
 from lazyein.runtime.eager import F
 from lazyein.tracing.lowering import meaning_of
@@ -63,6 +64,8 @@ def dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
         [x if isinstance(x, _NATIVE) or not hasattr(x, "shape") else _OPERATIONS["lazify"][0](x) for x in args]
     )
     try:
+        if name != "to":  # whose other argument only names a device
+            args, kwargs = call_on_one_device(args, kwargs)
         if name in _THROUGH_HOOKS and args and isinstance(args[0], Node):
             args[0]._check_before_rule()
         result = code(function, *args, **kwargs) if takes_function else code(*args[:: -1 if swapped else 1], **kwargs)

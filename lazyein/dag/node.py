@@ -44,6 +44,10 @@ class Node(Readable):
     _needs_preparing = False
     # Whether it was built while gradients were off.
     _is_constant = False
+    # Whether it reads no tensor but numbers on the CPU, and so takes the device of what it is combined with.
+    _is_portable = False
+    # Its device, if no operand decides that.
+    _home = torch.device("cpu")
     # Whether it only stands for what it is given, and so keeps that one's gradient in any mode.
     _is_alias: ClassVar[bool] = False
     # What is recomputed, and so is not carried over to a tree of other tensors.
@@ -53,7 +57,8 @@ class Node(Readable):
         refuse_jit_trace()
         self._operands: tuple[Any, ...] = ()
         self._versions: tuple[tuple[ref[Tensor], Fingerprint], ...] = ()
-        self._adopt(*_operands_among((*args, *kwargs.values())))
+        self._is_portable = True
+        self._adopt(*operands_among((*args, *kwargs.values())))
 
     def _adopt(self, *operands: Any) -> None:
         """Take further operands, while being constructed."""
@@ -61,12 +66,14 @@ class Node(Readable):
         for child in operands:
             if isinstance(child, Tensor):
                 self._versions += ((ref(child), fingerprint(child)),)
+                self._is_portable = self._is_portable and not child.ndim and child.is_cpu
             elif isinstance(child, Node):
                 is_merged = self._is_associative and type(child) is type(self)
                 self._depth = max(self._depth, child._depth + (not is_merged))
                 self._visits = min(self._visits + child._visits, 2**62)
                 self._has_shortcut_below |= offers_shortcuts(child)
                 self._needs_preparing |= child._needs_preparing
+                self._is_portable &= child._is_portable
 
     @cached_property
     def _is_tangled(self) -> bool:
@@ -129,11 +136,12 @@ class Node(Readable):
         return copy
 
     def _passing_on(self, derived: N) -> N:
-        """A node that one of this node's rules returned, made to turn stale when this one does."""
+        """A node that one of this node's rules returned, made to turn stale and to move when this one does."""
         if derived is self:
             return derived
         derived = derived._shallow_copy()
         derived._origin = self
+        derived._is_portable |= self._is_portable
         return derived
 
     def _map_tensors(self, function: Callable[[Tensor], Tensor], device: torch.device | None = None) -> Self:
@@ -148,6 +156,8 @@ class Node(Readable):
         for node in walk([self]):
             done[id(node)] = copy = object.__new__(type(node))
             Node.__setstate__(copy, mapped(node._own_state(), convert))
+            if device is not None:
+                copy._home, copy._is_portable = device, False
         return done[id(self)]
 
     def _own_state(self) -> dict[str, Any]:
@@ -198,7 +208,7 @@ def _stale(shape: torch.Size, change: str, kind: str) -> StaleTensorError:
 
 
 # What `_adopt` works out.
-_OF_THE_TREE = ("_depth", "_visits", "_has_shortcut_below", "_needs_preparing")
+_OF_THE_TREE = ("_depth", "_visits", "_has_shortcut_below", "_needs_preparing", "_is_portable")
 
 
 class settled(Generic[T]):
@@ -227,12 +237,12 @@ def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
     return function(value)
 
 
-def _operands_among(values: Iterable[Any]) -> Iterator[Any]:
+def operands_among(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
         if isinstance(value, (Tensor, Node)):
             yield value
         elif isinstance(value, (list, tuple)):
-            yield from _operands_among(value)
+            yield from operands_among(value)
 
 
 def walk(roots: Iterable[N], children: Callable[[N], list[Any]] = Node._children) -> Iterator[N]:

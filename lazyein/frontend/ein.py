@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lazyein._options import Options
 from lazyein.dag.constants import as_built_now
+from lazyein.dag.devices import indices_on, on_one_device
 from lazyein.errors import LazyEinError, ShapeError
 from lazyein.formula.checks import Fault, make_safe
 from lazyein.formula.expr import TRUE, Array, Const, Var
@@ -58,7 +59,11 @@ def ein(f: IndexFunction | None = None, shape: Shape = None) -> Any:
         nested = Value(_nested(trace, f, shape), trace)
         return nested if torch.is_grad_enabled() else nested.clone()  # f may return what was computed with gradients
     array, trace = _traced(f, shape)
-    node = as_built_now(to_node(array, trace.items, trace.device))
+    is_on_cpu = trace.device.type == "cpu"
+    operands = trace.items if is_on_cpu else indices_on(trace.device, on_one_device(trace.items))
+    node = as_built_now(to_node(array, operands, trace.device))
+    if not is_on_cpu:  # as on the CPU, it turns stale if an index that was copied changes
+        node._watch(item for item, operand in zip(trace.items, operands, strict=True) if item is not operand)
     if trace.watched:
         node._watch([tensor() for tensor in trace.watched])
     return node

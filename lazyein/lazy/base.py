@@ -22,6 +22,7 @@ from lazyein.dag import pickling
 from lazyein.dag.columns import entry_by_products
 from lazyein.dag.constants import constant, following_gradient_mode
 from lazyein.dag.deferral import deferrable, refuse_to_record
+from lazyein.dag.devices import on_one_device
 from lazyein.dag.dispatch import delegated
 from lazyein.dag.keys import Key
 from lazyein.dag.linking import link
@@ -172,7 +173,7 @@ class LazyTensor(Node, Members["LazyTensor"]):
         return reduce(torch.promote_types, dtypes) if dtypes else torch.get_default_dtype()
 
     def _device(self) -> torch.device:
-        return common_device(self._operands) or torch.device("cpu")
+        return common_device(self._operands) or self._home
 
     # Facts
 
@@ -373,6 +374,7 @@ def evaluate(*tensors: LazyTensor, **options: Any) -> tuple[Tensor, ...]:
     for tensor in tensors:
         if not isinstance(tensor, LazyTensor):
             raise TypeError(f"evaluate() takes lazy tensors, not a {type(tensor).__name__}. See le.lazify.")
+    tensors = on_one_device(tensors) if len(tensors) > 1 else tensors
     device = common_device(tensors) or torch.device("cpu")
     with _setting(options):
         return tuple(run(*program_of(tensors), device, current_options()))

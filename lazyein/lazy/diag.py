@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from lazyein.runtime.eager import entry_point
 class DiagLazyTensor(Composite):
     """A matrix that is zero off its diagonal. The last axis of `entries` is the diagonal; the others are a batch."""
 
-    _fields = ("entries",)
+    _fields: ClassVar[tuple[str, ...]] = ("entries",)
     _copies_entries = True
 
     def __init__(self, entries: LazyTensor | Tensor) -> None:

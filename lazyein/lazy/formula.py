@@ -26,7 +26,9 @@ class ExpressionLazyTensor(LazyTensor):
     def __init__(self, array: Array, operands: Sequence[Any], device: torch.device | None = None) -> None:
         super().__init__(*operands)
         self._array = array
-        self._home = common_device(operands) or device or torch.device("cpu")
+        self._home = common_device(operands) or device or self._home
+        if self._is_portable and device is not None:
+            self._is_portable = device.type == "cpu"
 
     def _size(self) -> Sequence[int]:
         return self._array.shape

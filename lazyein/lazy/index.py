@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lazyein._torch import is_wrapped
+from lazyein.dag.devices import indices_on
 from lazyein.dag.dispatch import operation
 from lazyein.dag.products import Route, ThroughParts
 from lazyein.formula.expr import HALF_TYPES
@@ -30,8 +31,9 @@ class IndexLazyTensor(ThroughParts, ExpressionLazyTensor):
 
     def __init__(self, base: LazyTensor | Tensor, *indices: Any) -> None:
         self.base = lazify(base)
-        self.indices = tuple(checked_key(self.base.shape, indices))
+        self.indices = tuple(indices_on(self.base.device, checked_key(self.base.shape, indices)))
         super().__init__(*lower_call(operator.getitem, self.base, self.indices))
+        self._is_portable = self.base._is_portable and all(x._is_portable for x in self._children())
         if (route := self.base._route) and self._is_submatrix() and self.dtype not in HALF_TYPES:
             operations = route.operations + sum(self.matrix_shape) + sum(self.base.matrix_shape)
             entries = least(math.prod(self.matrix_shape), math.prod(self.base.matrix_shape))
@@ -66,7 +68,7 @@ class IndexLazyTensor(ThroughParts, ExpressionLazyTensor):
             return torch.arange(item.start, item.stop, item.step, device=self.device)
         places = value_of(lazify(item)).flatten().to(self.device, torch.int64)
         if is_inspectable(places):
-            check_range(int(places.min()), int(places.max()), self.ndim + axis, size)
+            _check_extremes(places, self.ndim + axis, size)
         return torch.where(places < 0, places + size, places)
 
 
@@ -75,9 +77,13 @@ def checked_key(shape: Sequence[int], key: Any) -> list[Any]:
     items = plain_key(shape, key)
     for axis, item in items_by_axis(items):
         if is_inspectable(item) and item.numel():
-            low, high = torch.aminmax(item)
-            check_range(int(low), int(high), axis, shape[axis])
+            _check_extremes(item, axis, shape[axis])
     return items
+
+
+def _check_extremes(places: Tensor, axis: int, size: int) -> None:
+    low, high = torch.stack(torch.aminmax(places)).tolist()
+    check_range(low, high, axis, size)
 
 
 def is_inspectable(item: Any) -> bool:

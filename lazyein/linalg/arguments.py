@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lazyein.dag.devices import on_one_device
 from lazyein.dag.node import common_device
 from lazyein.errors import ShapeError
 from lazyein.lazy.base import LazyTensor
@@ -17,8 +18,8 @@ from lazyein.tracing.keys import as_integer
 from lazyein.tracing.operands import from_numpy
 
 
-def as_matrix(A: Any, caller: str, *, square: bool = True, real: bool = False) -> LazyTensor:
-    matrix = lazify(A)
+def as_matrix(A: Any, caller: str, b: Any = None, *, square: bool = True, real: bool = False) -> LazyTensor:
+    matrix, _ = on_one_device((lazify(A), b))
     if matrix.ndim < 2 or (square and matrix.shape[-1] != matrix.shape[-2]):
         kind = "square matrix" if square else "matrix"
         raise ShapeError(f"{caller} needs a {kind} or a batch of them, not shape {tuple(matrix.shape)}.")
@@ -36,7 +37,7 @@ def is_vector(A: LazyTensor, b: Any) -> bool:
 def as_columns(A: LazyTensor, b: Any, caller: str) -> tuple[Tensor, bool]:
     """`b` as a matrix with the batch axes of both, and whether it was a vector, by `torch.linalg.solve`'s rule."""
     if isinstance(b, LazyTensor):
-        b = b.evaluate()
+        b = on_one_device((A, b))[1].evaluate()
     elif isinstance(b, np.ndarray):
         b = from_numpy(b)
     if not isinstance(b, Tensor):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.devices import on_one_device
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.non_lazy import lazify
 from lazyein.linalg.arguments import is_vector
@@ -18,7 +19,7 @@ def _blank(A: LazyTensor, *shape: int) -> Tensor:
 
 
 def solution(A: Any, b: Any, **_: Any) -> Tensor:
-    A = lazify(A)
+    A = on_one_device((lazify(A), b))[0]
     own = 1 if is_vector(A, b) else 2
     return _blank(A, *broadcast_shapes(A.batch_shape, b.shape[:-own]), *b.shape[-own:])
 
@@ -29,7 +30,8 @@ def determinant(A: Any, *, return_error: bool = False, **_: Any) -> Any:
 
 
 def quadratic_and_determinant(A: Any, b: Any, *, return_error: bool = False, **_: Any) -> tuple[Tensor, ...]:
-    quadratic = _blank(A := lazify(A), *solution(A, b).shape[: -1 if is_vector(A, b) else -2])
+    A = on_one_device((lazify(A), b))[0]
+    quadratic = _blank(A, *solution(A, b).shape[: -1 if is_vector(A, b) else -2])
     return quadratic, *determinant(A, return_error=True)[: 1 + return_error]
 
 

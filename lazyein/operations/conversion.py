@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein.dag.devices import moved
 from lazyein.dag.dispatch import operation
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.composite import Composite
@@ -23,7 +24,7 @@ def to(input: LazyTensor, *args: Any, **kwargs: Any) -> LazyTensor:
     ]
     target = blanks[0].to(*blanks[1:], **kwargs)
     if target.device != input.device:
-        input = input._passing_on(input._map_tensors(lambda tensor: tensor.to(target.device), target.device))
+        input = moved(input, target.device)
     return cast(input, target.dtype)
 
 

@@ -56,8 +56,9 @@ def _is_basic(item: Any) -> bool:
 
 def _own_axis_key(item: Any, size: int, device: torch.device) -> Any:
     if isinstance(item, Tensor):
-        item = item.to(device, torch.int64)
-        return item % size if item.numel() and item.min() < 0 else item
+        item = item.long()
+        may_be_negative = item.numel() and (not item.is_cpu or item.min() < 0)  # a look would wait for a GPU
+        return (item % size if may_be_negative else item).to(device)
     return slice(item, item + 1, 1) if is_integer(item) else item
 
 
