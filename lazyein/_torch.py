@@ -7,7 +7,7 @@ Most are second names for torch's own objects, so a call costs nothing more, and
 import importlib
 from collections.abc import Callable
 from functools import cache, reduce
-from operator import attrgetter, or_
+from operator import attrgetter, methodcaller, or_
 from typing import Any
 
 import torch
@@ -44,6 +44,11 @@ no_torch_function, no_subclass_function = _C.DisableTorchFunction, _C.DisableTor
 count_function_modes, function_modes = _C._len_torch_function_stack, torch.overrides._get_current_function_mode_stack
 count_dispatch_modes, dispatch_mode = _C._len_torch_dispatch_stack, _C._get_dispatch_mode
 FAKE_MODE, PROXY_MODE = _C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.PROXY
+
+# The precision of float32 products, by backend and operation, and the nodes of autograd's graph
+get_precision, set_precision = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+next_node_number, node_number = _C._autograd._get_sequence_nr, methodcaller("_sequence_nr")
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 # torch.func
 is_func_active, no_func = _C._are_functorch_transforms_active, _C._DisableFuncTorch

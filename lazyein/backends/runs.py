@@ -65,12 +65,14 @@ class Batched:
         channels = sum(volume(output.binds[:-1]) for output in nest.outputs)
         self._entries = max(min(budget // (ENTRY_BYTES + 8 * channels), MAX_ENTRIES), MIN_WIDTH)
         self._executables: dict[tuple[int, int], Executable] = {}
+        self._before = runs.rows_before()
+        self._schedule = list(self._batches(self._before))  # once, since each batch waits for the device
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         device = self._runs.rows.device
         results = [torch.zeros(output.shape, dtype=output.dtype, device=device) for output in self._nest.outputs]
-        before = self._runs.rows_before()
-        for (first, end, start, stop), width in tracked(list(self._batches(before))):
+        before = self._before
+        for (first, end, start, stop), width in tracked(self._schedule):
             lanes = first[:, None] + torch.arange(GROUP, device=device)
             is_live, lanes = lanes < end[:, None], torch.minimum(lanes, end[:, None] - 1)
             places = start[:, None] + torch.arange(width, device=device)

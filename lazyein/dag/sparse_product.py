@@ -16,7 +16,8 @@ from lazyein.dag.products import carries_derivatives
 from lazyein.runtime.memory import current_budget
 from lazyein.shapes.fakes import is_recorded
 
-# What torch's sparse products take on every device.
+# The devices that have torch's CSR products, and what those take.
+CSR_DEVICES = ("cpu", "cuda")
 _NATIVE_TYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 # The indices that are made for each entry of a piece take at most this much.
 INDEX_BYTES = 32
@@ -47,7 +48,10 @@ class Layout:
             return
         room = min(self.room, TILE_BYTES.get(device.type, DEFAULT_TILE_BYTES))
         size = max(room // (INDEX_BYTES + entry_bytes), 1)
-        for start in range(0, max(count, 1), size):
+        if count <= size:  # To find where a piece starts would wait for a GPU.
+            yield slice(0, count), uncompressed(places, self.compressed)
+            return
+        for start in range(0, count, size):
             part = slice(start, min(start + size, count))
             yield part, [_lines(p, part) if axis == self.compressed else p[part] for axis, p in enumerate(places)]
 
@@ -154,6 +158,8 @@ def _is_native(layout: Layout, rows: Tensor, cols: Tensor, values: Tensor, rhs: 
     if not (layout.is_sorted and values.dtype == rhs.dtype and values.dtype in _NATIVE_TYPES):
         return False
     if is_recorded() or values.is_meta or not (values.numel() and rhs.numel()) or values.is_conj() or values.is_neg():
+        return False
+    if values.device.type not in CSR_DEVICES:
         return False
     copies = 4 * len(cols) * (cols.dtype != torch.int32) + 20 * layout.shape[0] * (layout.compressed is None)
     return copies <= layout.room and rows.dtype == cols.dtype and all(x.is_contiguous() for x in (rows, cols, values))

@@ -20,6 +20,7 @@ from lazyein.farfield.functions import at, feature
 from lazyein.farfield.kernels import kernels_of
 from lazyein.formula.expr import Expr
 from lazyein.runtime.memory import current_budget, narrowed
+from lazyein.runtime.precision import in_full_precision
 
 # A tolerance must be this many roundings of the dtype, or more.
 MIN_ROUNDINGS = 16
@@ -36,6 +37,7 @@ class Designs:
         self._known: dict[tuple[tuple[Expr, ...], float], Design | str] = {}
         self._too_small: dict[tuple[tuple[Expr, ...], float], int] = {}
 
+    @in_full_precision
     def of(self, functions: tuple[Expr, ...], features: Sequence[Tensor], tol: float) -> Design:
         """Raises a Refusal if there is none."""
         with self._lock, no_transforms(), torch.inference_mode(False), torch.no_grad(), no_autocast():

@@ -25,6 +25,7 @@ from lazyein.formula.reductions import total
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.execution import run
 from lazyein.runtime.memory import backward_budget, current_budget, narrowed
+from lazyein.runtime.precision import in_full_precision
 
 # Derivatives are promised ten times the tolerance. Their norms are less like those of their sums, hence the reserve.
 DERIVATIVE_FACTOR = 3
@@ -69,6 +70,7 @@ def _approximately(request: Request, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 class _Products(torch.autograd.Function):
     @staticmethod
+    @in_full_precision
     def forward(request: Request, *tensors: Tensor) -> tuple[Tensor, ...]:
         try:
             return tuple(_approximately(request, tensors))

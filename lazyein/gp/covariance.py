@@ -27,6 +27,7 @@ from lazyein.linalg import costs
 from lazyein.linalg.determinant import gaussian_terms
 from lazyein.linalg.stand_ins import solving_for_gp
 from lazyein.runtime.memory import current_budget
+from lazyein.runtime.precision import in_full_precision
 
 # A sum of lazy tensors costs about this much Python to build and to solve with, in the solvers' units: 6,000 calls.
 LAZY_OVERHEAD = 4 * costs.ITERATION_OVERHEAD
@@ -87,23 +88,26 @@ class Covariance(Wrappable):
         return self.matrix.shape
 
     @advising_on_points
+    @in_full_precision
     def to_dense(self) -> Tensor:
         if self.noise is not None and self._is_small():
             return self.matrix.evaluate() + torch.diag_embed(self.noise)
         return self.lazy.evaluate()
 
     @advising_on_points
+    @in_full_precision
     def _diagonal(self) -> Tensor:
         return self.matrix.diag() if self.noise is None else self.matrix.diag() + self.noise
 
     # Algebra
 
     @advising_on_points
+    @in_full_precision
     def _matmul(self, rhs: Tensor) -> Tensor:
         self._warn_of_loose_solver()
         return self.lazy @ rhs
 
-    _t_matmul = advising_on_points(LazyLinearOperator._t_matmul)
+    _t_matmul = advising_on_points(in_full_precision(LazyLinearOperator._t_matmul))
     _get_indices = advising_on_points(LazyLinearOperator._get_indices)
 
     def matmul(self, other: Any) -> Any:
@@ -167,6 +171,7 @@ class Covariance(Wrappable):
         raise CovarianceError(f"{error} {advice}", error.solution, error.residual) from None
 
     @advising_on_points
+    @in_full_precision
     @solving_for_gp()
     def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
         columns = _as_columns(right_tensor)
@@ -187,6 +192,7 @@ class Covariance(Wrappable):
         return terms.sum(-1) if reduce_inv_quad else terms
 
     @advising_on_points
+    @in_full_precision
     def inv_quad_logdet(
         self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
     ) -> tuple[Tensor | None, Tensor | None]:
@@ -214,6 +220,7 @@ class Covariance(Wrappable):
             return terms.to(self.dtype), determinant.to(self.dtype)
 
     @advising_on_points
+    @in_full_precision
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         return linalg.sample(self._system(), num_samples).movedim(-2, 0).contiguous()
 

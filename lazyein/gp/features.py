@@ -15,6 +15,7 @@ from lazyein.linalg.structure import terms_of, with_constants_as_products
 from lazyein.linalg.vectors import eps_of, holds, joined, with_batch_as_columns
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import current_budget
+from lazyein.runtime.precision import in_full_precision
 
 # No residual shows an error in the weights' precision, so rounding may change no eigenvalue by more than this share.
 MAX_ROUNDING = 1e-3
@@ -134,6 +135,7 @@ class _Gram(torch.autograd.Function):
 
     @staticmethod
     @entry_point
+    @in_full_precision
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
         (Z, diagonal), g = ctx.saved_tensors, gradients[0]
         by_Z = (Z @ (g + g.mT).to(Z.dtype)).div_(diagonal)

@@ -16,6 +16,7 @@ from lazyein.gp.covariance import Covariance
 from lazyein.gp.errors import advising_on_points, require_finite
 from lazyein.gp.translation import Points, entries_of
 from lazyein.lazy import LazyTensor
+from lazyein.runtime.precision import in_full_precision
 from lazyein.shapes.fakes import refuse_jit_trace
 
 _ALL = slice(None)
@@ -59,6 +60,7 @@ class KernelMatrix(Prior):
         self._is_grad_enabled = torch.is_grad_enabled()
 
     @advising_on_points
+    @in_full_precision
     def _entries(self, diag: bool) -> LazyTensor:
         with torch.set_grad_enabled(self._is_grad_enabled):
             lazy = entries_of(self.kernel, checked(Points(self.x1, self.x2, self.params, diag)))
@@ -80,6 +82,7 @@ class KernelMatrix(Prior):
         return super().evaluate_kernel()
 
     @advising_on_points
+    @in_full_precision
     def _diagonal(self) -> Tensor:
         return self._entries(diag=True).evaluate()
 

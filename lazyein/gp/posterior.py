@@ -27,6 +27,7 @@ from lazyein.lazy.non_lazy import lazify
 from lazyein.linalg import costs
 from lazyein.linalg.derivatives import may_vary
 from lazyein.runtime.memory import current_budget, over_budget, require_room
+from lazyein.runtime.precision import in_full_precision
 
 # A block of the train × test matrix takes this share of the budget, and its solution and their product as much again.
 # The solver has the rest.
@@ -119,6 +120,7 @@ class Posterior(Covariance):
         return torch.cat([explained(block) for block in blocks], -1)
 
     @advising_on_predictions
+    @in_full_precision
     def _diagonal(self) -> Tensor:
         with self._as_when_made():
             return self.variances - self._explained_variance
@@ -139,6 +141,7 @@ class Posterior(Covariance):
 
     @cached_property
     @advising_on_predictions
+    @in_full_precision
     def matrix(self) -> LazyTensor:  # type: ignore[override]
         with self._as_when_made():
             left, right = self._factors
@@ -152,6 +155,7 @@ class Posterior(Covariance):
         return self.prior.to_dense() - (explained if left is right else (explained + explained.mT) / 2)
 
     @advising_on_predictions
+    @in_full_precision
     def to_dense(self) -> Tensor:
         with self._as_when_made():
             require_room(f"a predictive covariance of shape {tuple(self.shape)}", 3 * costs.bytes_of(self), self.device)
@@ -167,6 +171,7 @@ class Posterior(Covariance):
         return super()._getitem(*keys)
 
     @advising_on_predictions
+    @in_full_precision
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         """A difference has the rounding errors of the prior, so it may have no root. The joint prior has one."""
         with self._as_when_made():

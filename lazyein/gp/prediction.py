@@ -23,6 +23,7 @@ from lazyein.lazy.non_lazy import lazify
 from lazyein.linalg import costs
 from lazyein.linalg.derivatives import may_vary
 from lazyein.runtime.memory import current_budget
+from lazyein.runtime.precision import in_full_precision
 
 # A network's outputs for the training points move by a few roundings with the number of test points beside them.
 FEATURE_ROUNDINGS = 32
@@ -57,6 +58,7 @@ class PredictionStrategy(DefaultPredictionStrategy):
         return type(self)(full_inputs, full_output, full_targets, self.likelihood.get_fantasy_likelihood(**kwargs))
 
     @advising_on_points
+    @in_full_precision
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:

@@ -36,6 +36,8 @@ logger = logging.getLogger("lazyein")
 
 # With fewer pairs than this, or fewer for each point, the exact product takes less time than building the blocks.
 MIN_PAIRS, MIN_PAIRS_PER_POINT = 5 * 10**8, 2000
+# A far field waits for the device, so on a GPU it takes this many times the pairs: an estimated 10 ms at the least.
+DEVICE_FACTOR = 20
 # About the pairs that a product visits for each point. Only routes are compared by it.
 PAIRS_PER_POINT = 1000
 
@@ -111,7 +113,8 @@ class ApproximateLazyTensor(Wrapper, LazyTensor):
         rows, columns = map(example, self.base.matrix_shape)
         if is_hidden(self.base._route) and route_of(self.base).operations <= PAIRS_PER_POINT * (rows + columns):
             return "its structure gives a faster product"
-        is_small = rows * columns < max(MIN_PAIRS, MIN_PAIRS_PER_POINT * (rows + columns)) or not example(self.numel())
+        least = max(least_pairs(self.device), MIN_PAIRS_PER_POINT * (rows + columns))
+        is_small = rows * columns < least or not example(self.numel())
         return f"a tree does not pay for a matrix of {rows:,} × {columns:,}" if is_small else ""
 
     def _members(self, *operands: Tensor) -> list[tuple[Request, list[Tensor]]]:
@@ -160,6 +163,11 @@ class ApproximateLazyTensor(Wrapper, LazyTensor):
         except Refusal as refusal:
             return [f"{self._label()} is exact, because {refusal}."]
         return [f"{self._label()} interpolates{' its first matrix' * bool(others)}: {first}."]
+
+
+def least_pairs(device: torch.device) -> int:
+    """A smaller matrix multiplies exactly."""
+    return MIN_PAIRS if device.type == "cpu" else DEVICE_FACTOR * MIN_PAIRS
 
 
 def _can_be_read(tensors: Sequence[Tensor]) -> bool:

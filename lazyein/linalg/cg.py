@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -40,13 +41,14 @@ def conjugate_gradients(
     energy, active = dot(r, p), dot(r, r) > tol**2
     steps: list[Tensor] = []
     turns: list[Tensor] = []
-    with closing_in("conjugate gradients") as report:
-        while active.any() and len(steps) < max_iter:
-            last = _last_column(active)
+    # The error that is reported for a column once it has stopped: 0, or NaN if it has broken down.
+    stopped, last = torch.zeros_like(energy), None
+    with closing_in("conjugate gradients", b, max_iter) as watch:
+        for _ in range(max_iter):
             image = _applied(multiply, p, last)
             curvature = dot(p, image)
-            if not ((curvature > 0) & (curvature < torch.inf) & (energy > 0) | ~active).all():
-                return Iterate(x.mul_(scale), False, steps, turns, p)
+            was_active, active = active, active & (torch.minimum(curvature, energy) > 0) & (curvature < torch.inf)
+            stopped.masked_fill_(was_active ^ active, torch.nan)
             step = torch.where(active, energy / curvature, 0)
             x.addcmul_(p, step)
             r.addcmul_(image, step, value=-1)
@@ -55,22 +57,32 @@ def conjugate_gradients(
             excess = (energy if z is r else dot(r, r)) / tol**2
             active = active & (excess > 1)
             turn = torch.where(active, energy / previous, 0)
-            torch.addcmul(z, p, turn, out=p)
-            report(excess)
             steps.append(step)
             turns.append(turn)
-    return Iterate(x.mul_(scale), not active.any(), steps, turns)
+            if not watch.is_due():
+                p = torch.where(stopped.isnan(), p, torch.addcmul(z, p, turn))
+                continue
+            errors = watch.look(torch.where(active, excess, stopped))
+            if any(map(math.isnan, errors)):
+                return Iterate(x.mul_(scale), False, steps, turns, p)
+            if not any(errors):
+                return Iterate(x.mul_(scale), True, steps, turns)
+            last = _last_column(errors)
+            torch.addcmul(z, p, turn, out=p)
+    return Iterate(x.mul_(scale), False, steps, turns)
 
 
-def _last_column(active: Tensor) -> Tensor | None:
+def _last_column(errors: list[float]) -> slice | None:
     """The place of a column that goes on alone. Dropping the others one by one would need a kernel for each width."""
-    if active.shape[-1] < MIN_COLUMNS_TO_DROP:
+    if len(errors) < MIN_COLUMNS_TO_DROP or errors.count(0) != len(errors) - 1:
         return None
-    places = active.flatten(0, -2).any(0).nonzero()[:, 0]
-    return places if len(places) == 1 else None
+    place = errors.index(max(errors))
+    return slice(place, place + 1)
 
 
-def _applied(operator: Operator, columns: Tensor, only: Tensor | None) -> Tensor:
+def _applied(operator: Operator, columns: Tensor, only: slice | None) -> Tensor:
     if only is None:
         return operator(columns)
-    return torch.zeros_like(columns).index_copy_(-1, only, operator(columns.index_select(-1, only)))
+    result = torch.zeros_like(columns)
+    result[..., only] = operator(columns[..., only].contiguous())
+    return result

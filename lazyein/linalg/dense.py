@@ -17,6 +17,7 @@ from lazyein.linalg.solver import Goal, LogDet, Solver, Unsuitable
 from lazyein.linalg.symmetry import is_symmetric_to_rounding
 from lazyein.linalg.vectors import with_batch_as_columns
 from lazyein.runtime.eager import entry_point
+from lazyein.runtime.precision import in_full_precision
 
 # With this many columns for each row, as a Kronecker factor has, inverting and multiplying took about half as long as
 # two substitutions. It leaves a larger residual, so it is used only where each Aᵢᵢ (A⁻¹)ᵢᵢ shows good conditioning.
@@ -132,6 +133,7 @@ class _LogMagnitude(torch.autograd.Function):
 
     @staticmethod
     @entry_point
+    @in_full_precision
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         (matrix,) = ctx.saved_tensors
         inverse = torch.linalg.inv(matrix).mT if torch.is_grad_enabled() else ctx.factors.inverse_transpose()
@@ -148,6 +150,7 @@ class Quadratics(torch.autograd.Function):
 
     @staticmethod
     @entry_point
+    @in_full_precision
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, None]:
         (matrix, b, x), weights = ctx.saved_tensors, gradients[0].unsqueeze(-2)
         y = x

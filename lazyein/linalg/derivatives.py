@@ -14,6 +14,7 @@ from lazyein._torch import forward_grad_mode, is_func_active, is_transformed
 from lazyein.dag.node import walk
 from lazyein.lazy.base import LazyTensor
 from lazyein.runtime.eager import entry_point
+from lazyein.runtime.precision import in_full_precision
 
 
 @contextmanager
@@ -83,6 +84,7 @@ class _HigherOrders(torch.autograd.Function):
 
     @staticmethod
     @entry_point
+    @in_full_precision
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         if gradients[0] is None or not torch.is_grad_enabled():

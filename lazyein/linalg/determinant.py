@@ -35,6 +35,7 @@ from lazyein.linalg.system import System
 from lazyein.linalg.tasks import TaskSolver
 from lazyein.linalg.vectors import is_finite
 from lazyein.runtime.memory import advising, current_budget
+from lazyein.runtime.precision import in_full_precision
 
 # The routes whose determinants have only a first derivative.
 _FIRST_ORDER = (IterativeSolver, ShiftedKroneckerSolver, TaskSolver)
@@ -45,6 +46,7 @@ _REMEDY = 'Take fewer columns or matrices at a time, use method="estimate" if A 
 @deferrable(results.determinant)
 @advising(_REMEDY)
 @keeping_orders()
+@in_full_precision
 def logdet(
     A: Any,
     *,
@@ -72,6 +74,7 @@ def logdet(
 @deferrable(results.quadratic_and_determinant)
 @advising(_REMEDY)
 @keeping_orders()
+@in_full_precision
 def inv_quad_logdet(
     A: Any,
     b: Any,
@@ -87,7 +90,7 @@ def inv_quad_logdet(
 
     The options are those of `solve` and `logdet`. `return_error` adds the standard error as a third result.
     """
-    A = as_matrix(A, "inv_quad_logdet")
+    A = as_matrix(A, "inv_quad_logdet", b)
     b, _ = as_columns(A, b, "inv_quad_logdet")
     check_limits(tol, max_iter)
     system = System(A, request_for(A, b, is_declared_positive(assume), _checked(method)))

@@ -24,10 +24,12 @@ from lazyein.linalg.symmetry import require_symmetric
 from lazyein.linalg.vectors import holds
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import advising, require_room
+from lazyein.runtime.precision import in_full_precision
 
 
 @entry_point
 @advising("Use solve, logdet or sample, which need no factor, or pivoted_cholesky")
+@in_full_precision
 def cholesky(A: Any) -> LazyTensor:
     """The lower triangular `L` with `L @ L.mT = A`. Diagonal, block and Kronecker structure is kept.
 
@@ -76,6 +78,7 @@ def root_by_parts(A: LazyTensor, root: Callable[[LazyTensor], LazyTensor], power
 
 @entry_point
 @advising("Lower the rank")
+@in_full_precision
 def pivoted_cholesky(A: Any, rank: int) -> LazyTensor:
     """`L` of shape (n, rank) with `L @ L.mT ≈ A`, from the diagonal and `rank` rows of a positive semidefinite `A`.
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from lazyein.linalg.progress import closing_in
+from lazyein.linalg.progress import Watch, closing_in
 from lazyein.linalg.solver import Goal
 from lazyein.linalg.vectors import Operator, eps_of, nonzero, norm
 
@@ -22,10 +20,10 @@ def gmres(multiply: Operator, precondition: Operator, goal: Goal, max_iter: int,
     x, r = torch.zeros_like(b), b
     length = norm(b)
     target = goal.tol * length
-    with closing_in("GMRES") as report:
+    with closing_in("GMRES", b, max_iter) as watch:
         while max_iter > 0:
             size = min(restart, max_iter)
-            update, count, is_reached = _cycle(lambda v: multiply(precondition(v)), r, target, size, report)
+            update, count, is_reached = _cycle(lambda v: multiply(precondition(v)), r, target, size, watch)
             x += precondition(update)
             if is_reached:
                 return x
@@ -38,9 +36,7 @@ def gmres(multiply: Operator, precondition: Operator, goal: Goal, max_iter: int,
     return x
 
 
-def _cycle(
-    multiply: Operator, r: Tensor, target: Tensor, size: int, report: Callable[[Tensor], None]
-) -> tuple[Tensor, int, bool]:
+def _cycle(multiply: Operator, r: Tensor, target: Tensor, size: int, watch: Watch) -> tuple[Tensor, int, bool]:
     """Minimise the residual over one Krylov space. Each column of `r` is a batch entry here, and vectors are rows."""
     length = norm(r)
     *lanes, n = r.mT.shape
@@ -51,8 +47,8 @@ def _cycle(
     rotations = torch.eye(size + 1, dtype=r.dtype, device=r.device).repeat(*lanes, 1, 1)
     triangle = r.new_zeros(*lanes, size, size)
     used = torch.zeros(*lanes, size, dtype=torch.bool, device=r.device)
-    active, count = length > target, 0
-    while count < size and active.any():
+    active, count, is_reached = length > target, 0, False
+    while count < size and not is_reached:
         j, count = count, count + 1
         known = basis[..., :count, :]
         w = multiply(basis[..., j, :].mT).mT.unsqueeze(-2)
@@ -74,7 +70,7 @@ def _cycle(
         triangle[..., j, j], used[..., j] = torch.where(active, radius, 1), active
         excess = rotations[..., count, 0].abs() * length / target
         active = active & (excess > 1)
-        report(excess)
+        is_reached = (watch.is_due() or count == size) and not any(watch.look(torch.where(active, excess, 0)))
     image = torch.where(used[..., :count], rotations[..., :count, 0] * length[..., None], 0)
     weights = torch.linalg.solve_triangular(triangle[..., :count, :count], image.unsqueeze(-1), upper=True)
-    return (weights.mT @ basis[..., :count, :]).squeeze(-2).mT, count, not active.any()
+    return (weights.mT @ basis[..., :count, :]).squeeze(-2).mT, count, is_reached

@@ -29,6 +29,7 @@ from lazyein.linalg.tasks import TaskSolver
 from lazyein.linalg.vectors import is_finite, with_batch_as_columns
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import advising
+from lazyein.runtime.precision import in_full_precision
 from lazyein.tracing.arrays import broadcast_shapes
 
 _WITH_ROOTS = (DenseSolver, ShiftedKroneckerSolver, TaskSolver)
@@ -48,6 +49,7 @@ class InverseLazyTensor(Inverse):
 
     @advising(FEWER_COLUMNS)
     @keeping_orders()
+    @in_full_precision
     def _matmul(self, rhs: Tensor, transposed: bool = False) -> Tensor:
         """Kept factors may predate a change that no version counter shows. The residual then sends it to new ones."""
         rhs = self._broadcast(rhs)
@@ -56,6 +58,7 @@ class InverseLazyTensor(Inverse):
     def _t_matmul(self, rhs: Tensor) -> Tensor:
         return self._matmul(rhs, transposed=True)
 
+    @in_full_precision
     def _halves(self, b: Tensor, columns: int) -> tuple[Tensor, Tensor]:
         """L and R with Lᵀ R = bᵀ A⁻¹ b, where `b` is a part of so many columns. A's tensors must not have changed.
 

@@ -236,7 +236,7 @@ class IterativeSolver(Solver):
             variance = samples.var(-1).clamp(min=2 * n * defect if count < PROBES else 0)
             magnitude, error = (P.logdet() + samples.mean(-1)).to(A.dtype), (variance / count).sqrt().to(A.dtype)
             report = "estimated a logdet of %d rows from %d probes, with a standard error of %.2g, by %s"
-            logger.info(report, n, count, unwrapped(error).max(), str(self))
+            logger.info(report, n, count, unwrapped(error).max(), str(self))  # which reads the error only to print it
         if may_vary(A):
             form = self._trace_form(probes, solved)
             if isinstance(P, SparseInverse) and defect <= MAX_CONTROLLED_DEFECT and not reads_other_parameters(A):
@@ -274,5 +274,5 @@ class IterativeSolver(Solver):
             raise Unsuitable(f"A is singular or too ill-conditioned for {self.worth} Lanczos iterations")
         solved = joined([run.solution for run in runs])
         self.carried = None if extra is None else solved[..., count:].to(extra.dtype)
-        logs = joined([log_quadrature(run.steps, run.turns) for run in runs if run.steps])
+        logs = joined([log_quadrature(run.steps, run.turns) for run in runs])
         return solved[..., :count], n * logs[..., :count]

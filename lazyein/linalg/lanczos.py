@@ -41,7 +41,7 @@ def block_lanczos(
     basis, image = (like.new_empty(*like.shape[:-2], size, like.shape[-2]).mT for _ in range(2))
     projected = like.new_zeros(*like.shape[:-2], size, size, dtype=torch.float64)
     count, fresh, scale, left = 0, noise(), like.new_zeros(()), max_iter
-    with closing_in("Lanczos") as report:
+    with closing_in("Lanczos", like, max_iter) as watch:
         while left > 0:
             new = slice(count, count + block)
             basis[..., new] = _orthonormal(fresh, basis[..., :count], noise())
@@ -57,8 +57,8 @@ def block_lanczos(
                 default_tolerance(like.dtype) * values[..., :k].abs(), RESIDUAL_ROUNDINGS * eps_of(like.dtype) * scale
             )
             lengths = norm(fresh[..., :k])
-            report(2 * lengths / allowed)
-            if (lengths <= allowed / 2).all():
+            excess = torch.where(lengths <= allowed / 2, 0, 2 * lengths / allowed)
+            if not any(watch.look(excess)):  # every time, since eigh has waited already
                 wanted = vectors[..., :k]
                 if not (norm(multiply(wanted) - wanted * values[..., :k]) <= allowed).all():
                     count, fresh = 0, vectors  # the stored image has drifted, so start again from these

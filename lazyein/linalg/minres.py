@@ -24,7 +24,7 @@ def minres(multiply: Operator, goal: Goal, max_iter: int, eps: float, b: Tensor)
     beta = sine = sine_before = size = torch.zeros_like(length)
     cosine = cosine_before = left = torch.ones_like(length)  # `left` is the signed relative residual
     active = length > 0
-    with closing_in("MINRES") as report:
+    with closing_in("MINRES", b, max_iter) as watch:
         for _ in range(max_iter):
             w = multiply(v).addcmul_(v_before, beta, value=-1)
             alpha = dot(v, w)
@@ -39,10 +39,10 @@ def minres(multiply: Operator, goal: Goal, max_iter: int, eps: float, b: Tensor)
             cosine_before, sine_before, cosine, sine = cosine, sine, pivot / radius, beta_next / radius
             x.addcmul_(d, cosine * left)
             left = -sine * left
-            active = active & (left.abs() > goal.tol)
-            report(left.abs() / goal.tol)
-            if not active.any():
-                break
+            excess = left.abs() / goal.tol
+            active = active & (excess > 1)
+            if watch.is_due() and not any(watch.look(torch.where(active, excess, 0))):
+                return x.mul_(length)
             v, v_before, beta = w.div_(nonzero(beta_next)), v, beta_next
-    goal.is_cut_short |= bool(active.any())
+    goal.is_cut_short = True
     return x.mul_(length)

@@ -11,7 +11,7 @@ from lazyein.formula.walk import compact, postorder
 from lazyein.lazy import LazyTensor
 from lazyein.lazy.formula import FormulaLazyTensor
 from lazyein.lazy.non_lazy import lazify
-from lazyein.linalg.pivoting import shuffled
+from lazyein.linalg.pivoting import in_range, shuffled
 from lazyein.linalg.structure import has_cheap_entries, split_diagonal, sum_of
 from lazyein.linalg.vectors import eps_of, nonzero
 from lazyein.runtime.memory import current_budget
@@ -75,18 +75,19 @@ def nearest(near: LazyTensor | Tensor, count: int) -> Tensor:
     return near.topk(count).indices
 
 
-def nearest_earlier(near: LazyTensor, order: Tensor, places: Tensor, count: int) -> Tensor:
-    """For the points at these rising places in `order`, the places of their nearest predecessors, and last their own.
+def nearest_earlier(near: LazyTensor, order: Tensor, places: Tensor, last: int, count: int) -> Tensor:
+    """For the points at these places in `order`, up to `last`: their nearest predecessors' places, and then their own.
 
     A point with too few predecessors gets other points in their stead.
     """
-    return torch.cat([nearest(_among_earlier(near, order, places, count), count), places[:, None]], 1)
+    return torch.cat([nearest(_among_earlier(near, order, places, max(last, count)), count), places[:, None]], 1)
 
 
-def _among_earlier(near: LazyTensor, order: Tensor, places: Tensor, count: int) -> LazyTensor:
-    others = torch.arange(max(int(places[-1]), count) + 1, device=order.device)
+def _among_earlier(near: LazyTensor, order: Tensor, places: Tensor, last: int) -> LazyTensor:
+    others = torch.arange(last + 1, device=order.device)
     is_late = lazify(others[None]) >= lazify(places[:, None])
-    return near[order[places]][:, order[others]].masked_fill(is_late, -torch.inf)
+    rows, columns = (in_range(order[each], len(order)) for each in (places, others))
+    return near[rows][:, columns].masked_fill(is_late, -torch.inf)
 
 
 def coarse_first(near: LazyTensor) -> Tensor:
@@ -95,7 +96,7 @@ def coarse_first(near: LazyTensor) -> Tensor:
     Points are shuffled, and then sorted by how far they are from all before them.
     """
     order, places = shuffled(len(near), near.device, stream=2), torch.arange(len(near), device=near.device)
-    closest = [_among_earlier(near, order, places[stage], 0).amax(1).evaluate() for stage in stages(len(near))]
+    closest = [_among_earlier(near, order, places[run], run.stop - 1).amax(1).evaluate() for run in stages(len(near))]
     own = near.diag()[order]  # 0 for a distance, and otherwise what makes its row one of correlations
     return order[(torch.cat(closest) / nonzero(own)).argsort(stable=True)]
 
@@ -110,7 +111,7 @@ def stages(n: int) -> list[slice]:
 
 def blocks_of(A: LazyTensor, indices: Tensor) -> Tensor:
     """The principal submatrix at each row of `indices`."""
-    return A[indices[:, :, None], indices[:, None, :]].evaluate()
+    return A[in_range(indices[:, :, None], len(A)), in_range(indices[:, None, :], len(A))].evaluate()
 
 
 def batch_height(width: int, device: torch.device) -> int:
@@ -126,9 +127,10 @@ def factorised(blocks: Tensor, is_used: Tensor) -> tuple[Tensor, Tensor]:
     margin = 1 + blocks.shape[-1] * eps_of(blocks.dtype)  # or rounding would make repeated points indefinite
     blocks = blocks.double()
     diagonal = blocks.diagonal(0, -2, -1).mul_(margin).clone()
-    if not is_used.all():
+    if not (blocks.is_cpu and is_used.all()):  # a look would wait for a GPU, here and below
         blocks.mul_(is_used[:, :, None] & is_used[:, None, :]).diagonal(0, -2, -1).copy_(diagonal)
     lower, failures = torch.linalg.cholesky_ex(blocks.mT)
     is_failed = failures > 0
-    lower[is_failed] = torch.diag_embed(diagonal[is_failed].sqrt())
+    if not lower.is_cpu or is_failed.any():
+        lower = torch.where(is_failed[:, None, None], torch.diag_embed(diagonal.sqrt()), lower)
     return lower, is_failed

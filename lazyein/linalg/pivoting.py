@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.non_lazy import lazify
 from lazyein.linalg.vectors import eps_of, fixed_generator, nonzero
 
 # Random pivots are drawn in this many rounds. With fewer, pivots of one round repeat each other's information.
@@ -23,10 +26,16 @@ def shuffled(n: int, device: torch.device, stream: int) -> Tensor:
     return torch.randperm(n, generator=fixed_generator(stream), device="cpu").to(device)
 
 
+def in_range(indices: Tensor, size: int) -> Tensor | LazyTensor:
+    """A key for indices that are known to be valid. As a formula shows that, no check of them waits for a GPU."""
+    return indices if indices.is_cpu else lazify(indices) % size
+
+
 def randomly_pivoted_cholesky(A: LazyTensor, diagonal: Tensor, rank: int, enough: Tensor) -> tuple[Tensor, Tensor]:
     """At most `rank` rows F with Fᵀ F ≈ A, and the diagonal of A − Fᵀ F. It stops once that sums to `enough`.
 
-    Pivots are drawn in blocks, in proportion to that diagonal. The matrices of a batch share them.
+    Pivots are drawn in blocks, in proportion to that diagonal. The matrices of a batch share them. A GPU is waited for
+    only after the first block, and later ones may be zero.
     """
     *batch, n = diagonal.shape
     rows, left, count = diagonal.new_empty(*batch, rank, n), diagonal.clamp(min=0), 0
@@ -34,25 +43,40 @@ def randomly_pivoted_cholesky(A: LazyTensor, diagonal: Tensor, rank: int, enough
     generator = fixed_generator(stream=1)  # an estimate is unbiased only if its probes are independent of the pivots
     while count < rank:
         weights = torch.where(left > noise, left / nonzero(left.sum(-1, keepdim=True)), 0).reshape(-1, n).sum(0)
-        size = min(-(-rank // ROUNDS), rank - count, int(weights.count_nonzero()))
-        if not size:
+        size = min(-(-rank // ROUNDS), rank - count)
+        if weights.is_cpu and not (size := min(size, int(weights.count_nonzero()))):
             break
         waits = torch.empty(n, dtype=A.dtype, device="cpu").exponential_(generator=generator).to(A.device)
         pivots = (weights / waits).topk(size).indices  # a draw without replacement
         block = rows[..., :count, pivots].mT @ rows[..., :count, :]
-        block = block.neg_().add_(A[..., pivots, :].evaluate()).nan_to_num_(0, 0, 0)
-        # Pivots may nearly coincide, so their block is inverted only where it is clear of rounding.
-        values, vectors = torch.linalg.eigh(block[..., pivots].double())
-        is_clear = values > noise[..., pivots].amax(-1, keepdim=True)
-        block = (vectors * torch.where(is_clear, values.rsqrt(), 0).unsqueeze(-2)).mT.to(A.dtype) @ block
+        block = block.neg_().add_(A[..., in_range(pivots, n), :].evaluate()).nan_to_num_(0, 0, 0)
+        block = _whitening(block[..., pivots].double(), noise[..., pivots], weights[pivots] > 0).to(A.dtype) @ block
         rows[..., count : count + size, :] = block
         left = (left - block.square_().sum(-2)).clamp_(min=0)
-        if not count and (diagonal - left).sum() < FLAT * size / n * diagonal.sum() < diagonal.sum() / ROUNDS:
+        is_done = (left.sum(-1, keepdim=True) <= enough).all()
+        if not count and FLAT * size / n < 1 / ROUNDS:
+            is_done |= (diagonal - left).sum() < FLAT * size / n * diagonal.sum()
+        if not count and is_done:
             return rows[..., :size, :].clone(), left
         count += size
-        if (left.sum(-1, keepdim=True) <= enough).all():
+        if left.is_cpu and is_done:
             break
     return rows[..., :count, :], left
+
+
+def _whitening(corner: Tensor, noise: Tensor, is_drawn: Tensor) -> Tensor:
+    """W with Wᵀ W = corner⁻¹, but only where that is clear of rounding, since pivots may nearly coincide.
+
+    On a GPU `eigh` waits, so a shift hides the rounding instead. A pivot that is not drawn only fills the block.
+    """
+    level, size = noise.amax(-1, keepdim=True), corner.shape[-1]
+    if corner.is_cpu:
+        values, vectors = torch.linalg.eigh(corner)
+        return (vectors * torch.where(values > level, values.rsqrt(), 0).unsqueeze(-2)).mT
+    shifts = torch.where(is_drawn, level * math.sqrt(size) / 2, 1)
+    lower, failures = torch.linalg.cholesky_ex(corner * (is_drawn & is_drawn[:, None]) + torch.diag_embed(shifts))
+    inverse = torch.linalg.solve_triangular(lower, torch.diag(is_drawn.double()), upper=False)
+    return torch.where(failures[..., None, None] == 0, inverse, 0)
 
 
 def greedy_pivots(A: LazyTensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,5 +105,5 @@ def greedy_pivots(A: LazyTensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
 def rows_at(A: LazyTensor, pivots: Tensor) -> Tensor:
     """The rows of each matrix of the batch at its own pivots."""
     ranges = [torch.arange(size, device=A.device) for size in A.batch_shape]
-    batch = [axis.view(-1, *[1] * (len(ranges) - place)) for place, axis in enumerate(ranges)]
-    return A[*batch, pivots].evaluate()
+    batch = [in_range(axis.view(-1, *[1] * (len(ranges) - place)), len(axis)) for place, axis in enumerate(ranges)]
+    return A[*batch, in_range(pivots, A.shape[-2])].evaluate()

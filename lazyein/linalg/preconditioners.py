@@ -13,10 +13,10 @@ from lazyein.lazy import LazyTensor, ToeplitzLazyTensor
 from lazyein.lazy.non_lazy import value_of
 from lazyein.linalg.costs import READ_COST, TYPICAL_ITERATIONS, diagonalisation_cost, iteration_cost, product_cost
 from lazyein.linalg.kronecker import can_diagonalise, diagonalise, kronecker_times
-from lazyein.linalg.pivoting import randomly_pivoted_cholesky, shuffled
+from lazyein.linalg.pivoting import in_range, randomly_pivoted_cholesky, shuffled
 from lazyein.linalg.solver import Unsuitable
 from lazyein.linalg.structure import Term, diagonal_column, has_cheap_entries, split_diagonal, sum_of
-from lazyein.linalg.vectors import eps_of, is_finite
+from lazyein.linalg.vectors import eps_of, is_positive
 
 # Rank k takes 3 n k² operations to build. This many products' worth gives rank 800 on 10,000 points in 9 dimensions,
 # which halves the iterations of rank 200.
@@ -152,7 +152,7 @@ def positive_preconditioner(A: LazyTensor, room: int) -> Preconditioner:
     if not has_cheap_entries(A):
         return Preconditioner()
     diagonal = A.diag().unsqueeze(-1)
-    if not (is_finite(diagonal) and (diagonal > 0).all()):
+    if not is_positive(diagonal):
         return Preconditioner()
     rank = affordable_rank(A, room)
     if rank >= MIN_RANK and not (low_rank := _nystrom(A, diagonal, rank)).failures.any():
@@ -182,19 +182,22 @@ def affordable_rank(A: LazyTensor, room: int) -> int:
     return int(min(math.sqrt(BUILD_PRODUCTS * cost / 3), cost / (2 * READ_COST), fitting, n / 2))
 
 
-def low_rank_logdet(A: LazyTensor, diagonal: Tensor, rank: int, rows: Tensor) -> float:
+def low_rank_logdet(A: LazyTensor, diagonal: Tensor, rank: int, rows: Tensor) -> Tensor:
     """About log det P / n for a low-rank preconditioner of one matrix, from random pivots and a sample of rows."""
     (kernel, noise), n = _kernel_and_noise(A, diagonal[:, None]), len(diagonal)
-    order = shuffled(n, A.device, stream=1)
-    pivots = order[~torch.isin(order, rows)][: max(rank, 1)]
-    share, block = len(pivots) / n, kernel[pivots][:, pivots].evaluate().double()
+    order, is_row = (
+        shuffled(n, A.device, stream=1),
+        torch.zeros_like(diagonal, dtype=torch.bool).index_fill_(0, rows, True),
+    )
+    pivots = order[is_row[order].byte().argsort(stable=True)[: min(max(rank, 1), n - len(rows))]]
+    kernel = kernel[in_range(pivots, n)]
+    share, block = len(pivots) / n, kernel[:, in_range(pivots, n)].evaluate().double()
     block.diagonal().add_(noise.expand(n, 1)[pivots, 0], alpha=share)  # each pivot stands for many rows
     lower, failure = torch.linalg.cholesky_ex(block)
-    if failure:  # A lower rank is exact to rounding.
-        return -math.inf
-    explained = torch.linalg.solve_triangular(lower, kernel[pivots][:, rows].evaluate().double(), upper=False)
+    explained = torch.linalg.solve_triangular(lower, kernel[:, in_range(rows, n)].evaluate().double(), upper=False)
     left = (diagonal[rows] - explained.square().sum(0)).clamp(min=0).log().mean()
-    return float(left + (2 * lower.diagonal().log() - math.log(share) - left).clamp(min=0).sum() / n)
+    estimate = left + (2 * lower.diagonal().log() - math.log(share) - left).clamp(min=0).sum() / n
+    return estimate.masked_fill(failure > 0, -math.inf)  # a lower rank is then exact to rounding
 
 
 def _kernel_and_noise(A: LazyTensor, diagonal: Tensor) -> tuple[LazyTensor, Tensor]:

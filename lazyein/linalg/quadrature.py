@@ -21,8 +21,8 @@ def log_quadrature(steps: list[Tensor], turns: list[Tensor]) -> Tensor:
     """
     alpha, beta = torch.cat(steps, -2).double(), torch.cat(turns, -2).double()
     pivots = torch.where(alpha > 0, alpha.reciprocal(), 1)  # T = L diag(pivots) Lᵀ, with √β below L's unit diagonal
-    highest = 4 * float((pivots * (1 + beta)).max())
-    lowest = float(pivots.min()) * torch.finfo(torch.float64).eps
+    ends = [pivots.min() * torch.finfo(torch.float64).eps, 4 * (pivots * (1 + beta)).max()]
+    lowest, highest = torch.stack(ends).tolist()
     start, stop = math.log(min(lowest, 1)) - MARGIN, math.log(max(highest, 1)) + MARGIN
     s = torch.arange(start, stop, STEP, dtype=torch.float64, device=alpha.device)
     t = s.exp().view(-1, *[1] * (alpha.ndim - 1))

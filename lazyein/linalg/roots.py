@@ -40,6 +40,7 @@ from lazyein.linalg.vectors import (
 )
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import advising, current_budget, require_room
+from lazyein.runtime.precision import in_full_precision
 from lazyein.shapes.sizes import example
 
 # Rounding moves the zero eigenvalues of a kernel matrix by up to about 2 eps ‖A‖. Anything lower is truly negative.
@@ -58,13 +59,14 @@ POWER_STEPS, NORM_MARGIN = 10, 8
 @deferrable(results.solution)
 @advising("Pass fewer columns or matrices at a time")
 @keeping_orders()
+@in_full_precision
 def sqrt_matmul(A: Any, b: Any, *, inverse: bool = False) -> Tensor:
     """A^½ b for a positive semidefinite `A`, or with `inverse` A^−½ b for a definite one. The root is symmetric.
 
     Raises:
         ConvergenceError: `A` is not such a matrix, or the iteration did not converge.
     """
-    A = exact(as_matrix(A, "sqrt_matmul", real=True))
+    A = exact(as_matrix(A, "sqrt_matmul", b, real=True))
     b, is_vector = as_columns(A, b, "sqrt_matmul")
     result = _root_times(A, b, inverse, default_tolerance(A.dtype)) if b.numel() else b.clone()
     return result.squeeze(-1) if is_vector else result
@@ -73,6 +75,7 @@ def sqrt_matmul(A: Any, b: Any, *, inverse: bool = False) -> Tensor:
 @entry_point
 @advising("Draw fewer samples at a time")
 @keeping_orders()
+@in_full_precision
 def sample(A: Any, n: int, *, generator: torch.Generator | None = None) -> Tensor:
     """`n` Gaussian draws with mean 0 and covariance `A`, of shape (*batch, n, size). `A` may be singular."""
     A = exact(as_matrix(A, "sample", real=True))
@@ -84,6 +87,7 @@ def sample(A: Any, n: int, *, generator: torch.Generator | None = None) -> Tenso
 
 
 @deferrable(lambda A, noise: noise.new_empty(noise.shape))
+@in_full_precision
 def _coloured(A: LazyTensor, noise: Tensor) -> Tensor:
     """Some root of A times the noise. It draws nothing, so a compiled backward pass can repeat it."""
     if not noise.numel():
@@ -218,6 +222,7 @@ class _RootDerivative(torch.autograd.Function):
     @entry_point
     @advising("Pass fewer columns or matrices at a time")
     @keeping_orders()
+    @in_full_precision
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         root, g = ctx.root, gradients[0]
         by_b, solved = root.run(g.detach(), ctx.needs_input_grad[3])

@@ -53,12 +53,13 @@ def shifted_solves(
     energy = dot(r, r)
     zeta, ratio = (torch.ones_like(gaps * energy) for _ in range(2))
     memory, target, active = torch.zeros_like(energy), None, energy > 0
-    with closing_in("square root") as report:
+    stopped = torch.zeros_like(energy)  # as in `conjugate_gradients`
+    with closing_in("square root", b, max_iter) as watch:
         for _ in range(max_iter):
             image = multiply(p[0]).addcmul_(p[0], shifts[0])
             curvature = dot(p[0], image)
-            if not ((curvature > 0) | ~active).all():
-                raise ConvergenceError("A has no square root: it is not positive semidefinite to working precision.")
+            was_active, active = active, active & (curvature > 0)
+            stopped.masked_fill_(was_active ^ active, torch.nan)
             if target is None:
                 target = tol * curvature.clamp(min=0).sqrt()  # ‖A^½ b‖² = bᵀ A b
             step = torch.where(active, energy / curvature, 0)
@@ -69,9 +70,14 @@ def shifted_solves(
             previous, energy = energy, dot(r, r)
             excess = (weights * zeta).sum(0) * energy.sqrt() / target
             active = active & (excess > 1)
-            report(excess)
-            if not active.any():
-                return multiply((weights * x).sum(0)) * scale, x.mul_(scale)
+            if watch.is_due():
+                errors = watch.look(torch.where(active, excess, stopped))
+                if any(map(math.isnan, errors)):
+                    raise ConvergenceError(
+                        "A has no square root: it is not positive semidefinite to working precision."
+                    )
+                if not any(errors):
+                    return multiply((weights * x).sum(0)) * scale, x.mul_(scale)
             turn = torch.where(active, energy / previous, 0)
             memory = turn / nonzero(step)
             p.mul_(turn * ratio**2).addcmul_(zeta, r)

@@ -31,6 +31,7 @@ from lazyein.linalg.system import System
 from lazyein.linalg.vectors import default_tolerance, dot, nonzero, norm
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import advising, budget_for, current_budget, over_budget
+from lazyein.runtime.precision import in_full_precision
 
 # Arrays of b's size that checking a solve holds: the best solution, its residual, a rival and its residual.
 COPIES_OF_B = 4
@@ -41,6 +42,7 @@ FEWER_COLUMNS = "Solve for fewer columns or matrices at a time"
 @deferrable(results.solution)
 @advising(FEWER_COLUMNS)
 @keeping_orders()
+@in_full_precision
 def solve(
     A: Any, b: Any, *, assume: str | None = None, tol: float | None = None, max_iter: int | None = None
 ) -> Tensor:
@@ -57,7 +59,7 @@ def solve(
     Raises:
         ConvergenceError: No route met the tolerance. It names the cause, and has `.solution` and `.residual`.
     """
-    A = as_matrix(A, "solve")
+    A = as_matrix(A, "solve", b)
     columns, is_vector = as_columns(A, b, "solve")
     check_limits(tol, max_iter)
     system = System(A, request_for(A, columns, is_declared_positive(assume)))
@@ -166,6 +168,7 @@ class _Solve(torch.autograd.Function):
     @entry_point
     @advising(FEWER_COLUMNS)
     @keeping_orders()
+    @in_full_precision
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         task, (x, *tensors), g = ctx.task, ctx.saved_tensors, gradients[0].conj()
         guess = None if ctx.b is None or is_transformed() else _rescaled(ctx.b, x.detach(), g.detach())

@@ -27,6 +27,7 @@ from lazyein.linalg.symmetry import is_provably_symmetric, require_finite, requi
 from lazyein.linalg.vectors import Operator, default_tolerance, dot, nonzero
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import advising, current_budget, over_budget, require_room
+from lazyein.runtime.precision import in_full_precision
 
 # Two more vectors than are wanted keep the next eigenvalue from slowing the last one down.
 SPARE_VECTORS = 2
@@ -41,6 +42,7 @@ Pairs = tuple[Tensor, Tensor]
 @deferrable(results.eigenpairs)
 @advising(_REMEDY)
 @keeping_orders()
+@in_full_precision
 def eigsh(A: Any, k: int, *, largest: bool = True) -> Pairs:
     """The `k` algebraically largest or smallest eigenvalues of a symmetric matrix, and their eigenvectors.
 
@@ -79,6 +81,7 @@ def eigsh(A: Any, k: int, *, largest: bool = True) -> Pairs:
 @deferrable(results.singular_triples)
 @advising(_REMEDY)
 @keeping_orders()
+@in_full_precision
 def svds(A: Any, k: int) -> tuple[Tensor, Tensor, Tensor]:
     """The `k` largest singular triples, as `torch.linalg.svd` gives them: `U`, descending `S`, and `Vh`."""
     A = as_matrix(A, "svds", square=False, real=True)
@@ -192,6 +195,7 @@ class _Eigenvectors(torch.autograd.Function):
     @entry_point
     @advising(_REMEDY)
     @keeping_orders()
+    @in_full_precision
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, None, None, _Eigenvectors.jvp(ctx, *gradients)  # the map is symmetric
 

@@ -207,7 +207,8 @@ def _split(A: LazyTensor) -> tuple[list[Term], list[Term]]:
 
 def _may_pay(A: LazyTensor) -> bool:
     """A matrix that the caller has approximated is solved with as it is."""
-    if A.shape[-1] ** 2 < approximation.MIN_PAIRS or A.dtype.is_complex or A.device.type == "mps" or is_transformed():
+    is_small = A.shape[-1] ** 2 < approximation.least_pairs(A.device)
+    if is_small or A.dtype.is_complex or A.device.type == "mps" or is_transformed():
         return False
     return has_cheap_entries(A) and not approximation.approximations_in(A) and bool(_split(A)[0])
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import combinations_with_replacement
 
 import torch
 from torch import Tensor
@@ -33,6 +35,8 @@ PRODUCT_ROUNDINGS = 128
 PROBES = 4
 # The side of a tile that stays in the cache while it is compared with its transposed partner.
 TILE = 256
+# A GPU takes this many tiles along a side, whose temporaries together are smaller than the matrix.
+DEVICE_TILES = 3
 
 
 def is_provably_symmetric(A: LazyTensor) -> bool:
@@ -67,15 +71,17 @@ def is_symmetric_to_rounding(matrix: Tensor, tol: float | None = None) -> bool:
         return False
     matrix, n, tol = matrix.detach(), matrix.shape[-1], tol or ENTRY_ROUNDINGS * eps_of(matrix.dtype)
     roots = matrix.diagonal(0, -2, -1).abs().sqrt()
-    for top in range(0, n, TILE):
-        for left in range(0, top + 1, TILE):
-            rows, cols = slice(top, top + TILE), slice(left, left + TILE)
+    side = TILE if matrix.is_cpu else max(TILE, -(-n // DEVICE_TILES))
+
+    def agreements() -> Iterator[Tensor]:
+        for left, top in combinations_with_replacement(range(0, n, side), 2):
+            rows, cols = slice(top, top + side), slice(left, left + side)
             tile, partner = matrix[..., rows, cols], matrix[..., cols, rows].mT
-            if is_transformed() or not torch.equal(tile, partner):
+            if is_transformed() or not matrix.is_cpu or not torch.equal(tile, partner):
                 scale = torch.maximum(roots[..., rows, None] * roots[..., None, cols], tile.abs())
-                if not holds((tile - partner).abs() <= tol * scale):
-                    return False
-    return True
+                yield (((tile - partner).abs() <= tol * scale) | (tile == partner)).all()
+
+    return all(map(holds, agreements())) if matrix.is_cpu or not n else holds(torch.stack(list(agreements())))
 
 
 @undifferentiated()

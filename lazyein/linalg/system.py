@@ -168,6 +168,7 @@ class _Attempt:
         self._wide = torch.promote_types(b.dtype, torch.float64) if is_fine else b.dtype
         self._exact_product = product_with(A if self._wide == b.dtype else A.to(self._wide), room // 2)
         self.x: Tensor | None = None
+        self.worst = math.inf  # of its columns' relative residuals
         self.stand_ins: StandIns | None = None  # the current route's, for a symmetric matrix
         self.findings: list[str] = []
         self.is_cut_short = self.is_factorised = self.is_vouched = self.is_checked_by_stand_in = False
@@ -201,44 +202,42 @@ class _Attempt:
         r, length = self._residual_of(x)
         residual = (length / self.length).nan_to_num(math.inf, math.inf)
         if self.x is None:
-            self.x, self.r, self.residual = x, r, residual
+            self.x, self.r, self.residual, self.worst = x, r, residual, float(residual.max())
             return True
         has_gained = ((residual < self.residual / 2) & (self.residual > self.tol)).any()
         is_better = residual < self.residual
         self.x, self.r = torch.where(is_better, x, self.x), torch.where(is_better, r, self.r)
         self.residual = torch.minimum(residual, self.residual)
-        return bool(has_gained)
-
-    def worst(self) -> float:
-        return math.inf if self.x is None else float(self.residual.max())
+        self.worst, is_much_better = torch.stack([self.residual.max(), has_gained.to(residual.dtype)]).tolist()
+        return bool(is_much_better)
 
     def succeeds_by(self, solver: Solver) -> bool:
-        if self.worst() <= self.tol:
+        if self.worst <= self.tol:
             return True
         self.stand_ins = solver.stand_ins
         # An iteration aims at half the tolerance, which leaves the other half for its drift from the true residual.
         goal = Goal(max(self.tol / 2, eps_of(self.b.dtype) / 4), self.max_iter, findings=self.findings)
         self.is_factorised |= isinstance(solver, DenseSolver | DiagonalSolver)
-        if self.worst() >= SUSPICIOUS_RESIDUAL or isinstance(solver, _EquilibratedSolver):
+        if self.worst >= SUSPICIOUS_RESIDUAL or isinstance(solver, _EquilibratedSolver):
             x = solver.solve(self.b, goal, self.transposed)
             if not self.is_strict and solver.vouches_for(x, self.b, self.tol, self.transposed) and is_finite(x):
                 self.x, self.is_vouched = x, True
                 return True
             self.offer(x)
         for _ in range(MAX_ROUNDS):
-            if not self.tol < self.worst() < math.inf or goal.is_cut_short:
+            if not self.tol < self.worst < math.inf or goal.is_cut_short:
                 break
-            goal.tol = max(min(self.tol / self.worst() / 2, 0.1), default_tolerance(self.b.dtype))
+            goal.tol = max(min(self.tol / self.worst / 2, 0.1), default_tolerance(self.b.dtype))
             if not self.offer(self.solution() + solver.solve(self.r, goal, self.transposed)) and not self._tightens():
                 break
         self.is_cut_short = goal.is_cut_short
-        if self.worst() <= self.tol:
+        if self.worst <= self.tol:
             return True
         return not (self.is_strict or goal.is_cut_short) and self._is_as_good_as_dense(solver)
 
     def _tightens(self) -> bool:
         """After a stall, whether there was a stand-in to blame."""
-        if self.stand_ins is None or self.stand_ins.working is None or self.worst() <= self.tol:
+        if self.stand_ins is None or self.stand_ins.working is None or self.worst <= self.tol:
             return False
         return not self._is_left_by_rounding() and self.stand_ins.tighten()
 
@@ -249,7 +248,7 @@ class _Attempt:
 
     def _is_left_by_rounding(self) -> bool:
         """Whether rounding alone could leave the residual of each column that misses the tolerance."""
-        if not self.worst() < 1:
+        if not self.worst < 1:
             return False
         level = DENSE_ROUNDINGS * self._noise * norm(self.solution()) / self.length
         return bool((self.residual <= level.clamp(min=self.tol)).all())
@@ -258,7 +257,7 @@ class _Attempt:
         # Least squares would pass the test below on a singular matrix.
         if isinstance(solver, LeastSquaresSolver) or not self._is_left_by_rounding():
             return False
-        if self.worst() < SUSPICIOUS_RESIDUAL:
+        if self.worst < SUSPICIOUS_RESIDUAL:
             return True
         # x points along the smallest singular vectors. Only if A is regular can that direction be solved for too.
         direction = self.solution() / nonzero(norm(self.solution()))
@@ -273,7 +272,7 @@ class _Attempt:
             check = "which needs no product to check it"
             if not self.is_vouched:
                 product = "a tighter approximation" if self.is_checked_by_stand_in else "the matrix's own product"
-                check = f"to a residual of {self.worst():.2g}, checked on every row by {product}"
+                check = f"to a residual of {self.worst:.2g}, checked on every row by {product}"
             logger.info("solved %d rows for %d columns by %s, %s", *self.b.shape[-2:], str(solver), check)
 
     def check_finite(self) -> None:
@@ -310,5 +309,5 @@ class _Attempt:
             advice = "Add a multiple of le.eye(n) to A, work in float64, or raise max_memory."
         if is_approximate(self.A):
             advice = f"A has an approximate part, which may be the cause: lower its tol. {advice}"
-        message = f"solve left a relative residual of {self.worst():.3g}, above {self.tol:.3g}: {'; '.join(causes)}."
-        return ConvergenceError(f"{message} {advice}", self.solution(), self.worst())
+        message = f"solve left a relative residual of {self.worst:.3g}, above {self.tol:.3g}: {'; '.join(causes)}."
+        return ConvergenceError(f"{message} {advice}", self.solution(), self.worst)

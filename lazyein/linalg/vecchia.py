@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -31,9 +32,10 @@ from lazyein.linalg.neighbours import (
 )
 from lazyein.linalg.pivoting import shuffled
 from lazyein.linalg.preconditioners import BUILD_PRODUCTS, Preconditioner, affordable_rank, low_rank_logdet
-from lazyein.linalg.vectors import is_finite
+from lazyein.linalg.vectors import is_finite, is_positive
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import current_budget
+from lazyein.runtime.precision import in_full_precision
 
 # With its own row, a block has a multiple of this many, which fills whole vectors.
 BLOCK_STEP = 8
@@ -54,6 +56,8 @@ TRIAL_ROWS, TRIAL_ERROR = 256, 0.02
 RANK_MARGIN, SLOPE_MARGIN = 3, 5
 # Substitution takes rows in runs that add this share to those before, so that few of a run depend on one another.
 RUN_GROWTH = 1 / 8
+# A GPU sweeps each run so many times unseen, and then asks whether the last sweeps changed more than this share.
+BLIND_SWEEPS, SETTLED = 16, 1e-10
 
 
 class SparseInverse(Preconditioner):
@@ -94,18 +98,29 @@ class SparseInverse(Preconditioner):
 
     def root(self, noise: Tensor) -> Tensor:
         """G⁻¹ noise. Each sweep over a run of rows settles those whose neighbours are settled."""
-        x, start = torch.zeros_like(noise, dtype=self.weights.dtype), 0
-        while start < len(x):
-            run = slice(start, min(start + 1 + int(start * RUN_GROWTH), len(x)))
-            places, pivots = self.places[run], self.weights[run, -1:]
-            others = self.weights[run].index_fill(1, self.order.new_tensor(-1), 0)
-            for _ in range(len(places)):
-                settled = (noise[run] - self._times(self.starts[: len(places) + 1], places, others, x)) / pivots
-                if torch.equal(settled, x[run]):
-                    break
-                x[run] = settled
-            start = run.stop
-        return self._unordered(x)
+        x, starts = torch.zeros_like(noise, dtype=self.weights.dtype), [0]
+        while starts[-1] < len(x):
+            starts.append(min(starts[-1] + 1 + int(starts[-1] * RUN_GROWTH), len(x)))
+        sweeps = len(x) if x.is_cpu else BLIND_SWEEPS
+        while True:
+            changes = [self._sweep(x, noise, slice(*ends), sweeps) for ends in pairwise(starts)]
+            if not torch.stack(changes).max() > SETTLED * x.abs().max():
+                return self._unordered(x)
+            sweeps *= 2
+
+    def _sweep(self, x: Tensor, noise: Tensor, run: slice, sweeps: int) -> Tensor:
+        """Update a run of `x` up to so many times. Returns the last change, or 0 if no further one can follow."""
+        places, pivots = self.places[run], self.weights[run, -1:]
+        others = torch.nn.functional.pad(self.weights[run, :-1], (0, 1))
+        for count in range(1, len(places) + 1):
+            settled = (noise[run] - self._times(self.starts[: len(places) + 1], places, others, x)) / pivots
+            if x.is_cpu and torch.equal(settled, x[run]):
+                break
+            if count == sweeps < len(places):
+                change, x[run] = (settled - x[run]).abs().max(), settled
+                return change
+            x[run] = settled
+        return x.new_zeros(())
 
     def logdet(self) -> Tensor:
         return -2 * self.weights[:, -1].log().sum()
@@ -129,6 +144,7 @@ class _ControlVariate(torch.autograd.Function):
 
     @staticmethod
     @entry_point
+    @in_full_precision
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         factor, (probes, *tensors), wanted = ctx.factor, ctx.saved_tensors, ctx.needs_input_grad[3:]
         leaves = [tensor.detach().requires_grad_(is_wanted) for tensor, is_wanted in zip(tensors, wanted, strict=True)]
@@ -162,35 +178,37 @@ def neighbour_preconditioner(A: LazyTensor, room: int) -> SparseInverse | None:
     if most < MIN_NEIGHBOURS or cost < READ_COST * n / 2:  # a structured product may cost far less than the search
         return None
     diagonal = A.diag()
-    if not (is_finite(diagonal) and (diagonal > 0).all()):
+    if not is_positive(diagonal):
         return None
     near = nearness(A, diagonal)
     rows, logs = _trial(A, near, int(most + 1) // BLOCK_STEP * BLOCK_STEP - 1)
     if not _beats_low_rank(A, diagonal, rows, logs, affordable_rank(A, room)):
         return None
-    count = next(count for count in range(MIN_NEIGHBOURS, len(logs), BLOCK_STEP) if logs[count] <= logs[-1] + LAST_GAIN)
+    gains = (logs - logs[-1]).tolist()
+    count = next(count for count in range(MIN_NEIGHBOURS, len(gains), BLOCK_STEP) if not gains[count] > LAST_GAIN)
     order = coarse_first(near)  # On spatial data, a random order took up to two thirds more iterations.
     index_type = torch.int32 if n * (count + 1) < 2**31 else torch.int64
     places, weights = (order.new_empty(n, count + 1, dtype=dtype) for dtype in (index_type, torch.float64))
     for stage in stages(n):
-        found = nearest_earlier(near, order, torch.arange(stage.start, stage.stop, device=A.device), count)
+        own = torch.arange(stage.start, stage.stop, device=A.device)
+        found = nearest_earlier(near, order, own, stage.stop - 1, count)
         places[stage], weights[stage] = found, _weights(A, order, found)
     return SparseInverse(order, places, weights) if is_finite(weights) else None
 
 
-def _trial(A: LazyTensor, near: LazyTensor, most: int) -> tuple[Tensor, list[float]]:
+def _trial(A: LazyTensor, near: LazyTensor, most: int) -> tuple[Tensor, Tensor]:
     """Some rows, and what they show log det P / n to be for each number of neighbours up to `most`."""
     n, size, order = len(A), min(TRIAL_ROWS, len(A)), shuffled(len(A), A.device, stream=2)
     trial = (2 * torch.arange(size, device=A.device) + 1) * n // (2 * size)
-    places = nearest_earlier(near, order, trial, most)
+    places = nearest_earlier(near, order, trial, (2 * size - 1) * n // (2 * size), most)
     last = torch.cat([_factors(A, order, places[rows])[:, -1].clone() for rows in _batches(places)])
-    return order[trial], last.square().flip(1).cumsum(1).flip(1).log().mean(0).tolist()
+    return order[trial], last.square().flip(1).cumsum(1).flip(1).log().mean(0)
 
 
-def _beats_low_rank(A: LazyTensor, diagonal: Tensor, rows: Tensor, logs: list[float], rank: int) -> bool:
+def _beats_low_rank(A: LazyTensor, diagonal: Tensor, rows: Tensor, logs: Tensor, rank: int) -> bool:
     """Both have tr(P⁻¹ A) ≈ n, so the one with the lower log det P has the lower KL divergence from A."""
     margin = RANK_MARGIN * rank / len(A) + SLOPE_MARGIN * (logs[len(logs) // 2] - logs[-1])
-    return low_rank_logdet(A, diagonal, rank, rows) - logs[-1] > max(margin, TRIAL_ERROR)
+    return bool(low_rank_logdet(A, diagonal, rank, rows) - logs[-1] > margin.clamp(min=TRIAL_ERROR))
 
 
 def _batches(places: Tensor) -> Iterator[slice]:

@@ -20,11 +20,12 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def norm(a: Tensor) -> Tensor:
-    """The length of each column, even if its square is out of range."""
-    squared = dot(a, a).real
-    limits = torch.finfo(squared.dtype)
-    if not a.numel() or holds((squared > limits.tiny / limits.eps) & (squared < limits.max)):
-        return squared.sqrt()
+    """The length of each column, even if its square is out of range. To ask whether it is would wait for a GPU."""
+    if a.is_cpu or not a.numel():
+        squared = dot(a, a).real
+        limits = torch.finfo(squared.dtype)
+        if not a.numel() or holds((squared > limits.tiny / limits.eps) & (squared < limits.max)):
+            return squared.sqrt()
     scale = nonzero(a.abs().amax(-2, keepdim=True))
     scaled = a / scale
     return scale * dot(scaled, scaled).real.sqrt()
@@ -42,6 +43,11 @@ def holds(condition: Tensor) -> bool:
 
 def is_finite(a: Tensor) -> bool:
     return holds(a.sum().isfinite()) or holds(a.isfinite())  # the sum is one quick pass, but may overflow
+
+
+def is_positive(a: Tensor) -> bool:
+    """Whether every entry is positive and finite."""
+    return holds((a > 0) & (a < torch.inf))
 
 
 def eps_of(dtype: torch.dtype) -> float:
