@@ -1,56 +1,55 @@
-"""Runs the backend tests in several processes, since compiling kernels is most of their time."""
+"""Runs the tests in several processes, since compiling kernels is most of their time."""
 
 import os
 import re
-import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from pathlib import Path
+from contextlib import ExitStack
 
-ROOT = Path(__file__).parents[2]
-PATHS = ("tests/backends", "tests/properties", "tests/runtime/test_gradients.py", "--ignore=tests/backends/llvm")
+from .deadline import Command, run_until
+
+KERNELS = (
+    *("tests/backends", "tests/properties", "tests/runtime/test_gradients.py"),
+    *("--ignore=tests/backends/llvm", "-k", "triton or random"),
+)
+# Nodes, solvers, GPs, trees and the far field, on tensors of the device.
+WHOLE_LIBRARY = ("tests/devices", "--ignore=tests/devices/test_gpu_check.py")
 # Each process holds a CUDA context of some hundred megabytes.
-MAX_PROCESSES = 12
-# Of the check's 8 minutes, this leaves 3 for the benchmark and its peers' compilers.
-SECONDS = 300
+MAX_PROCESSES = 16
+# Of the processes, one in so many takes the whole library's tests, which compile fewer kernels.
+LIBRARY_SPACING = 4
 
 
-def _run_shard(shard: int, shards: int) -> tuple[bool, str]:
-    environment = {**os.environ, "LAZYEIN_SHARD": f"{shard}/{shards}", "OMP_NUM_THREADS": "1"}
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        *PATHS,
-        "-k",
-        "triton or random",
+def _shards(device: str) -> list[Command]:
+    processes = min(MAX_PROCESSES, len(os.sched_getaffinity(0)))
+    library = max(processes // LIBRARY_SPACING, 1)
+    pytest = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
+    variables = {"OMP_NUM_THREADS": "1", "LAZYEIN_DEVICE": device}
+    return [
+        Command((*pytest, *paths), {**variables, "LAZYEIN_SHARD": f"{shard}/{count}"})
+        for paths, count in ((KERNELS, max(processes - library, 1)), (WHOLE_LIBRARY, library))
+        for shard in range(count)
     ]
-    try:
-        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=SECONDS)
-    except subprocess.TimeoutExpired as stopped:
-        return False, f"{(stopped.stdout or b'').decode()}\nShard {shard} was stopped after {SECONDS} s: 1 unfinished"
-    return done.returncode == 0, done.stderr + done.stdout
 
 
-def run_tests() -> bool:
-    """Whether all passed. Prints a line of totals, and the output of any process that failed."""
-    shards, start = min(MAX_PROCESSES, len(os.sched_getaffinity(0))), time.monotonic()
-    with ThreadPoolExecutor(shards) as pool:
-        results = list(pool.map(partial(_run_shard, shards=shards), range(shards)))
-    totals: Counter[str] = Counter()
-    for passed, output in results:
-        if not passed:
-            print(output, file=sys.stderr)
-        last_line = output.strip().rpartition("\n")[2]
-        for number, outcome in re.findall(r"(\d+) (passed|failed|skipped|error|unfinished)", last_line):
-            totals[outcome] += int(number)
+def run_tests(device: str, deadline: float) -> bool:
+    """Whether all passed in time. Prints a line of totals, and the output of any process that failed."""
+    start, totals = time.monotonic(), Counter[str]()
+    with ExitStack() as stack:
+        shards = [shard._replace(output=stack.enter_context(tempfile.TemporaryFile("w+"))) for shard in _shards(device)]
+        statuses = run_until(deadline, shards)
+        for shard, status in zip(shards, statuses, strict=True):
+            shard.output.seek(0)
+            output = shard.output.read()
+            if status != 0:
+                print(output, file=sys.stderr)
+            last_line = output.strip().rpartition("\n")[2]
+            for number, outcome in re.findall(r"(\d+) (passed|failed|skipped|error)", last_line):
+                totals[outcome] += int(number)
     counts = ", ".join(f"{number} {outcome}" for outcome, number in totals.items()) or "NONE RAN"
-    print(f"- Tests: {counts}, in {time.monotonic() - start:.0f} s on {shards} processes", flush=True)
-    return all(passed for passed, _ in results)
+    print(f"\n## Tests\n\n{counts}, in {time.monotonic() - start:.0f} s on {len(shards)} processes.", flush=True)
+    if unfinished := statuses.count(None):
+        print(f"{unfinished} of the processes were STOPPED before their last test.", flush=True)
+    return all(status == 0 for status in statuses)
