@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import math
-
 from lazyein.backends.llvm.schedule import Schedule
 from lazyein.backends.llvm.target import Target
-from lazyein.backends.nest import INNER_LIMIT, Nest
+from lazyein.backends.nest import Nest
 from lazyein.formula.expr import Apply, Array, Expr, Read, Reduce, TopK, volume
 from lazyein.formula.ops import OPS
 from lazyein.formula.walk import postorder
 
-# Fitted to the benchmark's kernels on AMD Zen 5, with AVX-512 and with AVX2.
+# Fitted to the 145 kernels of the benchmark's jobs on AMD Zen 3. Zen 5 takes about two thirds of the time.
 COMPILE_SECONDS, COMPILE_SECONDS_PER_INSTRUCTION = 0.04, 1e-3
 LAUNCH_SECONDS = 12e-6
-SECONDS_PER_INSTRUCTION = 1e-10
-INSTRUCTIONS_PER_GATHERED_LANE = 8
-INSTRUCTIONS_PER_INSERTION_STEP = 10
+SECONDS_PER_INSTRUCTION = 1.5e-10
+INSTRUCTIONS_PER_GATHERED_LANE = 5
+# Costs are counted in AVX-512, which scales by a power of two, or takes a number apart, in one instruction.
+FUNCTION_COST, WITHOUT_AVX512 = OPS["exp"].cost, 1.7
+# For each row and register. A sum takes one instruction, and half of one if it is fused with a product.
+REDUCTION_INSTRUCTIONS = {"amax": 2, "amin": 2, "peak": 2, "argmax": 7, "argmin": 7}
+# A kernel keeps what does not depend on the row, if its loops are no longer than this.
+LONGEST_KEPT = 2**16
 # Counted in the assembly: two shuffles and an addition take the lanes of one row's mirrored terms to their sum.
 INSTRUCTIONS_PER_MIRRORED_ROW = 3
 INSTRUCTIONS_COMPILED_PER_MIRROR = 50
@@ -36,7 +39,7 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
     def runs(node: Expr) -> int:
         """Once for each vector of lanes and each value of its loops, or for every row if it cannot be kept."""
         loops = [var for var in (*node.free, *node.binds) if var is not nest.lane and var not in nest.outer]
-        is_kept = nest.row in loops or all(0 < var.size <= INNER_LIMIT for var in loops)
+        is_kept = nest.row in loops or all(0 < var.size <= LONGEST_KEPT for var in loops)
         return vectors * volume(loops) * (1 if is_kept else nest.row.size)
 
     def registers(node: Expr) -> float:
@@ -46,9 +49,16 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
     instructions, mirrors = 0.0, nest.pairs.mirrors
     for node in postorder((*nest.outputs, *mirrors)):
         if isinstance(node, Apply):
-            instructions += runs(node) * registers(node) * OPS[node.op].cost
-        elif isinstance(node, Reduce | TopK):
-            instructions += runs(node) * registers(node) if isinstance(node, Reduce) else _selection(node, nest)
+            cost = OPS[node.op].cost
+            scale = WITHOUT_AVX512 if cost >= FUNCTION_COST and not target.has("avx512f") else 1
+            instructions += runs(node) * registers(node) * cost * scale
+        elif isinstance(node, Reduce):
+            is_fused = node.kind == "sum" and node.body.label in ("mul", "square")
+            instructions += (
+                runs(node) * registers(node) * (0.5 if is_fused else REDUCTION_INSTRUCTIONS.get(node.kind, 1))
+            )
+        elif isinstance(node, TopK):
+            instructions += volume((nest.lane, nest.row, *nest.outer)) / 2  # Its sink prices the insertions.
         elif isinstance(node, Read) and nest.lane in node.free:
             is_run = all(nest.lane not in index.free for index in node.args[:-1])
             instructions += runs(node) * schedule.lanes * (0.5 if is_run else INSTRUCTIONS_PER_GATHERED_LANE)
@@ -57,10 +67,3 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
         is_run = not nest.kind.adds_anywhere and (output.binds[-1:] == (nest.lane,) or not isinstance(output, Array))
         instructions += volume(output.binds) * (2 if is_run else INSTRUCTIONS_PER_GATHERED_LANE)
     return instructions * SECONDS_PER_INSTRUCTION
-
-
-def _selection(node: TopK, nest: Nest) -> float:
-    """In rows of random order, k (1 + ln(m / k)) improve on the list, and each moves half of it."""
-    k, rows = node.rank.size, nest.row.size
-    insertions = k * (1 + math.log(rows / k))
-    return volume((nest.lane, *nest.outer)) * (rows / 2 + insertions * (10 + k / 2) * INSTRUCTIONS_PER_INSERTION_STEP)

@@ -6,8 +6,10 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import torch
+
 from lazyein.backends.tiled.program import Instruction, TorchProgram
-from lazyein.formula.expr import Apply, Var
+from lazyein.formula.expr import COMPARISONS, Apply, Expr, Reduce, Var
 from lazyein.formula.ops import OPS
 
 Lengths = Mapping[Var, int]
@@ -24,16 +26,28 @@ class Rates(NamedTuple):
     is_asynchronous: bool  # whether the device computes while the host makes the next call
 
 
-# Fitted to Gaussian and Matérn products from n = 64 to 16,384, on two AMD Zen 5 cores. The slowdown is mostly the page
-# faults of fresh memory.
+# For one core. Fitted to each torch call of the benchmark's jobs on AMD Zen 3, and rounded down for newer cores. The
+# slowdown is mostly the page faults of fresh memory.
 CPU_RATES = Rates(
-    call=4e-6, byte=4e-11, operation=2e-11, multiply_add=2e-11, uncached_slowdown=4, is_asynchronous=False
+    call=4e-6, byte=5.5e-11, operation=6e-11, multiply_add=2.2e-11, uncached_slowdown=8, is_asynchronous=False
 )
 # Estimated from an A100's specifications, and not measured. Each byte that is made is also read, at 1.5 TB/s.
 GPU_RATES = Rates(
     call=8e-6, byte=7e-13, operation=5e-14, multiply_add=1.2e-13, uncached_slowdown=2, is_asynchronous=True
 )
-CACHE_BYTES = 4 * 2**20
+# From this size the C allocator maps fresh pages for each tensor. It is also about a GPU's L2 cache.
+CACHE_BYTES = 32 * 2**20
+# Torch gives each thread at least this many entries.
+GRAIN = 2**15
+# In the units of an op's cost, from the same fit: what torch does without vectors, or in several calls.
+TORCH_COSTS = {
+    **dict.fromkeys(("where", "cast", *COMPARISONS), 12),
+    **dict.fromkeys(("argmax", "argmin", "shift", "wrap"), 22),
+    **dict.fromkeys(("distance", "root", "drop_nan"), 40),
+}
+REDUCTION_COST, OTHER_COST = 4, 8
+# Multiples of the real op's cost. Apart from arithmetic, torch's complex functions take one number at a time.
+COMPLEX_ARITHMETIC, COMPLEX_FUNCTION = 8, 60
 SECONDS_PER_CALL = CPU_RATES.call
 
 
@@ -63,16 +77,34 @@ def peak_bytes(program: TorchProgram, lengths: Lengths, keeps_all: bool = False)
 
 
 def seconds(program: TorchProgram, lengths: Lengths) -> float:
-    rates = CPU_RATES if program.device.type == "cpu" else GPU_RATES
+    is_cpu = program.device.type == "cpu"
+    rates, threads = (CPU_RATES, torch.get_num_threads()) if is_cpu else (GPU_RATES, 1)
     calls, work = 0, 0.0
     for instruction in program.instructions:
         node, made = instruction.node, _allocations(instruction, lengths)
-        points = _count((*node.free, *node.binds), lengths)
-        calls += instruction.calls
+        points, own = _count((*node.free, *node.binds), lengths), 0.0
         if instruction.is_product:
-            made = made[:1]
-            work += points * rates.multiply_add * node.dtype.itemsize / 4
+            made, words = made[:1], node.dtype.itemsize / 4 * (2 if node.dtype.is_complex else 1)
+            read = sum(_count(factor.free, lengths) for factor in instruction.operands) * node.dtype.itemsize
+            own = points * words * rates.multiply_add + read * rates.byte
         elif made:
-            work += points * rates.operation * (OPS[node.op].cost if isinstance(node, Apply) else 8)
-        work += rates.byte * sum(size * (rates.uncached_slowdown if size > CACHE_BYTES else 1) for size in made)
+            own = points * rates.operation * (_cost_on_a_cpu(node) if is_cpu else _cost(node))
+        own += rates.byte * sum(size * (rates.uncached_slowdown if size >= CACHE_BYTES else 1) for size in made)
+        calls += instruction.calls
+        work += own / min(threads, max(points // GRAIN, 1))
     return max(calls * rates.call, work) if rates.is_asynchronous else calls * rates.call + work
+
+
+def _cost(node: Expr) -> float:
+    return OPS[node.op].cost if isinstance(node, Apply) else REDUCTION_COST if isinstance(node, Reduce) else OTHER_COST
+
+
+def _cost_on_a_cpu(node: Expr) -> float:
+    if not isinstance(node, Apply | Reduce):
+        return _cost(node)
+    dtype, cost = node.args[-1].dtype, _cost(node)
+    if node.label in TORCH_COSTS:
+        return TORCH_COSTS[node.label]
+    if dtype.is_complex:
+        return cost * (COMPLEX_ARITHMETIC if cost < OPS["exp"].cost else COMPLEX_FUNCTION)
+    return cost * max(dtype.itemsize / 4, 1)
