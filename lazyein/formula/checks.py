@@ -1,4 +1,4 @@
-"""Faults that depend on where a formula is evaluated: an index out of range, or an integer division by zero.
+"""Faults that depend on where a formula is evaluated: an index or value out of range, an integer division by 0.
 
 A fault counts only where its value is used, not where a `where` discards it. Kernels never raise: they are made
 safe here, and the faults that cannot be ruled out become formulas of their own, to be evaluated first.
@@ -6,7 +6,7 @@ safe here, and the faults that cannot be ruled out become formulas of their own,
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from lazyein.formula.expr import FALSE, TRUE, Apply, Array, Const, Expr, Read, apply, is_inexact, volume, where
@@ -18,14 +18,32 @@ from lazyein.shapes.sizes import is_known
 DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
 
 
+class Domain(NamedTuple):
+    excludes: Callable[[Expr], Expr]
+    error: type[Exception]
+    message: str
+
+
+# By the op that marks a value, where torch requires it to lie.
+DOMAINS = {
+    "probability": Domain(
+        lambda x: ~((x >= 0) & (x <= 1)), RuntimeError, "all elements of input and target should be between 0 and 1"
+    ),
+    "variance": Domain(lambda x: x < 0, ValueError, "var has negative entry/entries"),
+}
+
+
 class Fault(NamedTuple):
     """Something is wrong at any point where both conditions hold."""
 
     occurs: Expr
     is_used: Expr
-    size: int | None  # of the axis that is overrun; None for a division by zero
+    size: int | None  # of the axis that is overrun; None for a division by zero, or a value outside its domain
+    domain: Domain | None = None
 
     def error(self) -> Exception:
+        if self.domain is not None:
+            return self.domain.error(self.domain.message)
         if self.size is None:
             return RuntimeError("ZeroDivisionError: a formula divides an integer by zero.")
         return IndexError(f"an index is out of range for an axis of size {self.size}.")
@@ -85,8 +103,11 @@ def make_safe(roots: Sequence[Expr], only_static: bool = False) -> tuple[tuple[A
     safe: dict[Expr, Expr] = {}
     faults: dict[Expr, Fault] = {}
     for node in risky:
-        first, second = rewrite(node.args, _without_empty_reads, safe.get)
-        if isinstance(second, Const) and node.label == "checked":
+        operands = rewrite(node.args, _without_empty_reads, safe.get)
+        first, second = operands[0], operands[-1]
+        if (domain := DOMAINS.get(node.label)) is not None:
+            fault, result = Fault(domain.excludes(first), used[node], None, domain), first
+        elif isinstance(second, Const) and node.label == "checked":
             index = as_written(first, second)
             fault = Fault((index < (-second if index is first else 0)) | (index >= second), used[node], second.value)
             may_wrap = index is first and not is_impossible(used[node] & (node.args[0] < 0))
@@ -116,7 +137,7 @@ def _is_settled_by_sizes(fault: Fault) -> bool:
 
 def _is_risky(node: Expr) -> bool:
     match node:
-        case Apply("checked"):
+        case Apply(op) if op == "checked" or op in DOMAINS:
             return True
         case Apply(_, [_, Apply("where", [Apply("eq", [divisor, Const(0)]), Const(1), other])]) if divisor is other:
             return False  # already made safe

@@ -46,8 +46,4 @@ def isfinite(input: Expr) -> Expr:
     return composites.isfinite(apply("real", input)) & composites.isfinite(apply("imag", input))
 
 
-def isreal(input: Expr) -> Expr:
-    return apply("imag", input).eq(0)
-
-
 COMPLEX_COMPOSITES = {n.rstrip("_"): f for n, f in globals().items() if isfunction(f) and f.__module__ == __name__}

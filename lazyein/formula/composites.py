@@ -66,6 +66,14 @@ def positive(input: Expr) -> Expr:
     return input
 
 
+def round_(input: Expr, *, decimals: Expr | None = None) -> Expr:
+    if decimals is None:
+        return apply("round", input)
+    places = decimals.label.value
+    scale = 10.0 ** abs(places)
+    return apply("round", input * scale) / scale if places >= 0 else apply("round", input / scale) * scale
+
+
 def frac(input: Expr) -> Expr:
     return input - apply("trunc", input)
 
@@ -133,10 +141,6 @@ def signbit(input: Expr) -> Expr:
     return (apply("copysign", 1, input) if input.dtype.is_floating_point else input) < 0
 
 
-def isreal(input: Expr) -> Expr:
-    return isnan(input) | input.eq(input)
-
-
 def angle(input: Expr) -> Expr:
     return where(isnan(input), apply("detach", input), apply("relu", 0 - apply("sign", input)) * math.pi)
 
@@ -187,6 +191,18 @@ def sinc(input: Expr) -> Expr:
     # The series is there for the derivatives at 0.
     near = where(input.eq(0), angle, 0)
     return where(input.eq(0), 1 - near * near / 6, apply("sin", safe) / safe)
+
+
+def spherical_bessel_j0(input: Expr) -> Expr:
+    """Torch gives it no derivative."""
+    x = apply("detach", input)
+    return where(x.eq(0), 1, where(isinf(x), 0, apply("sin", x) / x))
+
+
+def mvlgamma(input: Expr, p: Expr) -> Expr:
+    count = int(p.label.value)
+    terms = [apply("lgamma", input - k / 2) for k in range(count)]
+    return reduce(Expr.__add__, terms) + count * (count - 1) * math.log(math.pi) / 4
 
 
 def xlogy(input: Expr, other: Expr) -> Expr:
@@ -289,6 +305,10 @@ def softshrink(input: Expr, lambd: Operand = 0.5) -> Expr:
 
 def threshold(input: Expr, threshold: Expr, value: Expr) -> Expr:
     return where(input <= threshold, value, input)
+
+
+def tanhshrink(input: Expr) -> Expr:
+    return input - apply("tanh", input)
 
 
 def softsign(input: Expr) -> Expr:

@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lazyein.formula import special
+from lazyein.formula import bessel, special
 from lazyein.formula.expr import COMPARISONS, Const, Expr, apply, where
 
 # From the incoming derivative g, the result y and the operands: g times the derivative by one operand.
@@ -117,6 +118,16 @@ def _torch_drop_nan(x: Tensor, test: Tensor) -> Tensor:
     return torch.where(test & x.isnan(), 0, x)
 
 
+def _by_i1(g: Expr, i1: Expr, x: Expr, i0: Expr) -> Expr:
+    """I₁′ = I₀ − I₁ / x, which tends to 1/2 at 0."""
+    is_tiny = abs(x) <= torch.finfo(x.dtype).eps
+    return g * where(is_tiny, 0.5, i0 - i1 / where(is_tiny, 1, x))
+
+
+def _by_scaled_i1(g: Expr, y: Expr, x: Expr) -> Expr:
+    return _by_i1(g, y, x, apply("i0e", x) - y * apply("sign", x))
+
+
 def _bell(x: Expr) -> Expr:
     return apply("exp", -(x * x)) * (2 / math.sqrt(math.pi))
 
@@ -182,6 +193,18 @@ _op("erfinv", lambda g, y, x: g * (math.sqrt(math.pi) / 2) * apply("exp", y * y)
 _op("ndtri", lambda g, y, x: g * _ROOT_TWO_PI * apply("exp", y * y * 0.5), cost=220, expand=special.ndtri)
 _op("log_ndtr", lambda g, y, x: g / _ROOT_TWO_PI * apply("exp", x * x * -0.5 - y), cost=220, expand=special.log_ndtr)
 
+# Bessel functions. Torch differentiates only the first four.
+_op("i0", lambda g, y, x: g * apply("i1", x), cost=60, expand=partial(bessel.i, 0))
+_op("i1", lambda g, y, x: _by_i1(g, y, x, apply("i0", x)), cost=60, expand=partial(bessel.i, 1))
+_op("i0e", lambda g, y, x: g * (apply("i1e", x) - apply("sign", x) * y), cost=60, expand=partial(bessel.scaled_i, 0))
+_op("i1e", _by_scaled_i1, cost=60, expand=partial(bessel.scaled_i, 1))
+for _n in range(2):
+    _op(f"modified_bessel_i{_n}", None, cost=60, expand=partial(bessel.i, _n))
+    _op(f"modified_bessel_k{_n}", None, cost=95, expand=partial(bessel.k, _n))
+    _op(f"scaled_modified_bessel_k{_n}", None, cost=95, expand=partial(bessel.scaled_k, _n))
+    _op(f"bessel_j{_n}", None, cost=95, expand=partial(bessel.j, _n))
+    _op(f"bessel_y{_n}", None, cost=130, expand=partial(bessel.y, _n))
+
 # Circular and hyperbolic functions
 _op("sin", lambda g, y, x: g * apply("cos", x), cost=22)
 _op("cos", lambda g, y, x: -g * apply("sin", x), cost=22)
@@ -221,6 +244,10 @@ _op("root", _by_squared_distance, cost=9, spelling=_torch_distance, expand=lambd
 _op("times_sum", None, None, None, cost=2, spelling=_times_sum, expand=_times_sum)
 # What a stable log-sum-exp subtracts, given the maximum.
 _op("shift", None, cost=3, spelling=_torch_finite_or_zero, expand=lambda x: where(abs(x) < math.inf, x, 0))
+
+# x, where torch raises unless it is in a domain. The pass in checks.py turns these into searches for a fault.
+for _name in ("probability", "variance"):
+    _op(_name, lambda g, y, x: g, cost=0, spelling=torch.clone, expand=lambda x: x)
 
 # Indices into an axis of size n. `checked` is a user's index, which the pass in checks.py turns into the other two.
 _op("checked", None, None, spelling=torch.remainder)

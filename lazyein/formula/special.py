@@ -19,14 +19,14 @@ ASYMPTOTIC = 9
 QUANTILE_TOP, QUANTILE_BOTTOM = (2.515517, 0.802853, 0.010328), (1, 1.432788, 0.189269, 0.001308)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """The lowest power comes first."""
     return reduce(lambda value, c: value * x + c, reversed(coefficients[:-1]), Const(coefficients[-1], x.dtype))
 
 
 def _series(x: Expr, coefficients: Sequence[float]) -> Expr:
     """A series that is exact in float64, of which float32 needs only half."""
-    return _polynomial(x, coefficients if x.dtype == torch.float64 else coefficients[: len(coefficients) // 2])
+    return polynomial(x, coefficients if x.dtype == torch.float64 else coefficients[: len(coefficients) // 2])
 
 
 def _angle(x: Expr) -> Expr:
@@ -104,7 +104,7 @@ def ndtri(p: Expr) -> Expr:
 def _inverse_error(inside: Expr, outside: Expr) -> Expr:
     """The t with erf(t) = inside and erfc(t) = outside, by Halley's method on whichever is smaller."""
     w = apply("sqrt", -2 * (apply("log", outside) - math.log(2)))
-    far = (w - _polynomial(w, QUANTILE_TOP) / _polynomial(w, QUANTILE_BOTTOM)) * math.sqrt(0.5)
+    far = (w - polynomial(w, QUANTILE_TOP) / polynomial(w, QUANTILE_BOTTOM)) * math.sqrt(0.5)
     t = where(inside < 0.1, inside * (math.sqrt(math.pi) / 2), far)
     for _ in range(2 if t.dtype == torch.float64 else 1):
         # Both sides of the tail's equation are divided by exp(-t²), in two steps, since they may be subnormal.

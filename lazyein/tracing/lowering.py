@@ -32,10 +32,13 @@ _ALIASES = {
     "arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2",
     "arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh",
     "clip": "clamp", "fix": "trunc", "expit": "sigmoid", "gammaln": "lgamma", "psi": "digamma",
+    "multigammaln": "mvlgamma",
     "_threshold": "threshold",
 }  # fmt: skip
 # The functions with a rule that autocast runs in lower precision.
 _AUTOCAST = frozenset({"matmul", "linalg_matmul", "mm", "bmm", "linear", "einsum"})
+# Those whose precision under autocast depends on the device. Torch is then called.
+_AUTOCAST_BY_DEVICE = frozenset({"bilinear", "tensordot"})
 _KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 # They leave the result as it is. With `options`, linear_cross_entropy works in chunks, and loses gradients under vmap.
 _IGNORED_KEYWORDS = ("out", "_stacklevel", "options")
@@ -116,7 +119,7 @@ def _lower(function: Callable[..., Any], arguments: Any, whole_ok: bool, autocas
     if name in ("max", "min") and isinstance(args[1] if len(args) > 1 else kwargs.get("other"), Array):
         name += "imum"
     try:
-        if is_torch and name in RULES:
+        if is_torch and name in RULES and not (autocast and name in _AUTOCAST_BY_DEVICE):
             keywords = {_KEYWORD_ALIASES.get(key, key): value for key, value in kwargs.items()}
             return call_if_it_binds(RULES[name].lower, call, *(args[::-1] if swapped else args), **keywords)
         if is_torch and is_pointwise(name) and (name != "where" or len(args) + len(kwargs) == 3):

@@ -20,6 +20,8 @@ SPELLINGS = {
     "polar": lambda a, b: torch.polar(a, b).square().imag,
     "modulus": lambda a, b: (a + 1j * b).abs(),
     "angle": lambda a, b: (a + 1j * b).angle() + (a - 0.3).angle(),
+    "mvlgamma": lambda a: torch.mvlgamma(a + 1, 3),
+    "round": lambda a: a.round() + a.round(decimals=2) + (100 * a).round(decimals=-1),
     "cast": lambda a: a.double() * (a > 0.5).float().double(),
     "distance": lambda a, b: torch.sqrt(a**2 + b**2),
     "where": lambda a, b: torch.where(a > b, a, b * b),
@@ -32,8 +34,11 @@ SPELLINGS = {
 }
 # Ops that no user calls. Tests of indexing, log-sum-exp, ties, the divider, masks and curvature reach them.
 INTERNAL = {"checked", "wrap", "guard", "shift", "detach", "contender", "times_sum", "drop_nan", "root", "detach_up_to"}
+INTERNAL |= {"probability", "variance"}
 BITWISE = {name for name in OPS if name.startswith("bitwise")}
-NAMES = sorted({*OPS, *COMPOSITES} - INTERNAL - BITWISE)
+# Torch gives these no derivative, and its own values lose digits. test_bessel.py compares them with SciPy's.
+UNDIFFERENTIATED = {name for name in (*OPS, *COMPOSITES) if "bessel" in name}
+NAMES = sorted({*OPS, *COMPOSITES} - INTERNAL - BITWISE - UNDIFFERENTIATED)
 
 
 def torchs(name):

@@ -11,7 +11,7 @@ from torch.distributions import MultivariateNormal
 
 import lazyein as le
 from tests.support.backends import COMPILERS
-from tests.support.checks import assert_matches, assert_matches_with_gradients, cases, loop, randn
+from tests.support.checks import assert_matches, assert_matches_with_gradients, cases, in_one_kernel, loop, randn
 
 W = torch.linspace(-1, 2, 3, dtype=torch.float64)
 
@@ -25,6 +25,24 @@ FUNCTIONS = {
         F.binary_cross_entropy_with_logits(a, b, W, pos_weight=W, reduction="sum")
         + F.kl_div(a, b.exp(), reduction="batchmean")
         + F.poisson_nll_loss(a, b.exp(), full=True)
+    ),
+    "probabilities": lambda a, b: (
+        F.binary_cross_entropy((a * b).sigmoid().nan_to_num(), (a - b).sigmoid().nan_to_num(), W)
+        + F.gaussian_nll_loss(a, b, (a * b).relu(), full=True, eps=0.1)
+        + F.multilabel_soft_margin_loss(a * b, W, W)
+    ),
+    "embeddings": lambda a, b: (
+        F.cosine_embedding_loss(torch.stack([a, -b]), torch.stack([b, a]), torch.tensor([1, -1]), -0.5)
+        + F.triplet_margin_loss(a, b, a * b, swap=True)
+        + F.bilinear(a, b, W.outer(W).tril()[None], W[:1])
+    ),
+    "assembly": lambda a, b: (
+        torch.tensordot(torch.vstack([a, b]), (a - b).diag(), 1)[1] * F.pad((a * b).diff(), (1, 0), value=2)
+        + torch.hstack([a, b]).narrow(0, -4, 3) * linalg.matrix_norm(a.outer(b))
+    ),
+    "bins": lambda a, b: (
+        (torch.bucketize(a * b, W) + torch.searchsorted(W[:2], (a - b).round(), side="right")) * a
+        + torch.isclose(a, b, atol=0.5)
     ),
     "margins": lambda a, b: (
         F.soft_margin_loss(a, W * b) + F.margin_ranking_loss(a, b, W) + F.hinge_embedding_loss(a - b, W)
@@ -71,6 +89,32 @@ def test_special_functions_are_accurate(case, dtype, compiler):
     is_close = (found - exact).abs() <= 8 * limits.eps * (exact.abs() + floor(x) + limits.tiny)
     is_same = (found == exact.to(dtype)) | (found.isnan() & exact.isnan())
     assert not x[~(is_same | (is_close & exact.isfinite()))].tolist()
+
+
+@pytest.mark.parametrize("backend", ["llvm", "dense"], indirect=True)
+def test_losses_refuse_the_values_that_torch_does(backend):
+    p = torch.tensor([0.5, 1.0, 1.5])
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        le.ein_arr(lambda i, j: F.binary_cross_entropy(p[i] * p[j], p[0]))
+    with pytest.raises(ValueError, match="var has negative"):
+        le.ein_arr(lambda i, j: F.gaussian_nll_loss(p[i], p[j], p[i] - p[j]))
+    discarded = le.ein(lambda i, j: torch.where(i + j < 2, F.binary_cross_entropy(p[i] * p[j], p[0]), 0))
+    assert_matches(discarded[0], F.pad(F.binary_cross_entropy(p[:2] / 2, p[0].expand(2), reduction="none"), (0, 1)))
+
+
+def test_saturated_cross_entropy_has_torchs_gradient():
+    p = torch.tensor([0, 1e-20, 0.3, 1], dtype=torch.float64, requires_grad=True)
+    labels = torch.tensor([0, 0.5, 1], dtype=torch.float64)
+    expected = F.binary_cross_entropy(*torch.broadcast_tensors(p[:, None], labels), reduction="none")
+    assert_matches_with_gradients(le.ein(lambda i, j: F.binary_cross_entropy(p[i], labels[j])), expected, [p], 1e-7)
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_constant_powers_are_products_with_the_values_of_pow(compiler):
+    x = torch.cat([LINE, torch.tensor([-0.0, math.inf, -math.inf, math.nan])])
+    powers = [lambda x, p=p: x**p for p in (1.5, 5.5, -1.5, -3, -3.5)]
+    exact = torch.stack([power(x.double()) for power in powers]).float()
+    torch.testing.assert_close(in_one_kernel(powers, x, compiler), exact, rtol=5e-7, atol=1e-44, equal_nan=True)
 
 
 def test_a_thin_determinant_keeps_its_digits():
@@ -124,6 +168,6 @@ def test_solves_refuse_what_torch_does():
 def test_a_plan_names_what_does_not_fuse_and_its_line():
     x, line = randn(300, 3), sys._getframe().f_lineno
     K = le.ein(lambda i, j: (x[i] - x[j]).sort().values)
-    plan = str(torch.i0(K[..., 0]).sum(1).explain())
+    plan = str(special.airy_ai(K[..., 0]).sum(1).explain())
     assert f"sort at test_everyday_functions.py:{line + 1} has no fused form" in plan
-    assert f"i0 at test_everyday_functions.py:{line + 2} has no fused form" in plan
+    assert f"airy_ai at test_everyday_functions.py:{line + 2} has no fused form" in plan

@@ -67,6 +67,19 @@ def assert_matches_with_gradients(actual, expected, inputs, tolerance=None):
         assert_matches(got, wanted, tolerance)
 
 
+def in_one_kernel(functions, x, compiler):
+    """Each function of the vector. All depend on both indices, so none is hoisted and left to torch."""
+    table = x.expand(len(functions), -1)
+
+    def entry(i, j):
+        value = table[i, j]
+        for place, function in enumerate(functions):
+            value = torch.where(i == place, function(table[i, j]), value)
+        return value
+
+    return le.ein(entry).evaluate(backend=compiler)
+
+
 def strategies(plan):
     return {step.strategy for step in plan.steps}
 

@@ -1,5 +1,27 @@
 """How each torch function becomes a formula. A function with no rule is called whole."""
 
-from lazyein.tracing.rules import indexing, layers, lookups, losses, matrices, products, reductions, statistics, views
+from lazyein.tracing.rules import (
+    assembly,
+    indexing,
+    layers,
+    lookups,
+    losses,
+    matrices,
+    products,
+    reductions,
+    statistics,
+    views,
+)
 
-__all__ = ["indexing", "layers", "lookups", "losses", "matrices", "products", "reductions", "statistics", "views"]
+__all__ = [
+    "assembly",
+    "indexing",
+    "layers",
+    "lookups",
+    "losses",
+    "matrices",
+    "products",
+    "reductions",
+    "statistics",
+    "views",
+]

@@ -61,7 +61,7 @@ def index(array: Array, key: Any) -> Array:
     return build([*sizes[:start], *joint, *sizes[start:]], entry)
 
 
-def _along(array: Array, dim: int, item: Any) -> Array:
+def along(array: Array, dim: int, item: Any) -> Array:
     return index(array, (*[slice(None)] * (dim % array.ndim), item))
 
 
@@ -73,7 +73,7 @@ def _getitem(call: Invocation, input: Array, key: Any) -> Array:
 @rule("select", is_view=True)
 def _select(call: Invocation, input: Array, dim: int, index: int | Array) -> Array:
     call._replace(args=(input, dim, 0), kwargs={}).on_views()
-    return _along(input, dim, index)
+    return along(input, dim, index)
 
 
 @rule("select_scatter")  # whose rule for vmap gives `src` a wrong gradient
@@ -92,13 +92,13 @@ def _select_scatter(call: Invocation, input: Array, src: Array, dim: int, index:
 
 @rule("unbind", is_view=True)
 def _unbind(call: Invocation, input: Array, dim: int = 0) -> tuple[Array, ...]:
-    return tuple(_along(input, dim, place) for place in range(len(call.on_views())))
+    return tuple(along(input, dim, place) for place in range(len(call.on_views())))
 
 
 @rule("chunk", "split", is_view=True)
 def _split(call: Invocation, input: Array, sections: Any, dim: int = 0) -> tuple[Array, ...]:
     ends = list(accumulate(part.shape[dim] for part in call.on_views()))
-    return tuple(_along(input, dim, slice(start, end)) for start, end in zip([0, *ends], ends, strict=False))
+    return tuple(along(input, dim, slice(start, end)) for start, end in zip([0, *ends], ends, strict=False))
 
 
 @rule("flip")
@@ -132,17 +132,17 @@ def _roll(call: Invocation, input: Array, shifts: Any, dims: Any = None) -> Arra
 
 @rule("cat", "concat", "concatenate")
 def _cat(call: Invocation, tensors: Sequence[Array], dim: int = 0) -> Array:
-    return _join(tensors, dim, call.on_tiny().dtype)
+    return join(tensors, dim, call.on_tiny().dtype)
 
 
 @rule("stack")
 def _stack(call: Invocation, tensors: Sequence[Array], dim: int = 0) -> Array:
     result = call.on_tiny()
     dim %= result.ndim
-    return _join([reshape(part, (*part.shape[:dim], 1, *part.shape[dim:])) for part in tensors], dim, result.dtype)
+    return join([reshape(part, (*part.shape[:dim], 1, *part.shape[dim:])) for part in tensors], dim, result.dtype)
 
 
-def _join(parts: Sequence[Array], dim: int, dtype: torch.dtype) -> Array:
+def join(parts: Sequence[Array], dim: int, dtype: torch.dtype) -> Array:
     parts = [part for part in parts if part.shape != (0,)] or parts[:1]
     dim %= parts[0].ndim
     if not all_equal(part.shape[:dim] + part.shape[dim + 1 :] for part in parts):

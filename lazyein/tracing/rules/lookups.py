@@ -9,11 +9,24 @@ import torch
 
 from lazyein.errors import TraceError
 from lazyein.formula.checks import checked, checked_id
-from lazyein.formula.expr import INDEX_TYPE, Array, Const, Expr, Var, apply, is_inexact, volume, where, working_type
+from lazyein.formula.expr import (
+    INDEX_TYPE,
+    ZERO,
+    Array,
+    Const,
+    Expr,
+    Var,
+    apply,
+    is_inexact,
+    volume,
+    where,
+    working_type,
+)
 from lazyein.formula.reductions import reduce_over, total
+from lazyein.shapes.sizes import is_symbolic
 from lazyein.tracing.arrays import at, broadcast_shapes, build, indices_of, stretched
 from lazyein.tracing.rules.indexing import checked_entry
-from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
+from lazyein.tracing.rules.registry import Invocation, Unsupported, require_pairs, rule
 from lazyein.tracing.rules.views import reshape
 
 
@@ -55,6 +68,32 @@ def _with_gradient_over(value: Expr, divisor: Expr) -> Expr:
     x = value.to(working_type(value.dtype))
     fixed = apply("detach", x)
     return where(abs(x) < math.inf, fixed + (x - fixed) / divisor.to(x.dtype), x).to(value.dtype)
+
+
+@rule("bucketize")
+def _bucketize(
+    call: Invocation, input: Any, boundaries: Array, *, out_int32: bool = False, right: bool = False
+) -> Array:
+    """A binary search, written out. NaN goes last, as in torch."""
+    if not isinstance(input, Array) or boundaries.ndim != 1 or is_symbolic(count := boundaries.shape[0]):
+        raise Unsupported
+    require_pairs(input, boundaries)
+    result, common = call.on_tiny().dtype, torch.promote_types(input.dtype, boundaries.dtype)
+    if not input.ndim and input.dtype.is_floating_point == boundaries.dtype.is_floating_point:
+        common = boundaries.dtype  # a tensor without axes gives way
+    x, passed = input.body.to(common).to(working_type(common)), ZERO
+    for bit in reversed(range(count.bit_length())):
+        further = passed + 2**bit
+        edge = at(boundaries, [apply("minimum", further, count) - 1]).to(common).to(x.dtype)
+        passed = where((further > count) | (edge > x if right else edge >= x), passed, further)
+    return Array(input.binds, passed.to(result))
+
+
+@rule("searchsorted")
+def _searchsorted(
+    call: Invocation, sorted_sequence: Array, input: Any, *, side: str | None = None, right: bool = False
+) -> Array:
+    return _bucketize(call, input, sorted_sequence, right=right or side == "right")
 
 
 @rule("one_hot")

@@ -14,10 +14,13 @@ from lazyein.formula.composites import clamp, log_sigmoid, xlogy
 from lazyein.formula.expr import INDEX_TYPE, ZERO, Array, Const, Expr, Operand, apply, volume, where, working_type
 from lazyein.formula.reductions import total
 from lazyein.tracing.arrays import at, axes_of, broadcast_shapes, indices_of, over, scalar, stretched
-from lazyein.tracing.rules.reductions import log_softmax
+from lazyein.tracing.rules.reductions import log_softmax, norm_over
 from lazyein.tracing.rules.registry import Invocation, Unsupported, call_if_it_binds, rule
+from lazyein.tracing.rules.views import reshape
 
 LOSSES: list[str] = []
+# Torch's own limits: on a logarithm and on x (1 − x) in binary cross entropy, and on a squared norm in a cosine.
+LOWEST_LOG, LEAST_VARIANCE, LEAST_SQUARED_NORM = -100, 1e-12, 1e-12
 
 # The loss of each sample, and what their mean divides by.
 Terms = tuple[Array, Operand]
@@ -136,6 +139,82 @@ def _binary_cross_entropy_with_logits(
         return ((1 - y) * x - log) * w
 
     return _elementwise(term, input, target, weight, pos_weight)
+
+
+@loss
+def _binary_cross_entropy(input: Array, target: Array, weight: Array | None = None) -> Terms:
+    def term(x: Expr, y: Expr, w: Expr) -> Expr:
+        x, y = apply("probability", x), apply("probability", y)
+        fixed, lowest = apply("detach", x), Const(LOWEST_LOG, x.dtype)
+        is_steep = (1 - x) * x < LEAST_VARIANCE
+        p = where(is_steep, fixed, x)
+        value = (y - 1) * clamp(apply("log1p", -p), lowest) - y * clamp(apply("log", p), lowest)
+        return (value + where(is_steep, (x - fixed) * (fixed - y) * (1 / LEAST_VARIANCE), 0)) * w
+
+    return _elementwise(term, input, target, weight)
+
+
+@loss
+def _gaussian_nll_loss(input: Array, target: Array, var: Array | float, full: bool = False, eps: float = 1e-6) -> Terms:
+    if not isinstance(var, Array):
+        var = Array(input.binds, Const(var, input.dtype))
+    elif var.shape == input.shape[:-1]:
+        var = reshape(var, (*var.shape, 1))
+
+    def term(x: Expr, y: Expr, given: Expr) -> Expr:
+        given = apply("variance", given)
+        variance = where(given < eps, given - apply("detach", given) + eps, given)  # torch clamps it under no_grad
+        value = 0.5 * (apply("log", variance) + apply("square", x - y) / variance)
+        return value + 0.5 * math.log(2 * math.pi) if full else value
+
+    return _elementwise(term, input, target, var)
+
+
+@loss
+def _cosine_embedding_loss(input1: Array, input2: Array, target: Array, margin: float = 0) -> Terms:
+    shape = broadcast_shapes(input1.shape, input2.shape)
+    if input1.shape[-1] != input2.shape[-1] or not input2.dtype.is_floating_point:
+        raise Unsupported
+    *samples, feature = axes_of(shape)
+    a, b = (stretched(array, shape).body for array in (input1, input2))
+    sizes = [total([feature], apply("square", x)) + LEAST_SQUARED_NORM for x in (a, b)]
+    cosines = over(samples, total([feature], a * b) / apply("sqrt", sizes[0] * sizes[1]))
+
+    def term(cosine: Expr, y: Expr) -> Expr:
+        return where(y.eq(1), 1 - cosine, where(y.eq(-1), clamp(cosine - margin, Const(0, y.dtype)), 0))
+
+    return _elementwise(term, cosines, target)
+
+
+@loss
+def _triplet_margin_loss(
+    anchor: Array,
+    positive: Array,
+    negative: Array,
+    margin: float = 1,
+    p: float = 2,
+    eps: float = 1e-6,
+    swap: bool = False,
+) -> Terms:
+    def distances(first: Array, second: Array) -> Array:
+        gaps, _ = _elementwise(lambda a, b: a - b + eps, first, second)
+        return over(gaps.binds[:-1], norm_over(gaps.binds[-1:], gaps.body, p))
+
+    def term(near: Expr, far: Expr, other: Expr) -> Expr:
+        return clamp(margin + near - (apply("minimum", far, other) if swap else far), Const(0, near.dtype))
+
+    if not all(array.ndim and array.dtype.is_floating_point for array in (anchor, positive, negative)):
+        raise Unsupported
+    return _elementwise(term, distances(anchor, positive), distances(anchor, negative), distances(positive, negative))
+
+
+@loss
+def _multilabel_soft_margin_loss(input: Array, target: Array, weight: Array | None = None) -> Terms:
+    terms, _ = _binary_cross_entropy_with_logits(input, target, weight)
+    if terms.shape != input.shape:
+        raise Unsupported
+    *samples, classes = terms.binds
+    return over(samples, total([classes], terms.body) / classes.size), volume(samples)
 
 
 @loss

@@ -13,7 +13,7 @@ from lazyein.errors import ShapeError
 from lazyein.formula.expr import Array, Expr, Var, working_type
 from lazyein.formula.reductions import total
 from lazyein.tracing.arrays import at, broadcast_shapes, build, indices_of, over
-from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
+from lazyein.tracing.rules.registry import Invocation, Unsupported, require_pairs, rule
 from lazyein.tracing.rules.views import conj, permute
 
 
@@ -68,6 +68,35 @@ def _linear(call: Invocation, input: Array, weight: Array, bias: Array | None = 
     if broadcast_shapes(product.shape, bias.shape) != product.shape:
         raise Unsupported
     return Array(product.binds, (product.body + at(bias, indices_of(product.binds)).to(product.dtype)).to(dtype))
+
+
+@rule("bilinear")
+def _bilinear(call: Invocation, input1: Array, input2: Array, weight: Array, bias: Array | None = None) -> Array:
+    require_pairs(input1, input2, weight)
+    dtype = call.on_alike().dtype
+    left, right = (Var("inner", place, size) for place, size in enumerate(weight.shape[1:]))
+
+    def entry(indices: list[Expr]) -> Expr:
+        *batch, output = indices
+        row = _contract([left], [at(input1, [*batch, left]), at(weight, [output, left, right])], working_type(dtype))
+        value = _contract([right], [row, at(input2, [*batch, right])], row.dtype)
+        return (value if bias is None else value + at(bias, [output]).to(row.dtype)).to(dtype)
+
+    return build([*input1.shape[:-1], weight.shape[0]], entry)
+
+
+@rule("tensordot")
+def _tensordot(call: Invocation, a: Array, b: Array, dims: Any = 2) -> Array:
+    require_pairs(a, b)
+    if not isinstance(dims, int) or a.shape[a.ndim - dims :] != b.shape[:dims]:
+        raise Unsupported
+    dtype, kept = call.on_tiny().dtype, a.ndim - dims
+    inner = [Var("inner", place, size) for place, size in enumerate(b.shape[:dims])]
+
+    def entry(indices: list[Expr]) -> Expr:
+        return _contract(inner, [at(a, [*indices[:kept], *inner]), at(b, [*inner, *indices[kept:]])], dtype)
+
+    return build([*a.shape[:kept], *b.shape[dims:]], entry)
 
 
 @rule("einsum")

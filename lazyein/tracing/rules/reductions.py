@@ -180,6 +180,15 @@ def _linalg_norm(
     return _vector_norm(call, input, 2 if ord is None else ord, dim, keepdim, **options)
 
 
+@rule("linalg_matrix_norm")
+def _matrix_norm(
+    call: Invocation, input: Array, ord: Any = "fro", dim: Dims = (-2, -1), keepdim: bool = False, **options: Any
+) -> Any:
+    if ord != "fro":
+        raise Unsupported
+    return _vector_norm(call, input, 2, dim, keepdim, **options)
+
+
 @rule("linalg_vector_norm")
 def _vector_norm(
     call: Invocation, input: Array, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None

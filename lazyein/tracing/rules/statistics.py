@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -71,6 +72,19 @@ def _cosine(call: Invocation, x1: Array, x2: Array, dim: int = 1, eps: float = 1
     axes = chosen_axes(a, dim)
     first, second = (x.body / clamp(norm_over(axes, x.body, 2), Const(eps, x.dtype)) for x in (a, b))
     return without_axes(a, axes, False, total(axes, first * second).to(dtype))
+
+
+@rule("isclose")
+def _isclose(
+    call: Invocation, input: Array, other: Array, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Array:
+    call.on_tiny()
+    if input.dtype not in (torch.float32, torch.float64):
+        raise Unsupported
+    shape = broadcast_shapes(input.shape, other.shape)
+    a, b = stretched(input, shape).body, stretched(other, shape).body
+    is_close = a.eq(b) | ((abs(a - b) < math.inf) & (abs(a - b) <= atol + abs(rtol * b)))
+    return Array(axes_of(shape), is_close | (a.ne(a) & b.ne(b)) if equal_nan else is_close)
 
 
 @rule("var", "std")
