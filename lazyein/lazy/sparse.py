@@ -173,7 +173,9 @@ class CoordinateLazyTensor(LazyTensor):
             return super()._getitem(*keys)
         listed, values = self._listed()
         # The first axis is sorted, so only its own run of entries is searched.
-        start, stop = torch.searchsorted(listed[0], listed[0].new_tensor([slices[0].start, slices[0].stop]))
+        start, stop = torch.searchsorted(
+            listed[0].contiguous(), listed[0].new_tensor([slices[0].start, slices[0].stop])
+        )
         run = [place[start:stop] for place in listed]
         tests = [
             (p >= k.start) & (p < k.stop) & ((p - k.start) % k.step == 0) for p, k in zip(run, slices, strict=True)
