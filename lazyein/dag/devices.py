@@ -69,6 +69,13 @@ def _sent(tensor: Tensor, device: torch.device) -> Tensor:
     return torch.full((), tensor[(0,) * tensor.ndim].item(), dtype=tensor.dtype, device=device).expand(tensor.shape)
 
 
+def read_back(vector: Tensor) -> list[Any]:
+    """Its entries as Python's numbers, for one wait."""
+    host = vector.cpu()
+    is_wrapper = type(host).__torch_dispatch__ is not Tensor.__torch_dispatch__  # which has no `tolist`
+    return [entry.item() for entry in host] if is_wrapper else host.tolist()
+
+
 def indices_on(device: torch.device, items: Sequence[Any]) -> list[Any]:
     """The items, with the CPU's index tensors among them on the device. As in torch, those may index any tensor."""
     return list(items) if device.type == "cpu" else [_indices_on(device, item) for item in items]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lazyein._torch import is_wrapped
-from lazyein.dag.devices import indices_on
+from lazyein.dag.devices import indices_on, read_back
 from lazyein.dag.dispatch import operation
 from lazyein.dag.products import Route, ThroughParts
 from lazyein.formula.expr import HALF_TYPES
@@ -82,7 +82,7 @@ def checked_key(shape: Sequence[int], key: Any) -> list[Any]:
 
 
 def _check_extremes(places: Tensor, axis: int, size: int) -> None:
-    low, high = torch.stack(torch.aminmax(places)).tolist()
+    low, high = read_back(torch.stack(torch.aminmax(places)))
     check_range(low, high, axis, size)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lazyein._options import current_options
 from lazyein._progress import converging
+from lazyein.dag.devices import read_back
 
 # With so many rows, a GPU's product with a kernel matrix is estimated at 10 ms, which is dearer than any wait.
 LONG_COLUMNS = 50_000
@@ -37,7 +38,7 @@ class Watch:
     def look(self, excess: Tensor) -> list[float]:
         """Each column's largest in the batch, of errors as multiples of their targets. One that is finished is 0."""
         rows = excess if excess.ndim == 2 else excess.reshape(-1, excess.shape[-1])
-        errors = rows.tolist()[0] if len(rows) == 1 else rows.amax(0).tolist()
+        errors = read_back(rows[0] if len(rows) == 1 else rows.amax(0))
         if 1 < (worst := max(errors)) < math.inf:
             self._note(math.log(worst))
         return errors

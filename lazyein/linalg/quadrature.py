@@ -7,6 +7,8 @@ import math
 import torch
 from torch import Tensor
 
+from lazyein.dag.devices import read_back
+
 # The integrand is analytic within π of the real axis, so the trapezoid rule errs by about exp(−2π² / step) = 4e-12.
 STEP = 0.75
 # Its tails fall as exp(−|s|), so this far beyond the spectrum they add 1e-11.
@@ -22,7 +24,7 @@ def log_quadrature(steps: list[Tensor], turns: list[Tensor]) -> Tensor:
     alpha, beta = torch.cat(steps, -2).double(), torch.cat(turns, -2).double()
     pivots = torch.where(alpha > 0, alpha.reciprocal(), 1)  # T = L diag(pivots) Lᵀ, with √β below L's unit diagonal
     ends = [pivots.min() * torch.finfo(torch.float64).eps, 4 * (pivots * (1 + beta)).max()]
-    lowest, highest = torch.stack(ends).tolist()
+    lowest, highest = read_back(torch.stack(ends))
     start, stop = math.log(min(lowest, 1)) - MARGIN, math.log(max(highest, 1)) + MARGIN
     s = torch.arange(start, stop, STEP, dtype=torch.float64, device=alpha.device)
     t = s.exp().view(-1, *[1] * (alpha.ndim - 1))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import options
+from lazyein.dag.devices import read_back
 from lazyein.errors import ConvergenceError, MemoryBudgetError
 from lazyein.lazy.approximate import is_approximate
 from lazyein.lazy.base import LazyTensor
@@ -208,7 +209,7 @@ class _Attempt:
         is_better = residual < self.residual
         self.x, self.r = torch.where(is_better, x, self.x), torch.where(is_better, r, self.r)
         self.residual = torch.minimum(residual, self.residual)
-        self.worst, is_much_better = torch.stack([self.residual.max(), has_gained.to(residual.dtype)]).tolist()
+        self.worst, is_much_better = read_back(torch.stack([self.residual.max(), has_gained.to(residual.dtype)]))
         return bool(is_much_better)
 
     def succeeds_by(self, solver: Solver) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor
 from lazyein._options import current_options, use_options
 from lazyein._progress import tracked
 from lazyein._torch import is_transformed
+from lazyein.dag.devices import read_back
 from lazyein.dag.sparse_product import Layout, sparse_product
 from lazyein.lazy import LazyTensor
 from lazyein.linalg.costs import READ_COST, product_cost
@@ -184,7 +185,7 @@ def neighbour_preconditioner(A: LazyTensor, room: int) -> SparseInverse | None:
     rows, logs = _trial(A, near, int(most + 1) // BLOCK_STEP * BLOCK_STEP - 1)
     if not _beats_low_rank(A, diagonal, rows, logs, affordable_rank(A, room)):
         return None
-    gains = (logs - logs[-1]).tolist()
+    gains = read_back(logs - logs[-1])
     count = next(count for count in range(MIN_NEIGHBOURS, len(gains), BLOCK_STEP) if not gains[count] > LAST_GAIN)
     order = coarse_first(near)  # On spatial data, a random order took up to two thirds more iterations.
     index_type = torch.int32 if n * (count + 1) < 2**31 else torch.int64

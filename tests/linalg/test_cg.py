@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from lazyein.linalg.cg import conjugate_gradients
 
@@ -20,3 +21,9 @@ def test_the_last_column_goes_on_alone(batch):
     assert run.is_converged and run.is_definite
     assert ((A @ run.solution - b).norm(dim=-2) <= tol * b.norm(dim=-2)).all()
     assert set(widths) == {1, 9} and widths.count(1) > widths.count(9)
+
+
+def test_errors_are_read_from_a_tensor_subclass_too():
+    b, scales = torch.randn(20, 2, dtype=torch.float64), torch.linspace(1, 9, 20)[:, None]
+    run = conjugate_gradients(lambda p: scales * p, lambda r: r, TwoTensor(b, b.clone()), 1e-10, 50)
+    torch.testing.assert_close(run.solution.a, b / scales)

@@ -4,7 +4,8 @@ It refuses to mix its tensors with the CPU's, runs backward passes in a thread o
 TF32 where torch allows that, and notes each call for which a GPU would make the host wait. Its tensors are plain ones,
 with real strides and shared storage, so lazyein takes the paths that it takes on a GPU without Triton.
 
-Importing this module changes torch for the whole process, and must come before the first backward pass.
+Importing this module changes torch for the whole process, and must come before the first backward pass. The
+device's tensors cannot be pickled or deep-copied, and its sparse ones can only be built, taken apart and multiplied.
 """
 
 import traceback
@@ -71,6 +72,8 @@ def _on_host(value):
 def _on_device(value):
     if isinstance(value, list | tuple):
         return type(value)(map(_on_device, value))
+    if isinstance(value, Tensor) and value._is_zerotensor():  # which has no memory
+        value = value.clone()
     return _showing(torch._C._acc.create_empty_tensor((0,), value.dtype), value) if isinstance(value, Tensor) else value
 
 
