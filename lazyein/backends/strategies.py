@@ -50,55 +50,21 @@ class Strategy(NamedTuple):
     recomputes: Callable[[Expr], object] = lambda node: False  # picks out values that it would rather not have hoisted
 
 
-def _mirrored_kernel(nest: Nest, given: Resources) -> Executable:
-    _require_llvm()
-    from lazyein.backends.llvm.mirrored import mirrored_if_it_pays
-
-    return mirrored_if_it_pays(nest, *given[:3])
-
-
 def _cpu_kernel(nest: Nest, given: Resources) -> Executable:
     _require_llvm()
-    from lazyein.backends.llvm.fused import Fused
+    from lazyein.backends.llvm.choosing import cpu_executable
 
-    return Fused(nest, *given[:3])
-
-
-def _plain_kernel(nest: Nest, given: Resources) -> Executable:
-    with suppress(Refusal):
-        return _mirrored_kernel(nest, given)
-    return _cpu_kernel(nest, given)
-
-
-def _products_and_kernels(nest: Nest, given: Resources) -> Executable:
-    """Kernels, with matrix products for the wide sums if that pays."""
-    plain = _by_halves(_plain_kernel)(nest, given)
-    from lazyein.backends.llvm.target import host
-    from lazyein.backends.wide.panels import Panels
-
-    with suppress(Refusal):
-        return Panels(nest, plain, given.budget, given.threads, partial(_cpu_kernel, given=given))
-    return plain if host().subtracts_freely else _filtered(nest, plain, given, _cpu_kernel)
-
-
-def _filtered(nest: Nest, plain: Executable, given: Resources, offer: Offer) -> Executable:
-    """The executable, behind a matrix product that names the candidates for its nearest rows, if that pays."""
-    from lazyein.backends.wide.filtering import Filtered
-
-    with suppress(Refusal):
-        return Filtered(
-            nest, plain, given.device, given.budget, lambda part, room: offer(part, given._replace(budget=room))
-        )
-    return plain
-
-
-def _plain_tiles(nest: Nest, given: Resources) -> Executable:
-    return Tiled(nest, given.device, given.budget)
+    return cpu_executable(nest, *given[:3])
 
 
 def _tiles(nest: Nest, given: Resources) -> Executable:
-    plain = _by_halves(_plain_tiles)(nest, given)
-    return _filtered(nest, plain, given, _plain_tiles) if nest.kind.standings else plain
+    """Where they rank distances, behind a matrix product that names the candidates, if that pays."""
+    from lazyein.backends.wide.filtering import Filtered
+
+    plain = Tiled(nest, given.device, given.budget)
+    with suppress(Refusal):
+        return Filtered(nest, plain, given.device, given.budget, lambda part, room: Tiled(part, given.device, room))
+    return plain
 
 
 def _by_halves(offer: Offer) -> Offer:
@@ -154,8 +120,8 @@ DENSE = Strategy("dense", lambda nest, given: Dense(nest, given.device, given.is
 # Of one backend's strategies, the first that makes an offer stands for them all.
 STRATEGIES = (
     DENSE,
-    Strategy("tiled", _tiles, search=_lists),
-    Strategy("llvm", _products_and_kernels, _is_cpu, compiles=True, search=_descent),
+    Strategy("tiled", _by_halves(_tiles), search=_lists),
+    Strategy("llvm", _cpu_kernel, _is_cpu, compiles=True, search=_descent),
     Strategy(
         "triton",
         _by_halves(_gpu_kernel),

@@ -83,7 +83,7 @@ class _Tile:
         self.builder, self.dtype = builder, dtype
         self.words = Memory(builder, builder.function.args[0], torch.int64)
         self.rows, self.lanes, self.width, by_lanes = map(self._word, range(_Word.ROWS, _Word.TENSORS))
-        self.by_lanes, self.step = by_lanes.ne(0), REGISTERS * builder.target.vector_bytes // dtype.itemsize
+        self.by_lanes = by_lanes.ne(0)
 
     def _word(self, place: int) -> Vec:
         return self.words.load(index(self.builder, place))
@@ -126,41 +126,54 @@ class _Tile:
             with self.lanes_in(bits < 0, first) as lane:
                 yield row, lane
 
-    def for_each_difference(self, row: Vec, lane: Vec, visit: Callable[[Vec, Vec, Vec | None], None]) -> None:
-        """`visit` gets a vector of a pair's differences, its first feature, and for the last vector a mask."""
-        builder, step, points = self.builder, self.step, (self.line(1, lane), self.line(2, row))
 
-        def piece(first: Vec, mask: Vec | None) -> None:
-            visit(points[0].load(first, step, mask) - points[1].load(first, step, mask), first, mask)
+def is_far(squares: Vec, norms: Vec) -> Vec:
+    """Whether an expanded distance stands. The least term keeps out one whose products may have been subnormal."""
+    limits = torch.finfo(squares.dtype)
+    return fma(norms, 1 / MAX_CANCELLATION, limits.tiny / limits.eps**2) <= squares
 
-        whole = self.width & -step
-        with builder.if_then((whole > 0).value), loop_range(builder, 0, whole, step) as first:
-            piece(first, None)
-        with builder.if_then((whole < self.width).value):
-            piece(whole, counting_from(builder.const(0, torch.int32), step) < (self.width - whole).cast(torch.int32))
+
+def squared_distance(a: Memory, b: Memory, scale: Memory, width: Vec) -> Vec:
+    """That of one pair, from the features of its points and the factor of each."""
+    total = Variable(a.builder.const(0, a.dtype).splat(_step(a)))
+
+    def add(differences: Vec, feature: Vec, mask: Vec | None) -> None:
+        scaled = differences * scale.load(feature, differences.lanes, mask)
+        total.set(fma(scaled, scaled, total.get()))
+
+    _for_each_difference(a, b, width, add)
+    return total.get().sum()
+
+
+def _step(points: Memory) -> int:
+    return REGISTERS * points.builder.target.vector_bytes // points.dtype.itemsize
+
+
+def _for_each_difference(a: Memory, b: Memory, width: Vec, visit: Callable[[Vec, Vec, Vec | None], None]) -> None:
+    """`visit` gets a vector of a − b, its first feature, and for the last vector a mask."""
+    builder, step = a.builder, _step(a)
+
+    def piece(first: Vec, mask: Vec | None) -> None:
+        visit(a.load(first, step, mask) - b.load(first, step, mask), first, mask)
+
+    whole = width & -step
+    with builder.if_then((whole > 0).value), loop_range(builder, 0, whole, step) as first:
+        piece(first, None)
+    with builder.if_then((whole < width).value):
+        piece(whole, counting_from(builder.const(0, torch.int32), step) < (width - whole).cast(torch.int32))
 
 
 def _finish(tile: _Tile) -> None:
-    builder, limits = tile.builder, torch.finfo(tile.dtype)
     lane_norms, row_norms, scale = map(tile.line, (3, 4, 5))
-    count = Variable(index(builder, 0))
+    count = Variable(index(tile.builder, 0))
     with tile.runs() as (row, first):
         line, norms = tile.line(0, row), lane_norms.load(first, SQUARE) + row_norms.load(row)
         squares = norms + line.load(first, SQUARE)
         line.store(first, squares)
-        # The least term keeps out a distance whose products may have been subnormal.
-        is_far = fma(norms, 1 / MAX_CANCELLATION, limits.tiny / limits.eps**2) <= squares
-        with tile.lanes_in(~is_far, first) as lane:
-            total = Variable(builder.const(0, tile.dtype).splat(tile.step))
-
-            def add(differences: Vec, feature: Vec, mask: Vec | None) -> None:
-                scaled = differences * scale.load(feature, tile.step, mask)
-                total.set(fma(scaled, scaled, total.get()))
-
-            tile.for_each_difference(row, lane, add)
-            line.store(lane, -total.get().sum())
+        with tile.lanes_in(~is_far(squares, norms), first) as lane:
+            line.store(lane, -squared_distance(tile.line(1, lane), tile.line(2, row), scale, tile.width))
             count.set(count.get() + 1)
-    tile.words.fetch_add(index(builder, int(_Word.CLOSE_PAIRS)), count.get())
+    tile.words.fetch_add(index(tile.builder, int(_Word.CLOSE_PAIRS)), count.get())
 
 
 def _add(tile: _Tile, power: int) -> None:
@@ -169,9 +182,9 @@ def _add(tile: _Tile, power: int) -> None:
 
         def add(differences: Vec, feature: Vec, mask: Vec | None) -> None:
             factor = weight if power == 1 else differences * weight
-            sums.store(feature, fma(factor, differences, sums.load(feature, tile.step, mask)), mask)
+            sums.store(feature, fma(factor, differences, sums.load(feature, differences.lanes, mask)), mask)
 
-        tile.for_each_difference(row, lane, add)
+        _for_each_difference(tile.line(1, lane), tile.line(2, row), tile.width, add)
 
 
 def _clear(tile: _Tile) -> None:

@@ -39,7 +39,7 @@ from lazyein.backends.llvm.underflow import GAINS, gain
 from lazyein.backends.llvm.vector import Builder, Vec, where
 from lazyein.backends.nest import Nest
 from lazyein.backends.template import BLOCK_ENDS, Template
-from lazyein.formula.expr import TRUE
+from lazyein.formula.expr import TRUE, Expr
 
 # A mask's edge is found to within this many rows.
 MASK_STEP = 2 * TILE
@@ -162,9 +162,12 @@ class Kernel:
         self.sink.begin(emit, point)
         with self._blocks(emit, point, start, stop) as emit.rows:
             for node in self.schedule.block:
-                emit.stage(node, point)
+                self._stage(emit, node, point)
             self.sink.block(emit, point, outputs)
         self.sink.end(emit, point, outputs)
+
+    def _stage(self, emit: Emitter, node: Expr, point: Point) -> None:
+        emit.stage(node, point)
 
     @contextmanager
     def _blocks(self, emit: Emitter, point: Point, start: Vec, stop: Vec) -> Iterator[tuple[Vec, Vec]]:

@@ -44,6 +44,10 @@ class Memory(NamedTuple):
             operands = [value.splat(mask.lanes).to_memory(), self.at(offset), self._align, mask]
             self.builder.intrinsic("llvm.masked.store", ir.VoidType(), operands)
 
+    def prefetch(self, offset: Vec) -> None:
+        """A hint that it will be read soon. The offset need not be valid."""
+        self.builder.intrinsic("llvm.prefetch", ir.VoidType(), [self.at(offset), _INT32(0), _INT32(3), _INT32(1)])
+
     def fetch_add(self, offset: Vec, amount: Vec) -> Vec:
         """Add to an integer that threads share, and give its value before."""
         return Vec(self.builder, self.builder.atomic_rmw("add", self.at(offset), amount.value, "monotonic"), self.dtype)

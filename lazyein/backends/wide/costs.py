@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 
 from lazyein.backends.llvm.target import host
 from lazyein.backends.nest import Nest
 from lazyein.backends.wide.layout import Layout, dtype_of
-from lazyein.backends.wide.terms import pair_sums
-from lazyein.formula.expr import Var, volume
+from lazyein.backends.wide.terms import MIN_WIDTH
+from lazyein.formula.expr import Apply, Expr, Reduce, Var, volume
+from lazyein.formula.ops import OPS
 from lazyein.formula.walk import postorder
 
 # All were measured on Zen 3. For one register of multiply-adds, on one thread:
@@ -17,23 +18,57 @@ SECONDS_PER_REGISTER = 2e-10
 # For each torch call or kernel launch, of which a tile makes about so many for each product.
 SECONDS_PER_CALL, CALLS_PER_PRODUCT = 5e-6, 12
 # For each pair: writing a tile and reading it in a kernel, and more if that kernel has to gather its lanes.
-TRIP, GATHERING = 12, 24
+TRIP, GATHERING = 24, 24
 # For each feature of a point in a tile: packing it for BLAS, and centring it or adding up its sums.
 PACKING, COPYING = 16, 48
+# For each pair: adding the norms to its product and testing the result.
+GUARD = 8
 # A close pair costs this for each feature, and once for itself.
-CLOSE_FEATURE, CLOSE_PAIR = 3, 400
-# A kernel's multiply-add, while the lanes' features fit the L1 cache, and beyond that.
+CLOSE_FEATURE, CLOSE_PAIR = 3, 600
+# A kernel's operation, while the lanes' features fit the L1 cache, and beyond that.
 KERNEL_NEAR, KERNEL_FAR, NEAR_WIDTH = 1.0, 1.3, 256
+# What a subtraction adds to a multiply-add where it has units of its own.
+FREE_SUBTRACTION = 0.15
+# For each feature, centring all the points into fresh memory. Each must then meet so many others for that to pay.
+CENTRING, MIN_EXPANDED_SIDE = 300, 1024
+# A kernel that does at most this share of a nest's operations is taken to use its symmetry.
+SYMMETRIC_SHARE = 0.7
+
+
+def in_a_kernel(roots: Sequence[Expr], nest: Nest, given: Container[Expr] = ()) -> float:
+    """What one pair's wide loops cost, but for those within the `given` nodes."""
+    nodes = [node for node in postorder(roots, lambda node: node not in given) if node not in given]
+    fused = {node.body for node in nodes if isinstance(node, Reduce) and node.body.label in ("mul", "square")}
+    total = 0.0
+    for node in nodes:
+        loops = {*node.free, *node.binds}
+        width = volume(loops - {nest.lane, nest.row, *nest.outer})
+        if isinstance(node, Apply | Reduce) and {nest.lane, nest.row} <= loops and width >= MIN_WIDTH:
+            cost: float = 0 if node in fused else OPS[node.op].cost if isinstance(node, Apply) else 1
+            cost = FREE_SUBTRACTION if node.label == "sub" and host().subtracts_freely else cost
+            total += cost * width * (KERNEL_NEAR if width <= NEAR_WIDTH else KERNEL_FAR)
+    return total
+
+
+def expanding_pays(width: int, close_share: float, direct: float | None = None) -> bool:
+    """Whether a kernel gains by taking a distance from an inner product. It costs `direct` otherwise."""
+    each = width * (KERNEL_NEAR if width <= NEAR_WIDTH else KERNEL_FAR)
+    return 1.1 * each + GUARD + close_share * (CLOSE_PAIR + CLOSE_FEATURE * width) < (direct or 2 * each)
+
+
+def preparing_seconds(points: int, widths: Sequence[int]) -> float:
+    """For centring so many points, in each of these numbers of features."""
+    each = CENTRING * SECONDS_PER_REGISTER * 4 / host().vector_bytes
+    return SECONDS_PER_CALL + sum(4 * CALLS_PER_PRODUCT * SECONDS_PER_CALL + points * width * each for width in widths)
 
 
 class Costs:
-    """Args:
-    fraction, plain_fraction: The share of the pairs that tiles visit, and of the work that the plain kernels do.
+    """Those of a nest in tiles of these lengths, of which the mask leaves a `fraction`.
+
+    `plain` is what a pair of the whole nest costs without tiles.
     """
 
-    def __init__(
-        self, nest: Nest, layout: Layout, lengths: Mapping[Var, int], fraction: float, plain_fraction: float
-    ) -> None:
+    def __init__(self, nest: Nest, layout: Layout, lengths: Mapping[Var, int], fraction: float, plain: float) -> None:
         sums, itemsize = layout.wide_sums, max(output.dtype.itemsize for output in nest.outputs)
         itemsize = max([dtype_of(each).itemsize for each in layout.tiles], default=itemsize)
         self._unit = SECONDS_PER_REGISTER * itemsize / host().vector_bytes
@@ -47,14 +82,11 @@ class Costs:
         self._calls = CALLS_PER_PRODUCT * sum(1 + bool(copies) for _, copies in widths) * SECONDS_PER_CALL
         differences = [volume(each.features) for each in layout.tiles if each.term.power]
         differences += [volume(each.columns) for each in sums if each.term.power]
+        self._each += GUARD * len(differences)
         self._close = sum(CLOSE_PAIR + CLOSE_FEATURE * width for width in differences)
-
-        found = pair_sums(nest)
-        in_kernels = [(volume(each.columns), each.term.power) for each in sums]
-        for accumulator in layout.accumulators.values():
-            own = [found[node] for node in postorder(accumulator.fields) if node in layout.nodes]
-            in_kernels += [(volume(each.features), min(each.term.power, 1)) for each in own]
-        self._plain = sum(_in_a_kernel(*each) for each in in_kernels) * plain_fraction / max(fraction, 1e-9)
+        epilogues: list[Sequence[Expr]] = [*layout.narrow.values(), [weight for weight, _ in layout.wide]]
+        left = sum(in_a_kernel(roots, nest, layout.nodes) for roots in epilogues)
+        self._saved = plain / max(fraction, 1e-9) - left
 
     def seconds(self, kernels: float, threads: int) -> float:
         """`kernels` is the time that those of one whole tile take."""
@@ -63,9 +95,4 @@ class Costs:
     def pays(self, close_share: float = 0) -> bool:
         """Whether the products are the faster way, if this share of the pairs is close."""
         calls = self._tiles * self._calls / max(self._pairs * self._unit, 1e-30)
-        return self._each + calls + close_share * self._close < self._plain
-
-
-def _in_a_kernel(width: int, subtractions: int) -> float:
-    extra = 0.25 if host().subtracts_freely else 1
-    return width * (KERNEL_NEAR if width <= NEAR_WIDTH else KERNEL_FAR) * (1 + extra * subtractions)
+        return self._each + calls + close_share * self._close < self._saved

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -99,6 +100,13 @@ class Clouds:
     def workspace(self, lengths: dict[Var, int]) -> int:
         survey = 12 * SAMPLED * (self.width + SAMPLED) * self.dtype.itemsize
         return survey + sum(side.workspace(lengths) for side in self.sides)
+
+
+def require_finite(arrays: Sequence[Expr], results: Sequence[Tensor]) -> None:
+    """Factors were reordered, and taken out of the conditions that discard them. That shows in no finite sum."""
+    sums = (result for array, result in zip(arrays, results, strict=True) if array.args[0].label == "sum")
+    if not all(math.isfinite(total.sum()) for total in sums):
+        raise Refusal("a sum is not finite")
 
 
 def _thinned(formula: Expr, var: Var, phase: int) -> tuple[Expr, Var]:

@@ -26,7 +26,7 @@ from lazyein.backends.tiled.reads import Window, spread
 from lazyein.backends.wide.costs import Costs
 from lazyein.backends.wide.epilogue import Epilogue
 from lazyein.backends.wide.layout import Layout, WideSum, dtype_of
-from lazyein.backends.wide.operands import Clouds
+from lazyein.backends.wide.operands import Clouds, require_finite
 from lazyein.backends.wide.products import DistanceTile, Factors, ProductTile, new_tile, padded
 from lazyein.backends.wide.terms import PairSum
 from lazyein.formula.expr import Array, Expr, Var, volume
@@ -46,12 +46,21 @@ Tile = ProductTile | DistanceTile
 
 
 class Panels:
-    """Stands in for the `plain` kernels, and leaves to them the data that products would not give alike."""
+    """Stands in for the `plain` kernels, and leaves to them the data that products would not give alike.
+
+    `plain_cost` is what the wide loops of a pair cost those kernels, in the units of `costs`.
+    """
 
     strategy = "fused"
 
     def __init__(
-        self, nest: Nest, plain: Executable, budget: int, threads: int, offer: Callable[[Nest], Executable]
+        self,
+        nest: Nest,
+        plain: Executable,
+        plain_cost: float,
+        budget: int,
+        threads: int,
+        offer: Callable[[Nest], Executable],
     ) -> None:
         self._nest, self._plain, self._threads = nest, plain, threads
         self._layout = layout = Layout(nest)
@@ -62,7 +71,7 @@ class Panels:
         for lanes, rows in SIDES:
             self._lengths = self._lengths_for(lanes, rows)
             fraction = live_fraction(nest, self._lengths)
-            self.costs = Costs(nest, layout, self._lengths, fraction, plain.flops / nest.operations)
+            self.costs = Costs(nest, layout, self._lengths, fraction, plain_cost)
             if not self.costs.pays():
                 raise Refusal("kernels are as fast")
             if (workspace := self._workspace()) <= budget:
@@ -159,9 +168,7 @@ class Panels:
                     window = {**batch, nest.lane: grid.part(nest.lane, strip), nest.row: grid.part(nest.row, number)}
                     with converging("", False):  # which leaves the bar alone
                         self._merge(states, self._parts(tensors, window, tiles, scales), window)
-        # Factors were reordered, and taken out of the conditions that discard them. That shows in no finite sum.
-        if not all(state.sum().isfinite() for field, state in states.items() if field.body.label == "sum"):
-            raise Refusal("a sum is not finite")
+        require_finite(list(states), list(states.values()))
         return [states[output].to(output.dtype) for output in nest.outputs]  # type: ignore[index]
 
     def _tile(self, each: PairSum, tensors: Sequence[Tensor], batch: Window, memory: Tensor) -> Tile:

@@ -27,6 +27,18 @@ def products(monkeypatch, caplog):
     make_plan.cache_clear()
 
 
+@pytest.fixture(params=["tiles", "kernels"])
+def expanding(request, products, monkeypatch):
+    """Distances are inner products, of BLAS or within a kernel."""
+    from lazyein.backends.wide import costs
+
+    if request.param == "kernels":
+        monkeypatch.setattr(costs.Costs, "pays", lambda self, share=0: False)
+        monkeypatch.setattr(costs, "expanding_pays", lambda *_: True)
+        monkeypatch.setattr(costs, "MIN_EXPANDED_SIDE", 0)
+    return products
+
+
 class Log:
     def __init__(self, caplog):
         self._caplog = caplog

@@ -1,4 +1,4 @@
-"""Sums over many features or columns, by matrix products and kernels in turn."""
+"""Sums over many features or columns, as matrix products: of BLAS in tiles, or within a kernel."""
 
 import math
 
@@ -11,6 +11,7 @@ from tests.support.checks import assert_matches, assert_matches_with_gradients, 
 from tests.support.memory import with_peak_bytes
 
 PRODUCTS = "matrix products and LLVM kernels"
+EXPANDED = "close pairs subtract first"
 N, M, D = 70, 150, 101
 
 
@@ -59,15 +60,15 @@ DISTANCES = {
 
 
 @cases("distance", DISTANCES)
-def test_distances_and_their_gradients(products, distance):
+def test_distances_and_their_gradients(expanding, distance):
     x, y, v = clusters(N, D, spread=0.1).requires_grad_(), clusters(M, D, spread=0.1).requires_grad_(), randn(M)
     scales = (10 + torch.rand(D, dtype=torch.float64)).requires_grad_()
     found = le.ein(lambda i, j: torch.exp(-distance(x[i] - y[j], scales))) @ v
     assert_matches_with_gradients(found, torch.exp(-distance(differences(x, y), scales)) @ v, [x, y, scales])
-    assert products.count(PRODUCTS) == 2 and not products.refusals
+    assert expanding.count(EXPANDED) >= 2 and not expanding.refusals
 
 
-def test_close_pairs_lose_no_digits(products):
+def test_close_pairs_lose_no_digits(expanding):
     """Expanded, these distances would be wrong in their first digit."""
     x, y = (clusters(count, D, torch.float32).requires_grad_() for count in (N, M))
     found = le.ein(lambda i, j: -1e4 * ((x[i] - y[j]) ** 2).sum()).logsumexp(1).evaluate()
@@ -75,19 +76,19 @@ def test_close_pairs_lose_no_digits(products):
     assert (found - wanted).abs().max() < 2e-6
     for ours, theirs in zip(*(torch.autograd.grad(each.sum(), [x, y]) for each in (found, wanted)), strict=True):
         assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).median() < 1e-6
-    assert products.count(PRODUCTS) == 2 and not products.refusals
+    assert expanding.count(EXPANDED) >= 2 and not expanding.refusals
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, 1.5e19, 3e38])
-def test_special_points_give_what_the_direct_form_gives(products, value):
+def test_special_points_give_what_the_direct_form_gives(expanding, value):
     x, y = torch.randn(N, D), torch.randn(M, D)
     x[5, 3] = y[77, 3] = y[78, 4] = value
     found = le.ein(lambda i, j: torch.exp(-((x[i] - y[j]) ** 2).sum() / D)).sum(1)
     assert_matches(found, torch.exp(-differences(x, y).square().sum(-1) / D).sum(1))
-    assert products.refusals
+    assert expanding.refusals
 
 
-def test_a_discarded_nan_stays_out_of_the_gradient(products):
+def test_a_discarded_nan_stays_out_of_the_gradient(expanding):
     x, y = randn(N, D, requires_grad=True), randn(M, D)
     y[7] = math.nan
     is_valid = ~y.isnan().any(1)
@@ -95,12 +96,12 @@ def test_a_discarded_nan_stays_out_of_the_gradient(products):
     assert_matches_with_gradients(found, (x @ y[is_valid].T).sin().sum(1), [x])
 
 
-def test_a_compared_distance_stays_direct(products):
+def test_a_compared_distance_stays_direct(expanding):
     x, y = torch.randn(N, D), torch.randn(M, D)
     squares = le.ein(lambda i, j: ((x[i] - y[j]) ** 2).sum())
     radii = squares.topk(5, largest=False).values[:, -1:]
     assert torch.where(squares <= radii, squares / squares, 0).sum(1).evaluate().tolist() == [5] * N
-    assert not products.count(PRODUCTS)
+    assert not expanding.count(EXPANDED)
 
 
 def test_masked_attention_over_a_batch_with_strided_inputs(products):
