@@ -34,6 +34,7 @@ from lazyein.formula.expr import (
     Var,
     apply,
     is_inexact,
+    volume,
     where,
 )
 from lazyein.formula.reductions import total
@@ -76,6 +77,11 @@ def why_complex(program: Program) -> str | None:
 
 def _is_complex_sum(node: Expr) -> bool:
     return node.label == "sum" and node.dtype in SPLIT_TYPES
+
+
+def _factors(node: Expr) -> int:
+    """How many a product has at most, with those of the complex products within it."""
+    return volume(part.binds[0] for part in postorder([node]) if part.label == "prod" and part.dtype.is_complex)
 
 
 class _Splitter:
@@ -135,7 +141,7 @@ class _Splitter:
                 return forms[a].product(forms[b], partial(_sum_of_products, node))
             case Reduce("sum"):
                 return args[0].each(partial(Reduce, "sum", node.binds))
-            case Reduce("prod") if 0 < node.var.size <= MAX_FACTORS:
+            case Reduce("prod") if 0 < _factors(node) <= MAX_FACTORS:
                 places = ({node.var: Const(place)} for place in range(node.var.size))
                 return reduce(mul, (args[0].each(partial(substitute, values=place)) for place in places))
             case Apply("cast") if isinstance(args[0], Parts):

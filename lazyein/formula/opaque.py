@@ -76,8 +76,10 @@ def freeze(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
         return Frozen(float, float(value).hex())
     if isinstance(value, slice):
         return Frozen(slice, tuple([freeze(part, leaf) for part in (value.start, value.stop, value.step)]))
-    if isinstance(value, (bool, complex)):
-        return Frozen(type(value), value)
+    if isinstance(value, complex):  # as text, since the sign of a zero decides the side of a branch cut
+        return Frozen(complex, repr(complex(value)))
+    if isinstance(value, bool):
+        return Frozen(bool, value)
     if isinstance(value, torch.SymBool):
         return Frozen(bool, bool(value))
     return hashable(value) if isinstance(value, SYMBOLIC) else leaf(value)
@@ -89,6 +91,8 @@ def thaw(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
         return leaf(value)
     if value.kind is float:
         return float.fromhex(value.content)
+    if value.kind is complex:
+        return complex(value.content)
     if value.kind is slice:
         return slice(*(thaw(part, leaf) for part in value.content))
     if value.kind in (tuple, list):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 
@@ -12,11 +12,14 @@ from torch import Tensor
 from lazyein.errors import BackendError, MemoryBudgetError
 from lazyein.formula.complex_splitting import SPLIT_TYPES, has_complex, split_complex, why_complex
 from lazyein.formula.expr import Program
+from lazyein.formula.walk import sources
 from lazyein.runtime.plan import Plan
 from lazyein.runtime.planner import Context, make_plan
 
 # A split plan has several steps, whose bookkeeping alone takes about this long.
 MIN_SPLIT_SECONDS = 1e-4
+# Torch is this much slower than estimated on one part of a stored matrix, as measured for sums and products.
+STRIDED_SLOWDOWN = 4
 # The backends that compute in torch's own complex numbers.
 _NATIVE = ("dense", "tiled")
 
@@ -62,29 +65,35 @@ def plan_complex(program: Program, tensors: Sequence[Tensor], context: Context) 
 @lru_cache(maxsize=256)
 def _against_splitting(program: Program, conjugated: frozenset[int], context: Context) -> str | None:
     try:
-        native = _seconds(make_plan(program, context))
+        plan = make_plan(program, context)
     except (BackendError, MemoryBudgetError):
         native = None
+    else:
+        if all(step.strategy == "structured" for step in plan.steps):
+            return "torch multiplies complex matrices as they are"
+        native = _seconds(plan)
     if native is not None and native < MIN_SPLIT_SECONDS:
         return "it is too small to gain from real arithmetic"
     real = _split(program, conjugated)
     try:
-        split = _seconds(make_plan(real, context))
-    except (BackendError, MemoryBudgetError) as error:
+        split = _seconds(make_plan(real, context), {s.slot for s in sources(program) if s.dtype.is_complex})
+    except (MemoryBudgetError, RecursionError):
+        return "it is too large in real arithmetic"
+    except BackendError as error:
         if native is not None:
-            return "it does not fit in real arithmetic"
-        if isinstance(error, BackendError) and (why := why_complex(real)):
-            raise BackendError(f'backend "{context.backend}" cannot run this formula: {why}. Use "auto".') from None
-        if isinstance(error, BackendError):
-            raise
-        return ""  # the plan of the program as written then raises, with its own shapes
+            return why_complex(real) or "the backend cannot run it in real arithmetic"
+        if why := why_complex(real):
+            raise BackendError(f'backend "{context.backend}" cannot run this formula: {why}. Use "auto".') from error
+        raise
     if native is None or split < native:
         return None
     return why_complex(real) or f"in real arithmetic the whole would take {split * 1e3:.3g} ms"
 
 
-def _seconds(plan: Plan) -> float:
-    return sum(step._executable.seconds for step in plan.steps)
+def _seconds(plan: Plan, strided: Set[int] = frozenset()) -> float:
+    """`strided` are the slots of which steps read every other number."""
+    slow = {step for step in plan.steps if step.strategy != "fused" and not strided.isdisjoint(step._inputs)}
+    return sum(step._executable.seconds * (STRIDED_SLOWDOWN if step in slow else 1) for step in plan.steps)
 
 
 @lru_cache(maxsize=256)

@@ -181,6 +181,20 @@ def test_one_sided_work_that_torch_must_do_leaves_the_rest_fused():
     )
 
 
+def test_a_complex_argument_keeps_the_sign_of_its_zero():
+    z = numbers(3)
+    for zero in (complex(0.0, 0.0), complex(0.0, -0.0)):
+        lazy = le.ein(lambda i, j, zero=zero: torch.full_like(z[i] * z[j], zero).imag.signbit())
+        assert_matches(lazy, torch.full((3, 3), zero).imag.signbit())
+
+
+def test_products_of_products_are_not_written_out():
+    z = numbers(60, 12, 12) / 100
+    lazy = le.ein(lambda i, j: (1 + z[i] * z[j]).prod(0).prod(0)).sum(1)
+    assert "a complex prod of over 16 entries has no fused form" in str(lazy.explain())
+    assert_matches(lazy, (1 + z[:, None] * z).flatten(2).prod(2).sum(1))
+
+
 def test_a_plan_says_why_a_long_product_is_not_fused():
     z = numbers(600) / 100
     lazy = le.ein(lambda i, j: 1 + z[i] * z[j]).prod(1)
