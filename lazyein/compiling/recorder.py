@@ -27,6 +27,7 @@ from lazyein.dag import deferral
 from lazyein.errors import TraceError
 from lazyein.shapes.env import ShapeEnv
 from lazyein.shapes.sizes import SYMBOLIC, hashable
+from lazyein.tracing.keywords import keywords_of
 
 aten = torch.ops.aten
 
@@ -42,7 +43,7 @@ class _Gate(TorchFunctionMode):
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _UNSEEN:
             raise TraceError(f"it uses {name}, which a recording would leave out.")
-        return func(*args, **(kwargs or {}))
+        return func(*args, **keywords_of(func, kwargs))
 
 
 class Recorder(Observer):

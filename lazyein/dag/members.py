@@ -19,6 +19,7 @@ from torch import Tensor, dtype
 from lazyein.dag.dispatch import dispatch
 from lazyein.formula.expr import NUMBERS
 from lazyein.runtime.eager import F, entry_point, entry_points
+from lazyein.tracing.keywords import keywords_of
 from lazyein.tracing.lowering import Attribute, meaning_of
 from lazyein.tracing.pointwise import is_pointwise
 from lazyein.tracing.value import Value
@@ -102,7 +103,7 @@ _pointwise_method = cache(partial(_method, _pointwise))
 class Members(Generic[L]):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return dispatch(func, args, kwargs or {})
+        return dispatch(func, args, keywords_of(func, kwargs))
 
     # These give a lazy tensor.
 

@@ -20,6 +20,7 @@ from lazyein.shapes.sizes import example, shape_of
 from lazyein.tracing.arrays import indices_of, over, scalar
 from lazyein.tracing.foreign import raise_if_foreign
 from lazyein.tracing.inference import accepts_inference_tensors
+from lazyein.tracing.keywords import keywords_of
 from lazyein.tracing.operands import Readable
 from lazyein.tracing.trace import Trace
 from lazyein.tracing.value import Value, has_values
@@ -31,7 +32,7 @@ class _ValuesFirst(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if has_values([args, *(kwargs or {}).values()]):
             return Value.__torch_function__(func, types, args, kwargs)
-        return func(*args, **(kwargs or {}))
+        return func(*args, **keywords_of(func, kwargs))
 
 
 def call_on_indices(trace: Trace, function: Callable[..., Any], indices: Sequence[Expr]) -> Array:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lazyein._torch import pytree
+from lazyein.tracing.keywords import keywords_of
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -37,10 +38,11 @@ def _is_refusal(error: RuntimeError) -> bool:
 
 class _Copying(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = keywords_of(func, kwargs)
         try:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         except RuntimeError as error:
             if not _is_refusal(error):
                 raise
         args, kwargs = pytree.tree_map_only(Tensor, lambda t: t.clone() if t.is_inference() else t, (args, kwargs))
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)

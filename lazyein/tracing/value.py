@@ -27,6 +27,7 @@ from lazyein.formula.expr import Array, Pick
 from lazyein.formula.opaque import freeze
 from lazyein.formula.printing import describe
 from lazyein.tracing.keys import MASK_TYPES, plain_key
+from lazyein.tracing.keywords import keywords_of
 from lazyein.tracing.lowering import (
     BINARY_OPERATORS,
     COMPARISON_OPERATORS,
@@ -80,7 +81,7 @@ class Value(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ == "__get__":
             func = Attribute(func.__self__.__name__)
-        return trace_call(func, args, kwargs or {})
+        return trace_call(func, args, keywords_of(func, kwargs))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]

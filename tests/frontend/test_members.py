@@ -49,6 +49,16 @@ def test_special_values_are_torchs(operation):
     assert_matches(operation(le.lazify(dense)), operation(dense))
 
 
+def test_l1_loss_keeps_the_weight_that_torch_does_not_pass_on():
+    def loss(a, b=SHARES, weight=SHARES):
+        return F.l1_loss(a, b, weight=weight)
+
+    x = randn(N, M, requires_grad=True)
+    by_rows = le.ein(lambda i: loss(x[i], SHARES[i], SHARES[i])) @ (SHARES.sum(1) / SHARES.sum())
+    for found in (loss(le.lazify(x)), by_rows, le.jit(loss)(x)):
+        assert_matches_with_gradients(found, loss(x), [x])
+
+
 MISTAKES = {
     "label": lambda K: F.cross_entropy(K, LABELS + 1, ignore_index=-99),
     "negative label": lambda K: F.cross_entropy(K, LABELS, ignore_index=0),
@@ -58,6 +68,7 @@ MISTAKES = {
     "reduction": lambda K: F.nll_loss(K, LABELS, reduction="max"),
     "too many rows": lambda K: K[1:].gather(1, PLACES),
     "shifts": lambda K: K.roll((1, 2), 0),
+    "features": lambda K: torch.cdist(K, K[:, :1]),
     "axis": lambda K: K.var(2),
     "probability": lambda K: F.dropout(K, 1.5, training=False),
     "integers": lambda K: F.dropout(K.long()),

@@ -47,8 +47,10 @@ def _pairwise(call: Invocation, x1: Array, x2: Array, p: float = 2, eps: float =
 
 @rule("cdist")
 def _cdist(call: Invocation, x1: Array, x2: Array, p: float = 2, compute_mode: object = None) -> Array:
-    if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1] or x1.dtype in HALF_TYPES:
+    if min(x1.ndim, x2.ndim) < 2 or x1.dtype in HALF_TYPES:
         raise Unsupported
+    if x1.shape[-1] != x2.shape[-1]:
+        raise RuntimeError(f"X1 and X2 must have the same number of columns. X1: {x1.shape[-1]} X2: {x2.shape[-1]}")
     if compute_mode == "use_mm_for_euclid_dist":  # which asks for another rounding
         raise Unsupported
     call.on_tiny()
