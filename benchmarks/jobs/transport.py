@@ -46,6 +46,23 @@ def _(draw: Draw) -> Spellings:
     )
 
 
+@job("Sinkhorn update, on a stored cost matrix")
+def _(draw: Draw) -> Spellings:
+    n = draw.size(6000)
+    C, g = draw.uniform(n, n), draw.normal(n)
+    transposed = C.T.contiguous()
+    return Spellings(
+        lambda r: ((g - C[r]) / EPSILON).logsumexp(1),
+        {
+            "index function": lambda: le.ein(lambda i, j: (g[j] - C[i, j]) / EPSILON).logsumexp(1),
+            "operations": lambda: ((g - le.lazify(C)) / EPSILON).logsumexp(1),
+            "by columns": lambda: ((g[:, None] - le.lazify(transposed)) / EPSILON).logsumexp(0),
+            "transposed view": lambda: ((g[:, None] - le.lazify(C.T)) / EPSILON).logsumexp(0),
+        },
+        n,
+    )
+
+
 @job("Barycentric map")
 def _(draw: Draw) -> Spellings:
     n = draw.size(8192)

@@ -14,11 +14,12 @@ from lazyein.backends.llvm.control import Variable, index, loop_range, smaller
 from lazyein.backends.llvm.divider import newton_forms
 from lazyein.backends.llvm.memory import Memory, Strided
 from lazyein.backends.llvm.primitives import PRIMITIVES
-from lazyein.backends.llvm.schedule import ALIGNMENT, ROWS_AHEAD, Schedule, is_unrolled
+from lazyein.backends.llvm.schedule import ROWS_AHEAD, Schedule, is_unrolled
+from lazyein.backends.llvm.transposing import SIDE, copy_transposed, reads_across
 from lazyein.backends.llvm.vector import Builder, Vec, fma
 from lazyein.backends.template import Symbol
 from lazyein.formula.checks import in_range
-from lazyein.formula.expr import Apply, Const, Expr, Read, Reduce, Var
+from lazyein.formula.expr import INDEX_TYPE, Apply, Const, Expr, Read, Reduce, Var
 from lazyein.formula.ops import OPS
 from lazyein.formula.ranges import linear
 from lazyein.formula.reductions import REDUCTIONS, is_float_sum, start_of
@@ -27,9 +28,13 @@ from lazyein.formula.walk import postorder
 
 # Rows are fetched this many tiles early. With 128 features that were in no cache, it doubled the speed on Zen 3.
 TILES_AHEAD = 2
+# A processor follows no stride beyond a page. This halves the time of a stored matrix's column sums, as 24 rows do.
+ROWS_FETCHED_AHEAD = 64
 
 # The value of each variable. The lane's is a vector; all others are scalars.
 Point = Mapping[Var, Vec]
+# Where the current block of rows starts.
+FIRST_ROW = Symbol("first row", 0, INDEX_TYPE)
 
 
 class Emitter:
@@ -137,6 +142,8 @@ class Emitter:
                 return self.listed_rows.load(point[node])
             case Var():
                 return point[node]
+            case Symbol() if node is FIRST_ROW:
+                return self.rows[0]
             case Read(source, indices):
                 return self._read(self._inputs[source.slot], indices, point)
             case Reduce():
@@ -188,6 +195,9 @@ class Emitter:
     def _read(self, tensor: Strided, indices: Sequence[Expr], point: Point) -> Vec:
         if (run := self.run_of_lanes(tensor, indices, point)) is not None:
             offset, mask, descends = run
+            if self.nest.row in indices:
+                ahead = tensor.strides[indices.index(self.nest.row)] * ROWS_FETCHED_AHEAD
+                tensor.memory.prefetch(offset + ahead, mask.lanes)
             return flip(tensor.memory.load(offset, mask.lanes, flip(mask, descends)), descends)
         offset = tensor.offset([self.value(position, point) for position in indices])
         return tensor.memory.load(offset) if offset.lanes == 1 else tensor.memory.gather(offset)
@@ -205,8 +215,7 @@ class Emitter:
                 ahead = self._inputs[read.source.slot].strides[read.args.index(row)] * (TILES_AHEAD * len(points))
                 for point in points:
                     memory, offset = self.address(read, {**point, node.var: start})
-                    for step in range(0, INNER_BLOCK, ALIGNMENT // read.dtype.itemsize):
-                        memory.prefetch(offset + ahead + step)
+                    memory.prefetch(offset + ahead, INNER_BLOCK)
 
     # Buffers
 
@@ -227,6 +236,28 @@ class Emitter:
 
     def stage(self, node: Expr, point: Point) -> None:
         """Fill the node's buffer."""
+        if not (isinstance(node, Read) and self._can_transpose(node)):
+            self._fill(node, point)
+            return
+        tensor, lane, (start, stop) = self._inputs[node.source.slot], self.nest.lane, self.rows
+
+        def start_of(member: Vec) -> Vec:
+            own_lane = smaller(self.first_lane + member, self.extents[lane] - 1)
+            own: dict[Expr, Vec] = {lane: own_lane, self.nest.row: start}
+            return tensor.offset([own[arg] if arg in own else self.value(arg, point) for arg in node.args])
+
+        with self.builder.if_else((stop - start >= SIDE).value, likely=True) as (enough, too_few):
+            with enough, self.scope():
+                buffer, _ = self.place(node, {self.nest.row: start})
+                copy_transposed(tensor.memory, start_of, buffer, self.schedule.lanes, stop - start)
+            with too_few:
+                self._fill(node, point)
+
+    def _can_transpose(self, node: Read) -> bool:
+        is_dense = reads_across(node, self.nest) and self._inputs[node.source.slot].strides[-1].literal == 1
+        return is_dense and self.schedule.lanes % SIDE == 0 and self.listed_rows is None
+
+    def _fill(self, node: Expr, point: Point) -> None:
         var, count = self.schedule.tiling(node) if isinstance(node, Reduce) and not is_unrolled(node) else (None, 1)
         if node in self.schedule.ahead:
             with loop_range(self.builder, 0, ROWS_AHEAD) as lead, self.scope():

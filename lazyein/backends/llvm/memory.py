@@ -11,6 +11,7 @@ from llvmlite import ir
 from lazyein.backends.llvm.vector import Builder, Vec, memory_type, with_lanes
 
 POINTER = ir.PointerType()
+CACHE_LINE = 64
 _INT32 = ir.IntType(32)
 
 
@@ -44,9 +45,12 @@ class Memory(NamedTuple):
             operands = [value.splat(mask.lanes).to_memory(), self.at(offset), self._align, mask]
             self.builder.intrinsic("llvm.masked.store", ir.VoidType(), operands)
 
-    def prefetch(self, offset: Vec) -> None:
-        """A hint that it will be read soon. The offset need not be valid."""
-        self.builder.intrinsic("llvm.prefetch", ir.VoidType(), [self.at(offset), _INT32(0), _INT32(3), _INT32(1)])
+    def prefetch(self, offset: Vec, count: int) -> None:
+        """A hint that so many entries will be read soon. The offset need not be valid."""
+        for_reading, locality, is_data = map(_INT32, (0, 3, 1))
+        for step in range(0, count, CACHE_LINE // self.dtype.itemsize):
+            address = self.at(offset + step)
+            self.builder.intrinsic("llvm.prefetch", ir.VoidType(), [address, for_reading, locality, is_data])
 
     def fetch_add(self, offset: Vec, amount: Vec) -> Vec:
         """Add to an integer that threads share, and give its value before."""

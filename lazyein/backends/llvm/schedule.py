@@ -21,6 +21,7 @@ import torch
 
 from lazyein.backends.llvm.divider import DIVIDER_CYCLES
 from lazyein.backends.llvm.target import Target
+from lazyein.backends.llvm.transposing import reads_across
 from lazyein.backends.nest import CHEAP, INNER_LIMIT, Nest
 from lazyein.backends.template import Symbol
 from lazyein.formula.expr import INDEX_TYPE, Apply, Const, Expr, Read, Reduce, Var, volume
@@ -188,6 +189,8 @@ class Schedule:
 
     def _should_stage(self, node: Expr, uses: set[tuple[Expr | None, frozenset[Var]]]) -> bool:
         if (isinstance(node, Reduce) and not is_unrolled(node)) or node in self.beside or node in self.beside.values():
+            return True
+        if reads_across(node, self.nest):
             return True
         own, stages = set(self.loops_of(node)), {stage for stage, _ in uses}
         if any(loops - own for _, loops in uses):

@@ -12,17 +12,18 @@ from llvmlite import ir
 
 from lazyein.backends.kinds.reduction import Reduction
 from lazyein.backends.llvm.control import Variable, index, loop_range, loop_while, smaller
-from lazyein.backends.llvm.emitter import Emitter, Point, flip
+from lazyein.backends.llvm.emitter import FIRST_ROW, Emitter, Point, flip
 from lazyein.backends.llvm.math.floats import fabs
 from lazyein.backends.llvm.memory import Strided, spill
-from lazyein.backends.llvm.schedule import Schedule
+from lazyein.backends.llvm.schedule import MAX_ROWS, Schedule
 from lazyein.backends.llvm.underflow import amplified, gain
 from lazyein.backends.llvm.vector import Vec
-from lazyein.backends.nest import Nest
+from lazyein.backends.nest import Nest, Pairs
 from lazyein.backends.template import Symbol
 from lazyein.backends.tiled.grid import CPU
-from lazyein.formula.expr import Expr, Var
-from lazyein.formula.reductions import by_values, is_float_sum
+from lazyein.formula.expr import INDEX_TYPE, Apply, Expr, Reduce, Var, where
+from lazyein.formula.reductions import by_values, is_float_sum, start_of
+from lazyein.formula.walk import rewrite
 
 
 class Sink:
@@ -154,6 +155,8 @@ class Accumulate(Sink):
             for place, field in enumerate(accumulator.fields)
         ]
         parts = by_values([field.body for field in accumulator.fields], {nest.row: nest.pairs.position(nest.row)})
+        if type(nest.pairs) is Pairs:
+            parts = rewrite(parts, lambda node: _counted_from_first_row(node, nest.row))
         self._amplified = amplified([*parts, *more_terms], nest.row)
         self._has_gain = [part in self._amplified for part in parts]
         self.roots = accumulator.merge(self._state, [self._amplified.get(part, part) for part in parts])
@@ -180,6 +183,16 @@ class Accumulate(Sink):
                 value = emit.value(self._state[place], entry)
                 value = without_gain(emit, value, field.dtype) if self._has_gain[place] else value
                 store(emit, outputs[place], axes, entry, value.cast(dtype), add=self.adds)
+
+
+def _counted_from_first_row(node: Expr, row: Var) -> Expr:
+    """The first row of a block at which a condition holds. In 32 bits, finding it takes a quarter of the time."""
+    match node:
+        case Reduce("amin", Apply("where", [found, at, never])) if at is row is node.var and never is start_of(node):
+            near = where(found, (row - FIRST_ROW).to(torch.int32), MAX_ROWS)
+            first = Reduce("amin", [row], near).to(INDEX_TYPE)
+            return where(first < MAX_ROWS, first + FIRST_ROW, never)
+    return node
 
 
 def without_gain(emit: Emitter, sums: Vec, dtype: torch.dtype) -> Vec:

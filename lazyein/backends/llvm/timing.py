@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lazyein.backends.llvm.schedule import Schedule
 from lazyein.backends.llvm.target import Target
+from lazyein.backends.llvm.transposing import reads_across
 from lazyein.backends.nest import Nest
 from lazyein.formula.expr import Apply, Array, Expr, Read, Reduce, TopK, volume
 from lazyein.formula.ops import OPS
@@ -13,11 +14,11 @@ from lazyein.formula.walk import postorder
 COMPILE_SECONDS, COMPILE_SECONDS_PER_INSTRUCTION = 0.04, 1e-3
 LAUNCH_SECONDS = 12e-6
 SECONDS_PER_INSTRUCTION = 1.5e-10
-INSTRUCTIONS_PER_GATHERED_LANE = 5
+INSTRUCTIONS_PER_GATHERED_LANE, INSTRUCTIONS_PER_TRANSPOSED_LANE = 5, 2
 # Costs are counted in AVX-512, which scales by a power of two, or takes a number apart, in one instruction.
 FUNCTION_COST, WITHOUT_AVX512 = OPS["exp"].cost, 1.7
 # For each row and register. A sum takes one instruction, and half of one if it is fused with a product.
-REDUCTION_INSTRUCTIONS = {"amax": 2, "amin": 2, "peak": 2, "argmax": 7, "argmin": 7}
+REDUCTION_INSTRUCTIONS = {"amax": 2, "amin": 2, "peak": 2, "argmax": 5, "argmin": 5}
 # A kernel keeps what does not depend on the row, if its loops are no longer than this.
 LONGEST_KEPT = 2**16
 # Counted in the assembly: two shuffles and an addition take the lanes of one row's mirrored terms to their sum.
@@ -61,7 +62,8 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
             instructions += volume((nest.lane, nest.row, *nest.outer)) / 2  # Its sink prices the insertions.
         elif isinstance(node, Read) and nest.lane in node.free:
             is_run = all(nest.lane not in index.free for index in node.args[:-1])
-            instructions += runs(node) * schedule.lanes * (0.5 if is_run else INSTRUCTIONS_PER_GATHERED_LANE)
+            apart = INSTRUCTIONS_PER_TRANSPOSED_LANE if reads_across(node, nest) else INSTRUCTIONS_PER_GATHERED_LANE
+            instructions += runs(node) * schedule.lanes * (0.5 if is_run else apart)
     instructions += sum(runs(term) * (registers(term) + INSTRUCTIONS_PER_MIRRORED_ROW) for term in mirrors)
     for output in nest.outputs:
         is_run = not nest.kind.adds_anywhere and (output.binds[-1:] == (nest.lane,) or not isinstance(output, Array))
