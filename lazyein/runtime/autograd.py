@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from lazyein.formula.walk import sources
 from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import advising, backward_budget, budget_for
 from lazyein.runtime.transforms import backward_program, batched_program, forward_program, peaks_of, reading_peaks
+from lazyein.runtime.winners import at_winners, extremes_of
 from lazyein.shapes.fakes import is_recorded
 
 
@@ -47,6 +48,10 @@ class Looped(torch.autograd.Function):
         saved = [*tensors, *(output[number] for number in peaks_of(ctx.program))]
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
+        # Copies, since the user may change the results in place.
+        ctx.extremes = [
+            output[n].detach().clone() for n in extremes_of(ctx.program) if _are_readable(ctx.device, tensors)
+        ]
         ctx.mark_non_differentiable(*(output[number] for number in ctx.constant))
         ctx.set_materialize_grads(False)
 
@@ -57,21 +62,21 @@ class Looped(torch.autograd.Function):
         saved = ctx.saved_tensors  # Under torch's `checkpoint` they can be read only once.
         for source in () if is_transformed() or is_recorded() else ctx.sources:
             require_intact(saved[source.slot], source)
-        wanted, operands = ctx.needs_input_grad[1:], [*saved, *cotangents]
+        wanted = ctx.needs_input_grad[1:]
         # The batched gradients of torch.autograd.functional's `vectorize` can pass only through plain torch.
         is_batched = any(g is not None and is_legacy_batched(g) for g in cotangents)
         options = ctx.options._replace(backend="dense") if is_batched else ctx.options
         gradients = None if is_batched else _by_recomputing(ctx, saved, wanted, cotangents)
         if gradients is None:
-            given = tuple(g is not None for g in cotangents)
-            by_formulas = partial(_by_formulas, ctx, wanted, operands, given, options)
+            can_look = not (is_batched or torch.is_grad_enabled()) and _are_readable(ctx.device, saved)
+            by_formulas = _prepared(ctx, saved, cotangents, options, can_look)
             # Dropping NaNs slows kernels and keeps products from BLAS, so if possible it waits until one appears.
-            can_retry = ctx.is_discardable and not is_batched and _can_look_at_gradients(ctx.device, saved)
+            can_retry = ctx.is_discardable and can_look
             gradients = by_formulas(ctx.is_discardable and not can_retry)
             if can_retry and _has_nan(gradients):
                 gradients.clear()
                 gradients = by_formulas(True)
-        cast = {slot: gradient.to(operands[slot].dtype) for slot, gradient in gradients.items()}
+        cast = {slot: gradient.to(saved[slot].dtype) for slot, gradient in gradients.items()}
         return None, *map(cast.get, range(len(wanted)))
 
     @staticmethod
@@ -97,27 +102,34 @@ def _differentiated(ctx: Any) -> Program:
     return with_steady_slopes(ctx.program) if ctx.is_derivative else ctx.program
 
 
-def _by_formulas(
-    ctx: Any,
-    wanted: tuple[bool, ...],
-    operands: Sequence[Any],
-    given: tuple[bool, ...],
-    options: Options,
-    is_discardable: bool,
-) -> dict[int, Tensor]:
-    program, slots, owners = backward_program(_differentiated(ctx), wanted, given, is_discardable)
-    gradients: dict[int, Tensor] = {}
-    with keeping_orders(ctx.orders):
-        terms = ctx.run(program, [operands[slot] for slot in slots], options=options)
-    for owner, term in zip(owners, terms, strict=True):
-        gradients[owner] = gradients[owner] + term if owner in gradients else term
-    return gradients
+def _prepared(
+    ctx: Any, saved: Sequence[Tensor], cotangents: Sequence[Any], options: Options, can_look: bool
+) -> Callable[[bool], dict[int, Tensor]]:
+    """The backward pass by formulas, as a function of whether it drops the NaNs of discarded values."""
+
+    def run(program: Program, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        with keeping_orders(ctx.orders):
+            return ctx.run(program, tensors, options=options)
+
+    forward, wanted, given = _differentiated(ctx), ctx.needs_input_grad[1:], tuple(g is not None for g in cotangents)
+    inputs, peaks = saved[: len(wanted)], saved[len(wanted) :]
+    forward, winners = at_winners(forward, inputs, ctx.extremes, run) if can_look and ctx.extremes else (forward, [])
+    wanted, operands = (*wanted, *[False] * len(winners)), [*inputs, *winners, *peaks, *cotangents]
+
+    def by_formulas(is_discardable: bool) -> dict[int, Tensor]:
+        program, slots, owners = backward_program(forward, wanted, given, is_discardable)
+        gradients: dict[int, Tensor] = {}
+        for owner, term in zip(owners, run(program, [operands[slot] for slot in slots]), strict=True):
+            gradients[owner] = gradients[owner] + term if owner in gradients else term
+        return gradients
+
+    return by_formulas
 
 
-def _can_look_at_gradients(device: torch.device, tensors: Sequence[Tensor]) -> bool:
-    """Whether they are final, and are numbers that can be read without waiting for a device."""
+def _are_readable(device: torch.device, tensors: Sequence[Tensor]) -> bool:
+    """Whether they are numbers that can be read without waiting for a device."""
     is_plain = device.type == "cpu" and not is_recorded() and all(type(t) in (Tensor, Parameter) for t in tensors)
-    return is_plain and not (torch.is_grad_enabled() or is_transformed())
+    return is_plain and not is_transformed()
 
 
 def _has_nan(gradients: dict[int, Tensor]) -> bool:
