@@ -234,6 +234,8 @@ _op(
 )
 # A value that is compared with an extreme of itself. The planner has every step of a plan round it alike.
 _op("contender", None, cost=0, spelling=torch.detach, expand=lambda x: x)
+# An inner product that torch would round to a half type, and that attention keeps in float32. See attention.py.
+_op("half_product", lambda g, y, x: g, spelling=torch.clone, expand=lambda x: x)
 # x, with 0 for NaN where the test holds. See discarding.py.
 _op("drop_nan", lambda g, y, x, test: _drop_nan(g, test), None, cost=2, spelling=_torch_drop_nan, expand=_drop_nan)
 # A square root whose derivative at 0 is 0.

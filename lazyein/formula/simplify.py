@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lazyein.formula.attention import half_attention
 from lazyein.formula.chains import reorder_chain
 from lazyein.formula.counting import as_product
 from lazyein.formula.exponentials import as_share, with_fewer_exponentials
@@ -218,6 +219,8 @@ def _sum(node: Reduce) -> Expr:
         return node
     if (count := as_product(node)) is not None:
         return count
+    if (mean := half_attention(node)) is not None:
+        return mean
     for place, factor in enumerate(factors):
         match as_share(unrounded(factor), var):
             case Apply("div", [Apply("exp", [Apply("sub", [_, Apply("shift")])]) as weight, norm]) if (
