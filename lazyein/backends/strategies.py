@@ -16,6 +16,7 @@ from lazyein.backends.tiled.dense import Dense
 from lazyein.backends.tiled.tiles import Tiled
 from lazyein.backends.wide.crossing import Apart, Crossed
 from lazyein.backends.wide.widths import without_wide_channels
+from lazyein.formula.attention import widened_from
 from lazyein.formula.expr import Expr
 
 if TYPE_CHECKING:
@@ -100,13 +101,6 @@ def _lists(given: Resources, points: SortedNest, criterion: Criterion, budget: i
     return Lists(points, criterion, given.device, budget, offer)
 
 
-def _is_widened_half(node: Expr) -> object:
-    """Tensor cores take a half-precision value as it is, so on a GPU no float32 copy of one is stored."""
-    from lazyein.backends.triton.products import widened_from
-
-    return widened_from(node)
-
-
 def _require_llvm() -> None:
     if not HAS_LLVM:
         raise Refusal("llvmlite is not installed")
@@ -128,7 +122,7 @@ STRATEGIES = (
         lambda device: not _is_cpu(device),
         compiles=True,
         search=partial(_lists, compiles=True),
-        recomputes=_is_widened_half,
+        recomputes=widened_from,  # Tensor cores take a half-precision value as it is, so no float32 copy is stored.
     ),
 )
 

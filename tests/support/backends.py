@@ -2,10 +2,14 @@
 
 import importlib.util
 import os
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import torch
 
+from lazyein._options import current_options
 from lazyein.backends.triton import fallback
+from lazyein.runtime import execution
 
 COMPILERS = [
     name for name, package in [("llvm", "llvmlite"), ("triton", "triton")] if importlib.util.find_spec(package)
@@ -39,3 +43,38 @@ def prepare_triton():
         fallback.FusedOrTiled = OnGpu
     else:
         os.environ["TRITON_INTERPRET"] = "1"
+
+
+@contextmanager
+def allowing_tf32():
+    previous = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = previous
+
+
+# What each compiler calls to start a kernel.
+LAUNCHERS = {"llvm": ("llvm.fused", "run_on_threads"), "triton": ("triton.compilation", "launch")}
+
+
+@contextmanager
+def watching_kernels():
+    """Yields the backends that are forced, already or for some evaluation inside, and those that launch a kernel."""
+    forced, launched = {current_options().backend}, set()
+
+    def watched(module, name, note):
+        def call(*args, function=getattr(module, name), **kwargs):  # noqa: B008
+            note(*args)
+            return function(*args, **kwargs)
+
+        return mock.patch.object(module, name, call)
+
+    with ExitStack() as stack:
+        stack.enter_context(watched(execution, "make_plan", lambda program, context: forced.add(context.backend)))
+        for compiler in COMPILERS:
+            path, name = LAUNCHERS[compiler]
+            module = importlib.import_module(f"lazyein.backends.{path}")
+            stack.enter_context(watched(module, name, lambda *_, compiler=compiler: launched.add(compiler)))
+        yield forced, launched

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import count
 
@@ -40,6 +40,8 @@ class Value:
     dtype: torch.dtype
     axes: tuple[Axis, ...] = ()
     depth: int = 0  # how many loops and branches are around its definition
+    # For an index that is a number: None and that. For a row of a whole block: the first row, and the number to add.
+    parts: tuple[Value | None, int] | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return self.text
@@ -96,12 +98,11 @@ class Code:
 
     def let(self, text: str, dtype: torch.dtype, axes: Sequence[Axis] = (), uses: Iterable[Value] = ()) -> Value:
         """An expression without side effects, of the values that it `uses`."""
-        key = text, tuple(axes)
-        if (known := self.recall(key)) is not None:
-            return known
+        if (known := self.recall(text)) is not None:  # perhaps for other axes of the same widths
+            return replace(known, axes=tuple(axes))
         value = Value(self._name("v"), dtype, tuple(axes), max((used.depth for used in uses), default=0))
         self._blocks[value.depth].lines.append(f"{value} = {text}")
-        return self.remember(key, value)
+        return self.remember(text, value)
 
     def map(self, pattern: str, *operands: Value, dtype: torch.dtype | None = None) -> Value:
         """An elementwise expression, with a `{}` for each operand. By default it has the last one's dtype."""
@@ -116,6 +117,11 @@ class Code:
             return self.map("{} * -1.0", self.constant(0.0, dtype))
         text = f'float("{number}")' if isinstance(number, float) and not math.isfinite(number) else repr(number)
         return self.let(f"tl.full((), {text}, {TYPE_NAMES[dtype]})", dtype)
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        """a b + c, rounded once."""
+        axes = axes_of([a, b, c])
+        return self.map("tl.fma({}, {}, {})", *(self.broadcast(x, axes) for x in (a, b, c)))
 
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         """A conversion by torch's route: half types through float32, and floats to small integers through int64."""

@@ -19,9 +19,9 @@ from lazyein.backends.triton.kernel import Stage, Variant, source
 
 OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)  # Triton's own limit
-# For compute capability 10, Triton 3.6 compiles a float32 product to TF32 whatever precision is asked. 3.9 does not.
-# Capability 11 has the same tensor cores.
-TF32_CAPABILITIES, OLDEST_WITHOUT_TF32 = (10, 11), (3, 9)
+# For compute capability 10, Triton 3.6 and 3.7 compile a float32 product to TF32, whatever precision is asked, if an
+# operand comes from a load of fewer than 32 bits (triton-lang/triton#10176). Capability 11 has the same tensor cores.
+TF32_CAPABILITIES, OLDEST_WITHOUT_TF32 = (10, 11), (3, 8)
 
 # The interpreter keeps its state in globals.
 _interpreter_lock = threading.Lock()
@@ -47,11 +47,11 @@ def check_device(device: torch.device) -> None:
         raise Refusal("Triton needs a GPU of compute capability 8.0 or later")
 
 
-def check_float32_products(device: torch.device) -> None:
-    """Raise a Refusal if `tl.dot` would not keep float32's precision there."""
+def check_widened_products(device: torch.device) -> None:
+    """Raise a Refusal if `tl.dot` would not keep float32's precision there, on operands made from narrower inputs."""
     is_affected = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in TF32_CAPABILITIES
     if is_affected and _version() < OLDEST_WITHOUT_TF32:
-        raise Refusal("on this GPU, Triton before 3.9 may round float32 matrix products to TF32")
+        raise Refusal("on this GPU, Triton before 3.8 rounds a float32 matrix product of narrower inputs to TF32")
 
 
 def _version() -> tuple[int, ...]:

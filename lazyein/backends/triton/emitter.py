@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
 import torch
 
 from lazyein.backends.template import Symbol
+from lazyein.backends.triton import dots, softmax
 from lazyein.backends.triton.code import TYPE_NAMES, Axis, Code, Value, Variable, axes_of
 from lazyein.backends.triton.memory import Strided
 from lazyein.backends.triton.primitives import spelling
-from lazyein.backends.triton.products import Product, widened_from
-from lazyein.backends.triton.schedule import MAX_DOT_WIDTH, MIN_DOT_WIDTH, Schedule, is_unrolled, power_of_two
+from lazyein.backends.triton.schedule import Schedule
+from lazyein.formula.attention import widened_from
 from lazyein.formula.expr import (
     COMPARISONS,
     HALF_TYPES,
@@ -36,9 +37,6 @@ from lazyein.formula.walk import postorder
 
 # The value of each variable, and of each symbol that changes as the kernel runs.
 Point = Mapping[Any, Value]
-
-# Products without tensor cores hold their operands in registers. Wider slices than this spilled.
-MAX_FLOAT32_DOT_WIDTH = 16
 
 
 class Emitter:
@@ -62,14 +60,17 @@ class Emitter:
         precision: str,
     ) -> None:
         self.code, self.schedule, self.extents, self.index_type = code, schedule, extents, index_type
-        self._inputs, self._symbols, self._precision = inputs, symbols, precision
+        self._inputs, self._symbols, self.precision = inputs, symbols, precision
+        # The rows that are written out in this block, each with the condition that it exists, or None if it must.
+        self._rows: Sequence[tuple[Value, Value | None]] = ()
+        self._facts: Mapping[Expr, bool] = {}  # the conditions that are the same throughout this block
         self._orders = count(2)
         self._indices: set[Expr] = set()  # the nodes so far that follow from the indices alone
 
     # Variables
 
     def index(self, number: int) -> Value:
-        return self.code.constant(number, self.index_type)
+        return replace(self.code.constant(number, self.index_type), parts=(None, number))
 
     def extent(self, var: Var) -> Value:
         return self.extents.get(var) or self.index(var.size)
@@ -88,6 +89,20 @@ class Emitter:
             axis.valid = code.map("{} < {}", values, self.extent(var), dtype=torch.bool)
         return values
 
+    def begin_block(self, number: Value, width: int, is_whole: bool, facts: Mapping[Expr, bool]) -> Value:
+        """The rows of the block that is emitted next. If they are written out, the first stands for them all."""
+        code, row, self._facts = self.code, self.schedule.nest.row, facts
+        if not self.schedule.is_row_by_row:
+            return self.tile(row, number, width, is_whole)
+        first, last = code.map(f"{{}} * {width}", number), code.map("{} - 1", self.extent(row))
+        rows = [code.map(f"{{}} + {step}", first) for step in range(width)]
+        if is_whole:
+            self._rows = [(replace(value, parts=(first, step)), None) for step, value in enumerate(rows)]
+        else:
+            exist = [code.map("{} <= {}", value, last, dtype=torch.bool) for value in rows]
+            self._rows = list(zip((code.map("tl.minimum({}, {})", value, last) for value in rows), exist, strict=True))
+        return first
+
     # Values
 
     def value(self, root: Expr, point: Point) -> Value:
@@ -95,7 +110,7 @@ class Emitter:
             return node, *(point[var] for var in node.free)
 
         def is_new(node: Expr) -> bool:
-            return isinstance(node, Apply) and self.code.recall(key(node)) is None
+            return isinstance(node, Apply) and not self._adds_onto(node) and self.code.recall(key(node)) is None
 
         values: dict[Expr, Value] = {}
         for node in postorder([root], is_new):
@@ -107,9 +122,16 @@ class Emitter:
         if self._is_index(node):
             self._indices.add(node)
         dtype = self.index_type if node in self._indices and node.dtype == INDEX_TYPE else node.dtype
+        if (shortcut := softmax.shortcut(self, node, point)) is not None:
+            return shortcut
         match node:
             case Const(value):
                 return self.code.constant(value, dtype)
+            case Apply("where", [condition, _, _]) if condition in self._facts:
+                self._indices.discard(node)
+                return self.code.cast(values[self._decided(node)], node.dtype)
+            case Apply("add", [total, Reduce() as block]) if self._adds_onto(node):
+                return self._reduce(block, point, self.value(total, point))
             case Read(source, indices):
                 return self._inputs[source.slot].load([self.value(index, point) for index in indices])
             case Reduce():
@@ -131,6 +153,17 @@ class Emitter:
                 operands = [self.code.cast(values[a], integers if a.dtype == INDEX_TYPE else a.dtype) for a in args]
                 return self.apply(op, operands, self._is_approximate(node))
         return point.get(node) or self._symbols[node]
+
+    def _decided(self, node: Expr) -> Expr:
+        """The branch that the whole block takes, or else the node."""
+        match node:
+            case Apply("where", [condition, chosen, other]) if condition in self._facts:
+                return chosen if self._facts[condition] else other
+        return node
+
+    def _adds_onto(self, node: Expr) -> bool:
+        """Whether it adds a block's sum for many columns, whose terms go straight into the running total."""
+        return node.label == "add" and node.args[1] in self.schedule.columns
 
     def _is_index(self, node: Expr) -> bool:
         match node:
@@ -175,16 +208,22 @@ class Emitter:
 
     # Reductions
 
-    def _reduce(self, node: Reduce, point: Point) -> Value:
+    def _reduce(self, node: Reduce, point: Point, onto: Value | None = None) -> Value:
+        """Its value, added `onto` another if that is given for a sum along the rows."""
         product = self.schedule.products.get(node)
         axes = axes_of(point[var] for var in node.free)
         if product is not None and axes != axes_of(point[var] for var in product.variables):
             product = None
         if node.var is self.schedule.nest.row:
-            return self._across_rows(node, point) if product is None else self._dot(node.var, product, point)
+            if self.schedule.is_row_by_row:
+                return self._row_by_row(node, point, onto)
+            if product is not None and (onto is None or onto.axes == axes):
+                return dots.dot(self, node.var, product, point, onto)
+            value = self._across_rows(node, point) if product is None else dots.dot(self, node.var, product, point)
+            return value if onto is None else self.apply("add", [onto, value])
         if product is not None:
-            return self._sliced_dot(node, product, point)
-        if is_unrolled(node):
+            return dots.sliced_dot(self, node, product, point)
+        if self.schedule.is_unrolled(node):
             total = self._term(node, {**point, node.var: self.index(0)})
             for place in range(1, node.var.size):
                 total = self._step(node, total, {**point, node.var: self.index(place)})
@@ -195,19 +234,46 @@ class Emitter:
         return self.code.cast(self.value(node.body, point), working_type(node.dtype))
 
     def _step(self, node: Reduce, total: Value, point: Point) -> Value:
-        """One more term. This is the only place where a product and a sum are fused, so results repeat exactly."""
+        """One more term. No value that another kernel must repeat exactly has a product and a sum fused elsewhere."""
         if is_float_sum(node) and len(parts := factors_of(node.body)) == 2:
-            factors = [self.value(part, point) for part in parts]
-            axes = axes_of([*factors, total])
-            return self.code.map("tl.fma({}, {}, {})", *(self.code.broadcast(x, axes) for x in (*factors, total)))
+            first, second = (self.value(part, point) for part in parts)
+            return self.code.fma(first, second, total)
+        if node.kind == "peak":
+            return self.code.map("tl.maximum({}, {})", total, self._term(node, point))
         merge = REDUCTIONS[node.kind].merge
         assert merge is not None
         return self.formula(merge, [total, self._term(node, point)])
+
+    def _row_by_row(self, node: Reduce, point: Point, total: Value | None) -> Value:
+        for row, exists in self._rows:
+            at = {**point, node.var: row}
+            after = self._term(node, at) if total is None else self._row_step(node, total, at)
+            total = after if total is None or exists is None else self.apply("where", [exists, after, total])
+        assert total is not None
+        return self._in_block(node, total, point)
+
+    def _row_step(self, node: Reduce, total: Value, point: Point) -> Value:
+        """A condition or a sign around a product does not keep it from being fused."""
+
+        def adding(term: Expr) -> Value:
+            return self._row_step(Reduce("sum", node.binds, term), total, point)
+
+        match self._decided(node.body) if is_float_sum(node) and node.dtype not in HALF_TYPES else None:
+            case Expr() as term if term is not node.body:
+                return adding(term)
+            case Apply("where", [condition, term, Const(0)]):
+                return self.apply("where", [self.value(condition, point), adding(term), total])
+            case Apply("neg", [Apply("mul", [a, b])]):
+                return adding(-a * b)
+        return self._step(node, total, point)
 
     def _across_rows(self, node: Reduce, point: Point) -> Value:
         value = self._term(node, point)
         for axis in point[node.var].axes:  # none, if a block is one row
             value = self.code.reduce(node.kind, self.code.padded(value, axis, start_of(node).value), axis)
+        return self._in_block(node, value, point)
+
+    def _in_block(self, node: Reduce, value: Value, point: Point) -> Value:
         if value.depth < point[node.var].depth:  # a constant body, whose sum still depends on the block's length
             value = self.code.pin(value.text, value.dtype, value.axes)
         return self.code.cast(value, node.dtype)
@@ -232,47 +298,6 @@ class Emitter:
             return code.cast(total.get(), start.dtype)
 
         return fold(self.index(0), self.extent(var), sum_blocks(var.size) if is_float_sum(node) else ())
-
-    # Matrix products
-
-    def _sliced_dot(self, node: Reduce, product: Product, point: Point) -> Value:
-        code, var = self.code, node.var
-        on_tensor_cores = product.dtype != torch.float32 or self._precision == "tf32"
-        most = MAX_DOT_WIDTH if on_tensor_cores else MAX_FLOAT32_DOT_WIDTH
-        width = max(MIN_DOT_WIDTH, min(power_of_two(var.size), most)) if var.size > 0 else most
-
-        def part(number: Value) -> Value:
-            return self._dot(var, product, {**point, var: self._features(var, number, width)})
-
-        if 0 < var.size <= width:
-            return part(self.index(0))
-        dtype = torch.float64 if var.size == Var.UNSIZED else working_type(node.dtype)
-        total = Variable(code, code.constant(0.0, dtype), axes_of(point[each] for each in product.variables))
-        slices = code.map(f"({{}} + {width - 1}) // {width}", self.extent(var))
-        with code.loop(self.index(0), slices, self.index_type) as number:
-            total.set(code.map("{} + {}", total.get(), code.cast(part(number), dtype)))
-        return code.cast(total.get(), node.dtype)
-
-    def _features(self, var: Var, number: Value, width: int) -> Value:
-        """The same tile for every block of rows, so that what only the lanes read along it is loaded once."""
-        key = var, number, width
-        return self.code.recall(key) or self.code.remember(key, self.tile(var, number, width))
-
-    def _dot(self, var: Var, product: Product, point: Point) -> Value:
-        (inner,), (first,), (second,) = (point[each].axes for each in (var, *product.variables))
-        operand = partial(self._operand, point=point, inner=inner, dtype=product.dtype)
-        left, right = operand(product.left, (first, inner)), operand(product.right, (inner, second))
-        text = f'intrinsics.dot({left}, {right}, "{self._precision}")'
-        return self.code.let(text, torch.float32, (first, second), [left, right])
-
-    def _operand(self, node: Expr, axes: tuple[Axis, Axis], point: Point, inner: Axis, dtype: torch.dtype) -> Value:
-        if widened_from(node) == dtype:
-            node = node.args[0]
-        value = self.value(node, point)
-        if not isinstance(node.args[0] if widened_from(node) else node, Read):  # whose padding is 0 already
-            value = self.code.padded(value, inner, 0.0)
-        value = self.code.cast(value, dtype)
-        return value if value.axes == axes else self.code.let(f"tl.trans({value})", dtype, axes, [value])
 
 
 def _scaled_exp(scale: Expr, x: Expr) -> Expr:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,15 +11,26 @@ import torch
 from torch import Tensor
 
 from lazyein.backends.inputs import in_memory
+from lazyein.backends.kinds import Reduction
 from lazyein.backends.nest import Nest, Refusal, require_fused_form
 from lazyein.backends.template import Template, generalise
 from lazyein.backends.tiled.grid import live_fraction
 from lazyein.backends.triton import autotune, compilation, timing
 from lazyein.backends.triton.code import TYPE_NAMES
-from lazyein.backends.triton.kernel import SINKS, Stage, Variant, make_sink, schedule_of, source
+from lazyein.backends.triton.interior import with_interior
+from lazyein.backends.triton.kernel import SINKS, Stage, Variant, make_sink, needs_repair, schedule_of, source
+from lazyein.backends.triton.memory import PACK
 from lazyein.backends.triton.primitives import has_spelling
 from lazyein.backends.triton.scatter import limb_bits
-from lazyein.backends.triton.tiling import Tiles, alternatives, choose_tiles, interpreted_tiles
+from lazyein.backends.triton.softmax import with_signs_shown
+from lazyein.backends.triton.tiling import (
+    Tiles,
+    alternatives,
+    choose_tiles,
+    interpreted_tiles,
+    is_large,
+    suits_row_by_row,
+)
 from lazyein.formula.expr import INDEX_TYPE, Reduce, volume
 from lazyein.formula.ranges import within
 from lazyein.formula.reductions import REDUCTIONS
@@ -72,7 +83,11 @@ class Fused:
     def __init__(self, nest: Nest, device: torch.device, budget: int) -> None:
         compilation.check_device(device)
         _check_fusable(nest)
-        self._template, self._arguments = generalise(nest)
+        # The faster forms of a kernel take longer to compile, so only large reductions get them.
+        is_tuned = isinstance(nest.kind, Reduction) and is_large(nest)
+        self._template, self._arguments = generalise(
+            (with_interior(nest) if is_tuned else nest).rewritten(with_signs_shown)
+        )
         if self.failure is not None:
             raise Refusal(self.failure)
         self._nest, self._device, self._is_narrow = nest, device, _has_narrow_indices(nest)
@@ -81,20 +96,16 @@ class Fused:
         sizes = (var.size for node in postorder(self._template.nest.outputs) for var in node.binds)
         self._known_strides = {0, 1, *sizes}
         bits = limb_bits(nest) if nest.kind.adds_anywhere else 0
-        self._sink, self._main = make_sink(nest, limb_bits=bits), Stage(self._template, "main", bits)
-        if any(product.dtype == torch.float32 for product in schedule_of(self._main).products.values()):
-            compilation.check_float32_products(device)
-        stages = [self._main]
-        if bits:
-            stages.insert(0, self._main._replace(role="measure"))
-        elif schedule_of(self._main).is_optimistic:
-            stages.append(self._main._replace(role="repair"))
-        choose = interpreted_tiles if compilation.is_interpreted() else choose_tiles
-        self._tiles = {stage: choose(nest, schedule_of(stage)) for stage in stages}
+        self._sink = make_sink(nest, limb_bits=bits)
+        self._stages = _choose_stages(nest, Stage(self._template, "main", bits), is_tuned)
+        stages = self._stages["ieee"]
+        self._main = _main_of(stages)
+        if schedule_of(self._main).widens_for_float32_products:
+            compilation.check_widened_products(device)
         self._divide_work(budget)
         self._choose_copies(budget)
 
-        tiles = self._tiles[self._main]
+        tiles = stages[self._main]
         fraction = live_fraction(nest, {nest.lane: tiles.lanes, nest.row: tiles.rows})
         finishing = self._sink.temporaries * len(self._sink.buffers) if self._is_finished_by_torch else 0
         self.seconds = timing.kernel_seconds(nest) * fraction
@@ -104,6 +115,8 @@ class Fused:
         self.summary = f"a Triton kernel in tiles of {tiles.lanes} × {tiles.rows}"
         if schedule_of(self._main).products:
             self.summary += ", with matrix products"
+        if self._main.is_row_by_row:
+            self.summary += ", row by row"
         if nest.kind.folds_rows and self._chunks > 1:
             self.summary += f", split into {self._chunks} chunks of rows"
         if fraction < 1:
@@ -116,20 +129,21 @@ class Fused:
 
     def _divide_work(self, budget: int) -> None:
         nest, sink = self._nest, self._sink
+        every = [each for stages in self._stages.values() for each in stages.items()]
         size = size_in_bytes(*sink.buffers)
         programs = INTERPRETED_PROGRAMS if compilation.is_interpreted() else MIN_PROGRAMS
         if schedule_of(self._main).widths:
             programs = min(programs, MIN_WIDE_PROGRAMS)
-        chunks = max(1, programs // self._programs_per_chunk(self._main, self._tiles[self._main]))
+        chunks = max(1, programs // self._programs_per_chunk(self._main, self._stages["ieee"][self._main]))
         if nest.kind.folds_rows:
             affordable = budget // ((2 + sink.temporaries) * size)
             chunks = max(1, min(chunks, affordable, nest.row.size // MIN_CHUNK_ROWS))
-        step = max(tiles.rows for tiles in self._tiles.values())
+        step = max(tiles.rows for _, tiles in every)
         self._chunk_rows = -(-nest.row.size // (chunks * step)) * step
         while 0 < nest.row.size % self._chunk_rows < volume(nest.kind.whole):
             self._chunk_rows += step  # every chunk must fill a list
         self._chunks = -(-nest.row.size // self._chunk_rows)
-        if any(self._programs_per_chunk(*each) * self._chunks > MAX_PROGRAMS for each in self._tiles.items()):
+        if any(self._programs_per_chunk(*each) * self._chunks > MAX_PROGRAMS for each in every):
             raise Refusal("the batch is too large for one launch")
         self._leading = (self._chunks,) if nest.kind.folds_rows else ()
         self._is_finished_by_torch = nest.kind.adds_anywhere or bool(nest.kind.whole) or self._leading > (1,)
@@ -164,12 +178,13 @@ class Fused:
             raise
 
     def _main_tiles(self, inputs: Sequence[Tensor]) -> Tiles:
-        tiles = self._tiles[self._main]
+        stages = self._stages[_precision()]
+        tiles = stages[main := _main_of(stages)]
         if not autotune.is_enabled():
             return tiles
         magnitudes = tuple(var.size.bit_length() for var in (self._nest.lane, self._nest.row, *self._nest.outer))
-        key = self._main, tiles, magnitudes, self._device, _precision()
-        candidates = alternatives(tiles, schedule_of(self._main))
+        key = main, tiles, magnitudes, self._device, _precision()
+        candidates = alternatives(tiles, schedule_of(main))
         return autotune.best_tiles(key, candidates, partial(self._fill, inputs), self._device)
 
     def _fill(self, inputs: Sequence[Tensor], main_tiles: Tiles) -> list[Tensor]:
@@ -182,18 +197,47 @@ class Fused:
         for tensor in operands:
             arguments += [tensor, *(stride for stride in tensor.stride() if stride not in self._known_strides)]
         is_narrow = self._is_narrow and all(map(_has_narrow_offsets, operands))
-        for stage, tiles in (self._tiles | {self._main: main_tiles}).items():
+        stages = self._stages[_precision()]
+        for stage, tiles in (stages | {_main_of(stages): main_tiles}).items():
             variant = Variant(tiles, strides, torch.int32 if is_narrow else INDEX_TYPE, _precision())
+            if stage.is_row_by_row:
+                variant = variant._replace(packed=frozenset(n for n, x in enumerate(inputs) if self._is_packed(x)))
             programs = self._programs_per_chunk(stage, tiles) * self._chunks
             compilation.launch(stage, variant, programs, arguments, self._device)
         return buffers
+
+    def _is_packed(self, tensor: Tensor) -> bool:
+        strides = (stride for stride in tensor.stride() if stride not in self._known_strides)
+        is_aligned = tensor.data_ptr() % (PACK * tensor.itemsize) == 0 and all(s % PACK == 0 for s in strides)
+        return is_aligned and tensor.dtype == torch.float32 and tensor.is_contiguous()
 
     def code(self) -> str:
         """The source of each kernel, for inputs of any strides."""
         ranks = [len(source.shape) for source in self._template.inputs]
         ranks += [len(self._leading) + len(buffer.shape) for buffer in self._sink.buffers]
         settings = tuple((None,) * rank for rank in ranks), torch.int32 if self._is_narrow else INDEX_TYPE, _precision()
-        return "\n\n".join(source(stage, Variant(tiles, *settings)) for stage, tiles in self._tiles.items())
+        stages = self._stages[_precision()]
+        return "\n\n".join(source(stage, Variant(tiles, *settings)) for stage, tiles in stages.items())
+
+
+def _choose_stages(nest: Nest, main: Stage, is_tuned: bool) -> dict[str, dict[Stage, Tiles]]:
+    """For each precision of float32 products, which may change between runs: the kernels in order, with their tiles."""
+    choose = interpreted_tiles if compilation.is_interpreted() else choose_tiles
+
+    def around(stage: Stage) -> dict[Stage, Tiles]:
+        stages = [main._replace(role="measure"), stage] if main.limb_bits else [stage]
+        stages += [main._replace(role="repair")] * needs_repair(stage)
+        return {each: choose(nest, schedule_of(each)) for each in stages}
+
+    by_row, products = main._replace(is_row_by_row=True), schedule_of(main).products.values()
+    has_tensor_cores = any(product.dtype != torch.float32 for product in products)
+    is_by_row = is_tuned and not has_tensor_cores and suits_row_by_row(nest, schedule_of(by_row))
+    exact = around(by_row if is_by_row else main)
+    return {"ieee": exact, "tf32": around(main) if is_by_row and products else exact}
+
+
+def _main_of(stages: Iterable[Stage]) -> Stage:
+    return next(stage for stage in stages if stage.role == "main")
 
 
 def _precision() -> str:

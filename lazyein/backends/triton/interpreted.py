@@ -33,16 +33,22 @@ def _to_triton(tensor: Tensor) -> Any:
     return tl.tensor(TensorHandle(np.atleast_1d(data), dtype), kind)
 
 
-def _dot(left: Tensor, right: Tensor, precision: str) -> Tensor:
+def _dot(left: Tensor, right: Tensor, total: Tensor, precision: str) -> Tensor:
     left, right = left.float(), right.float()
     if precision == "tf32":  # which ignores the low 13 bits
         left, right = ((x.view(torch.int32) & -(2**13)).view(torch.float32) for x in (left, right))
-    return (left.double() @ right.double()).float()
+    return (left.double() @ right.double() + total).float()
 
 
 def _range(*ends: Any) -> range:
     """Triton 3.6 cannot make an integer of a scalar under NumPy 2.4."""
     return range(*(end.handle.data.item() if isinstance(end, tl.tensor) else end for end in ends))
+
+
+def _load_four(pointer: Any) -> list[Any]:
+    if pointer.handle.data.item() % 16:
+        raise ValueError("a GPU would refuse this address as misaligned")
+    return [tl.load(pointer + place) for place in range(4)]
 
 
 def _namespace(**functions: Callable[..., Tensor]) -> SimpleNamespace:
@@ -52,12 +58,14 @@ def _namespace(**functions: Callable[..., Tensor]) -> SimpleNamespace:
     return SimpleNamespace(**{name: partial(call, function) for name, function in functions.items()})
 
 
-STAND_INS = {
+STAND_INS: dict[str, Any] = {
     "range": _range,
     "libdevice": _namespace(rint=torch.round, **{n: getattr(torch, n) for n in (*LIBDEVICE, *LIBDEVICE_BINARY)}),
     "intrinsics": _namespace(
         exp2=lambda x: x.exp2().masked_fill(x < -126, 0),
+        reciprocal=torch.reciprocal,
         to_bfloat16=partial(Tensor.to, dtype=torch.bfloat16),
+        to_bfloat16_here=partial(Tensor.to, dtype=torch.bfloat16),
         round_to_bfloat16=lambda x: x.bfloat16().float(),
         dot=_dot,
         natural_power=torch.pow,
@@ -68,3 +76,4 @@ STAND_INS = {
         peak=lambda x, axis: x.masked_fill(x.isnan(), -torch.inf).amax(axis),
     ),
 }
+STAND_INS["intrinsics"].load_four = _load_four

@@ -13,6 +13,25 @@ def exp2(x):
 
 
 @triton.jit
+def reciprocal(x):
+    """One instruction, for an x between 2⁻¹²⁶ and 2¹²⁶."""
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def load_four(pointer):
+    """The float32 entries from a multiple of 16 bytes on, with one instruction."""
+    return tl.inline_asm_elementwise(
+        "ld.global.v4.f32 {$0, $1, $2, $3}, [$4];",
+        "=f,=f,=f,=f,l",
+        [pointer],
+        dtype=(tl.float32, tl.float32, tl.float32, tl.float32),
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def to_bfloat16(x):
     return x.to(tl.bfloat16)
 
@@ -26,8 +45,14 @@ def round_to_bfloat16(x):
 
 
 @triton.jit
-def dot(left, right, precision: tl.constexpr):
-    return tl.dot(left, right, input_precision=precision)
+def to_bfloat16_here(x):
+    """Triton moves a pure conversion behind the sharing of a product's operand, where every warp would repeat it."""
+    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [x], tl.bfloat16, is_pure=False, pack=2)
+
+
+@triton.jit
+def dot(left, right, total, precision: tl.constexpr):
+    return tl.dot(left, right, total, input_precision=precision)
 
 
 @triton.jit

@@ -9,19 +9,31 @@ import torch
 
 from lazyein.backends.triton.code import Code, Value, axes_of
 
+# The float32 entries that one instruction can load.
+PACK = 4
+
 
 @dataclass(frozen=True)
 class Strided:
-    """A pointer argument with its strides, each a number or an argument's name. Padding is never accessed."""
+    """A pointer argument with its strides, each a number or an argument's name. Padding is never accessed.
+
+    One that `is_packed` is contiguous float32, and its start, its unknown strides and the rows of a block all come in
+    whole packs.
+    """
 
     code: Code
     name: str
     dtype: torch.dtype
     strides: Sequence[int | str]
     offset_type: torch.dtype
+    is_packed: bool = False
 
     def load(self, indices: Sequence[Value]) -> Value:
         """The entries at these indices, and zeros in the padding."""
+        if self.is_packed and self._is_in_a_pack(indices):
+            start, number = self._address(indices)
+            pack = self.code.map(f"intrinsics.load_four({{}} + {number - number % PACK})", start)
+            return self.code.map(f"{{}}[{number % PACK}]", pack)
         pointer = self._pointer(indices)
         mask = self.code.validity(pointer.axes)
         if mask is None:
@@ -43,13 +55,26 @@ class Strided:
             arguments.append('sem="relaxed"')
         code.statement(f"tl.{function}({', '.join(arguments)})")
 
+    def _is_in_a_pack(self, indices: Sequence[Value]) -> bool:
+        """Whether the entry lies in a block of whole rows that starts a pack, at a distance that is a number."""
+        axis = next((axis for axis, index in enumerate(indices) if index.parts and index.parts[0]), None)
+        if axis is None or axes_of(indices) or any(isinstance(stride, str) for stride in self.strides[axis:]):
+            return False
+        starts_a_pack = all(isinstance(stride, str) or stride % PACK == 0 for stride in self.strides[:axis])
+        return starts_a_pack and all(index.parts and not index.parts[0] for index in indices[axis + 1 :])
+
     def _pointer(self, indices: Sequence[Value]) -> Value:
-        pointer = Value(self.name, self.dtype)
+        pointer, number = self._address(indices)
+        return self.code.map(f"{{}} + {number}", pointer) if number else pointer
+
+    def _address(self, indices: Sequence[Value]) -> tuple[Value, int]:
+        """A pointer and a number to add to it, which becomes part of the instruction."""
+        code, pointer = self.code, Value(self.name, self.dtype)
+        parts = [(*(index.parts or (index, 0)), stride) for index, stride in zip(indices, self.strides, strict=True)]
         # Scalars and outer loops come first, so that their part of the address is computed once.
-        for index, stride in sorted(
-            zip(indices, self.strides, strict=True), key=lambda p: (p[0].depth, len(p[0].axes))
-        ):
-            offset = self.code.cast(index, self.offset_type)
+        terms = sorted(((base, s) for base, _, s in parts if base), key=lambda term: (term[0].depth, len(term[0].axes)))
+        terms += [(code.constant(n, self.offset_type), s) for _, n, s in parts if n and isinstance(s, str)]
+        for index, stride in terms:
             pattern = "{} + {}" if stride == 1 else f"{{}} + {{}} * {stride}"
-            pointer = self.code.map(pattern, pointer, offset, dtype=self.dtype)
-        return pointer
+            pointer = code.map(pattern, pointer, code.cast(index, self.offset_type), dtype=self.dtype)
+        return pointer, sum(n * stride for _, n, stride in parts if isinstance(stride, int))

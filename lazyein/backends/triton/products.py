@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import reduce
 from operator import mul
 from typing import NamedTuple
 
 import torch
 
-from lazyein.formula.expr import HALF_TYPES, TRUE, Apply, Const, Expr, Reduce, Var, where
+from lazyein.formula.attention import half_type_of, widened_from
+from lazyein.formula.expr import TRUE, Apply, Const, Expr, Reduce, Var, where
 from lazyein.formula.walk import postorder
 
 
@@ -18,6 +20,7 @@ class Product(NamedTuple):
     Attributes:
         dtype: That of the operands. The sum is always float32.
         is_optimistic: Whether where(c, l r, 0) became where(c, l, 0) r, which is NaN if r is not finite.
+        is_split: For each operand, whether it is taken as the sum of two of that dtype, which keeps 16 bits.
     """
 
     left: Expr
@@ -25,9 +28,11 @@ class Product(NamedTuple):
     variables: tuple[Var, Var]
     dtype: torch.dtype
     is_optimistic: bool
+    is_split: tuple[bool, bool] = False, False
 
 
-def as_product(node: Reduce, a: Var, b: Var) -> Product | None:
+def as_product(node: Reduce, a: Var, b: Var, attention: torch.dtype | None) -> Product | None:
+    """`attention` is the half type of the attention that the node is a part or a derivative of, if there is one."""
     if node.kind != "sum" or node.dtype != torch.float32:
         return None
     factors, condition = _factors(node.body, b)
@@ -38,10 +43,24 @@ def as_product(node: Reduce, a: Var, b: Var) -> Product | None:
     left, right = where(condition, reduce(mul, on_left), 0), reduce(mul, on_right)
     if a in right.free or not {a, node.var} <= set(left.free) or node.var not in right.free:
         return None
-    dtype = widened_from(right)
-    if dtype is None or not (widened_from(left) == dtype or _may_round(left, dtype)):
-        dtype = torch.float32
-    return Product(left, right, (a, b), dtype, is_optimistic=condition is not TRUE)
+    product, dtype = Product(left, right, (a, b), torch.float32, condition is not TRUE), widened_from(right)
+    if dtype is not None and (widened_from(left) == dtype or _may_round(left, dtype)):
+        return product._replace(dtype=dtype)
+    if attention is None:
+        return product
+    # Gradients lack the bounds that would let float16 hold them, so its attention takes bfloat16 pairs throughout.
+    return product._replace(dtype=torch.bfloat16, is_split=(not _is_bfloat16(left), not _is_bfloat16(right)))
+
+
+def attention_type(formulas: Iterable[Expr], row: Var | None = None) -> torch.dtype | None:
+    """The half type of the attention whose scores the formulas use. Of their sums, only those over `row` count."""
+    nodes = postorder(formulas, lambda node: not isinstance(node, Reduce) or node.var is row)
+    return next((half_type_of(node.args[0]) for node in nodes if node.label == "half_product"), None)
+
+
+def _is_bfloat16(operand: Expr) -> bool:
+    """Whether it is one, or is made from the weights of such attention, like the gradient that torch rounds to one."""
+    return torch.bfloat16 in (widened_from(operand), attention_type([operand]))
 
 
 def _factors(body: Expr, b: Var) -> tuple[list[Expr], Expr]:
@@ -65,22 +84,15 @@ def _factors(body: Expr, b: Var) -> tuple[list[Expr], Expr]:
     return factors, condition
 
 
-def widened_from(value: Expr) -> torch.dtype | None:
-    """The half type that holds this float32 value exactly, if it came from one."""
-    match value:
-        case Apply("cast", [half]) if half.dtype in HALF_TYPES and value.dtype == torch.float32:
-            return half.dtype
-    return None
-
-
 def _may_round(weights: Expr, dtype: torch.dtype) -> bool:
     """Whether these are softmax weights of scores in the half type, which torch would round to it too.
 
     They lie in [0, 1] and the largest is 1, so even float16 has the range.
     """
     match weights:
-        case Apply("mul", [unscaled, Const()]) if dtype == torch.bfloat16:  # which has float32's range
+        case Apply("mul", [unscaled, scale]) if dtype == torch.bfloat16 and not scale.free:  # it has float32's range
             return _may_round(unscaled, dtype)
         case Apply("exp", [Apply("sub", [scores, Apply("shift") as shift])]):
-            return widened_from(scores) == dtype and any(node.label == "peak" for node in postorder([shift]))
+            is_half = dtype in (widened_from(scores), attention_type([scores]))
+            return is_half and any(node.label == "peak" for node in postorder([shift]))
     return False

@@ -112,8 +112,8 @@ class Accumulate(Sink):
     @contextmanager
     def program(self, emit: Emitter, point: Point, outputs: Sequence[Strided], chunk: Value) -> Iterator[None]:
         self._emit, self._point = emit, point
-        # Wide tiles of float64 would not fit the registers.
-        self._total = self._state = self._start(wide=not emit.schedule.widths)
+        # Many columns of float64 would not fit the registers.
+        self._total = self._state = self._start(wide=not (emit.schedule.widths or emit.schedule.columns))
         yield
         for place, entry in self._entries(point):
             indices = [chunk, *(entry[var] for var in self._fields[place].binds)]

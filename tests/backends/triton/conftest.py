@@ -3,7 +3,7 @@
 import pytest
 
 import lazyein as le
-from lazyein.backends.triton import fused
+from lazyein.backends.triton import fused, tiling
 from lazyein.runtime.planner import make_plan
 
 
@@ -27,3 +27,9 @@ def gpu_tiles(monkeypatch, fresh_plans):
     """Make the interpreter, too, use the small tiles and many chunks of a GPU."""
     monkeypatch.setattr(fused, "interpreted_tiles", fused.choose_tiles)
     monkeypatch.setattr(fused, "INTERPRETED_PROGRAMS", fused.MIN_PROGRAMS)
+
+
+@pytest.fixture
+def large_work(monkeypatch, gpu_tiles):
+    """Give small problems the kernels of large ones."""
+    monkeypatch.setattr(tiling, "MANY_PAIRS", 0)

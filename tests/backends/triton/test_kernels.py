@@ -5,7 +5,7 @@ import torch
 from torch import inf, nan
 
 import lazyein as le
-from tests.support.backends import DEVICE
+from tests.support.backends import DEVICE, allowing_tf32
 from tests.support.checks import assert_matches, cases, dense
 from tests.support.kernels import dense_gaussian, gaussian
 
@@ -117,13 +117,9 @@ def test_tf32_only_when_torch_allows_it():
     (x,) = normal((100, 32))
     lazy = le.ein(lambda i, j: torch.dot(x[i], x[j]).tanh()).sum(1)
     assert "tf32" not in code(lazy)
-    previous = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    try:
+    with allowing_tf32():
         assert "tf32" in code(lazy)
         rough = lazy.evaluate()
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = previous
     expected = (x.double() @ x.double().T).tanh().sum(1).float()
     assert_matches(lazy, expected)
     assert_matches(rough, expected, 3e-2)

@@ -167,19 +167,28 @@ class TestOnGpu:
         assert torch.equal(actual, expected)
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize(
-    ("capability", "version", "features", "is_refused"),
-    [(10, (3, 6), 32, True), (10, (3, 9), 32, False), (9, (3, 6), 32, False), (10, (3, 6), 3, False)],
+    ("capability", "version", "features", "dtypes", "is_refused"),
+    [
+        (10, (3, 7), 32, (torch.float32, torch.bfloat16), True),
+        (10, (3, 6), 32, (torch.float16, torch.bfloat16), True),
+        (10, (3, 8), 32, (torch.float32, torch.bfloat16), False),
+        (9, (3, 6), 32, (torch.float32, torch.bfloat16), False),
+        (10, (3, 6), 3, (torch.float32, torch.bfloat16), False),
+        (10, (3, 6), 32, (torch.float32, torch.float32), False),
+        (10, (3, 6), 32, (torch.bfloat16, torch.bfloat16), False),
+    ],
 )
 def test_float32_products_are_refused_where_triton_would_round_them(
-    capability, version, features, is_refused, monkeypatch, fresh_plans
+    capability, version, features, dtypes, is_refused, monkeypatch, fresh_plans
 ):
-    check = compilation.check_float32_products
-    monkeypatch.setattr(compilation, "check_float32_products", lambda device: check(torch.device("cuda")))
+    check = compilation.check_widened_products
+    monkeypatch.setattr(compilation, "check_widened_products", lambda device: check(torch.device("cuda")))
     monkeypatch.setattr(compilation, "_version", lambda: version)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
-    x = torch.zeros(200, features, device=DEVICE)
-    lazy = le.ein(lambda i, j: torch.dot(x[i], x[j]).exp()).sum(1)
+    x, y = (torch.zeros(200, features, dtype=dtype, device=DEVICE) for dtype in dtypes)
+    lazy = le.ein(lambda i, j: torch.dot(x[i].float(), y[j].float()).exp()).sum(1)
     if is_refused:
         with pytest.raises(le.BackendError, match="TF32"):
             lazy.explain()
