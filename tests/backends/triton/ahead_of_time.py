@@ -8,20 +8,14 @@ go through the planner and Triton's own launcher, up to the point where the driv
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 import lazyein as le
-from lazyein.backends.triton import compilation
+from benchmarks.gpu.compiled import Kernel, kernels_of
 from lazyein.backends.triton.primitives import LIBDEVICE, LIBDEVICE_BINARY
 from tests.support.kernels import gaussian
-from tests.support.skipping import never
 
 N = 8192
 
@@ -130,14 +124,10 @@ def makers_of_dividends(ir):
 
 
 def describe(compiled):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    registers, stack = Kernel(compiled, 0).usage
     return {
-        "registers": int(registers),
-        "stack": int(stack),
+        "registers": registers,
+        "stack": stack,
         "shared": compiled.metadata.shared,
         "dividends": makers_of_dividends(compiled.asm["ttir"]),
         "matrix": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S*", compiled.asm["ptx"]))),
@@ -146,25 +136,7 @@ def describe(compiled):
 
 def compile_family(run, capability, report=describe):
     """A report on each kernel that `run()` would launch."""
-    reports = []
-
-    def launch(stage, variant, programs, arguments, device):
-        options = compilation.compiler_options(variant)
-        reports.append(report(compilation.load(stage, variant).warmup(*arguments, grid=(programs,), **options)))
-        for buffer in arguments:
-            if isinstance(buffer, torch.Tensor) and buffer.dtype == torch.int64:
-                buffer.zero_()  # positions, which later steps may read
-
-    driver = SimpleNamespace(
-        get_current_device=lambda: capability,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-    )
-    triton.runtime.driver.set_active(driver)
-    compilation.launch, compilation.check_device = launch, lambda device: None
-    with le.options(backend="triton"), never():  # a search would act on results that no kernel has written
-        run()
-    return reports
+    return [report(kernel.binary) for kernel in kernels_of(run, capability)]
 
 
 if __name__ == "__main__":
