@@ -43,6 +43,32 @@ def _(draw: Draw) -> Spellings:
     )
 
 
+@job("Non-uniform Fourier sum, with backward", tolerance=1e-3)
+def _(draw: Draw) -> Spellings:
+    n = draw.size(4096)
+    k, x, c = draw.learned(draw.normal(n, 2, scale=3)), draw.uniform(n, 2), draw.learned(draw.complex(n))
+
+    def by_parts(phases, parts) -> torch.Tensor:
+        real, imaginary = phases.cos() @ parts, phases.sin() @ parts
+        if isinstance(real, le.LazyTensor):
+            real, imaginary = le.evaluate(real, imaginary)
+        return (torch.view_as_complex(real) + 1j * torch.view_as_complex(imaginary)).abs()
+
+    def phases() -> le.LazyTensor:
+        return le.ein(lambda i, j: -math.tau * (k[i] @ x[j]))
+
+    return Spellings(
+        lambda r: by_parts(-math.tau * k[r] @ x.T, torch.view_as_real(c)),
+        {
+            "exp": lambda: (torch.exp(1j * phases()) @ c).abs(),
+            "cos and sin": lambda: (torch.complex(phases().cos(), phases().sin()) @ c).abs(),
+            "conjugate": lambda: (torch.exp(-1j * phases()).conj() @ c).abs(),
+            "real numbers": lambda: by_parts(phases(), le.lazify(torch.view_as_real(c))),
+        },
+        n,
+    )
+
+
 @job("Mean of random Fourier features, with backward", tolerance=1e-3)
 def _(draw: Draw) -> Spellings:
     n, m = draw.size(16_384), draw.size(2048)

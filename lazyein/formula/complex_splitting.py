@@ -8,6 +8,7 @@ exponentials, in which the sign of a zero cannot show, take the lean form, and b
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from functools import partial, reduce
 from operator import mul
@@ -59,7 +60,7 @@ def has_complex(program: Program) -> bool:
 
 def split_complex(program: Program, conjugated: Collection[int] = ()) -> Program:
     """The program in real arithmetic, but for what `why_complex` names. `conjugated` slots hold their conjugates."""
-    program = rewrite(program, lambda node: reorder_chain(node) if _is_complex_sum(node) else node)
+    program = rewrite(program, _prepared)
     splitter = _Splitter(conjugated)
     for node in postorder(program):
         splitter.visit(node)
@@ -75,8 +76,16 @@ def why_complex(program: Program) -> str | None:
     return None
 
 
-def _is_complex_sum(node: Expr) -> bool:
-    return node.label == "sum" and node.dtype in SPLIT_TYPES
+def _prepared(node: Expr) -> Expr:
+    """The rewrites that could not be seen in the parts."""
+    match node:
+        case _ if node.dtype not in SPLIT_TYPES:
+            return node
+        case Reduce("sum"):
+            return reorder_chain(node)
+        case Apply("pow", [Const(base), z]) if not base.imag and 0 < base.real < math.inf:  # bᶻ = exp(z log b)
+            return apply("exp", z * math.log(base.real))
+    return node
 
 
 def _factors(node: Expr) -> int:
@@ -150,6 +159,8 @@ class _Splitter:
                 return Parts(args[0].to(dtype), None)
             case Apply("complex"):
                 return Parts(*args)
+            case Apply("div", [_, Apply("exp", [phase])]) if forms[phase].real is None:  # z / exp(i t) = z exp(−i t)
+                return cast(Parts, args[0] * args[1].conj())
             case Apply("where"):
                 return _selected(*args)
             case Apply("detach" | "drop_nan" as op):

@@ -33,6 +33,7 @@ def helmholtz(a, b):
 FUNCTIONS = {
     "kernels": lambda a, b: helmholtz(a, b) + 1 / (a[0] - b[0]) + a[1] / (a[0] * b[1].conj()) ** 3,
     "exponentials": lambda a, b: (a @ b).exp() + (a @ b).expm1() + (a @ b).sigmoid() + (a @ b).exp2(),
+    "phases": lambda a, b: b[0] / torch.exp(1j * (a @ b).real) + 3 ** (a @ b) + math.e ** (2j * (a @ b).imag),
     "cuts": lambda a, b: (a @ b).log() + (a @ b).rsqrt() + (a @ b / 4).log1p() + (a @ b) ** b[0],
     "waves": lambda a, b: (a @ b).sin() + (a @ b).cosh() + (a @ b).tanh() + (a @ b).tan(),
     "parts": lambda a, b: (
