@@ -59,11 +59,19 @@ def _(draw: Draw) -> Spellings:
     def by_triangle(r: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
         return torch.linalg.solve_triangular(torch.linalg.cholesky(S[j]), r[:, None], upper=False).square().sum()
 
+    def by_factor(r: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
+        return r @ torch.cholesky_solve(r[:, None], torch.linalg.cholesky(S[j]))[:, 0]
+
+    def by_distribution(i: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
+        return torch.distributions.MultivariateNormal(mean[j], S[j]).log_prob(x[i]) + 0.5 * d * LOG_TAU
+
     return Spellings(
         plain,
         {
             "solve": lambda: likelihood(lambda r, j: r @ torch.linalg.solve(S[j], r)),
             "triangular solve": lambda: likelihood(by_triangle),
+            "Cholesky solve": lambda: likelihood(by_factor),
+            "distributions": lambda: le.ein(by_distribution).logsumexp(1),
             "inverse": lambda: likelihood(lambda r, j: r @ torch.linalg.inv(S[j]) @ r),
             "einsum": lambda: likelihood(lambda r, j: torch.einsum("a,ab,b->", r, S.inverse()[j], r)),
         },

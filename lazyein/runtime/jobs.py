@@ -103,13 +103,15 @@ class Splitter:
             earlier = len(self.jobs)
             nest = self._nest(output)
             job = Job(nest, Source(self._first_slot + len(self.jobs), output.shape, output.dtype), is_core=True)
+            calls = [node for node in postorder(nest.outputs) if isinstance(node, Call)]
             if parent_pairs is None:  # What is left after a large reduction is as slight as hoisted work.
                 job.is_core = not any(child.is_core and child.pairs > job.pairs for child in self.jobs[earlier:])
             else:
                 job.is_core = job.pairs >= parent_pairs and any(
                     isinstance(n, Reduce | TopK) for n in postorder(nest.outputs)
                 )
-            job.is_core &= all(node.function.is_formula for node in postorder(nest.outputs) if isinstance(node, Call))
+                job.is_core &= all(len(call.free) > 1 for call in calls)  # a call on one side is hoisted work
+            job.is_core &= all(call.function.is_formula for call in calls)
             self._by_output[output] = job
             self.jobs.append(job)
         return self._by_output[output]

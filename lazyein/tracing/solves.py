@@ -16,7 +16,7 @@ from lazyein.formula.expr import Array
 from lazyein.tracing.arrays import build
 from lazyein.tracing.fallback import call_whole
 from lazyein.tracing.rules.products import matmul
-from lazyein.tracing.rules.registry import Invocation, Unsupported, require_pairs, rule
+from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
 from lazyein.tracing.rules.views import permute, reshape
 
 
@@ -25,7 +25,6 @@ def _identities(shape: Sequence[int], **options: Any) -> Tensor:
 
 
 def _require_shared(call: Invocation, matrix: Array, rhs: Array) -> None:
-    require_pairs(matrix, rhs)
     is_plain = matrix.dtype == rhs.dtype and matrix.dtype in (torch.float32, torch.float64)
     if set(rhs.free) <= set(matrix.free) or not is_plain or 0 in (*matrix.shape, *rhs.shape):
         raise Unsupported
@@ -62,12 +61,26 @@ def _cholesky_solve(call: Invocation, input: Array, input2: Array, upper: bool =
     return matmul(second, matmul(first, input, input.dtype), input.dtype)
 
 
+def _eliminated(packed: Array, pivots: Array) -> tuple[Array, Array]:
+    """L⁻¹ Pᵀ and U, from the packed factors of P L U."""
+    order, lower, upper = _whole(torch.lu_unpack, packed, pivots)
+    return _whole(torch.linalg.solve_triangular, lower, _transposed(order), upper=False, unitriangular=True), upper
+
+
+@rule("linalg_lu_solve")
+def _lu_solve(call: Invocation, LU: Array, pivots: Array, B: Array) -> Array:
+    _require_shared(Invocation(torch.cholesky_solve, (B, LU), {}), LU, B)  # the same shapes, with no pivots to make up
+    if pivots.shape != LU.shape[:-1] or pivots.dtype != torch.int32 or not set(pivots.free) <= set(LU.free):
+        raise Unsupported
+    first, upper = _eliminated(LU, pivots)
+    return matmul(_inverse(upper, upper=True), matmul(first, B, B.dtype), B.dtype)
+
+
 @rule("linalg_solve")
 def _solve(call: Invocation, A: Array, B: Array, *, left: bool = True) -> Array:
     _require_shared(call, A, B)
     packed, pivots, _ = _whole(torch.linalg.lu_factor_ex, A)  # vmap would loop over `linalg.lu`
-    order, lower, upper = _whole(torch.lu_unpack, packed, pivots)
-    first = _whole(torch.linalg.solve_triangular, lower, _transposed(order), upper=False, unitriangular=True)
+    first, upper = _eliminated(packed, pivots)
     second = _whole(torch.linalg.inv, upper)  # which raises for a singular matrix, as `solve` does
     if not left:
         return matmul(matmul(B, second, B.dtype), first, B.dtype)

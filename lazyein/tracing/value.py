@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributions import constraints
 from torch.nn import Parameter
 
 from lazyein._torch import (
@@ -125,7 +127,9 @@ class Value(Tensor):
         """A nested `ein` gives a value, which stands for the lazy tensor and for its result alike."""
         return self
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
+        if sys._getframe(1).f_globals is vars(constraints):  # a validation, whose verdict `trace_call` ignores
+            return True
         raise TraceError(
             "the function branches on a value that depends on an index. "
             "Use torch.where(condition, a, b) for `if`, & | ~ for `and`, `or`, `not`, and torch.maximum for max()."

@@ -132,6 +132,8 @@ SOLVES = {
     "unit triangle": lambda S, d: linalg.solve_triangular(S, d[None], upper=True, left=False, unitriangular=True),
     "cholesky": lambda S, d: torch.cholesky_solve(d[:, None], linalg.cholesky(S @ S.mT)) + torch.logdet(S @ S.mT),
     "upper factor": lambda S, d: d[:, None].cholesky_solve(S.triu(), upper=True),
+    "LU": lambda S, d: linalg.lu_solve(*linalg.lu_factor(S), d[:, None]),
+    "covariance": lambda S, d: MultivariateNormal(torch.zeros_like(d), S @ S.mT + torch.eye(3)).log_prob(d),
     "density": lambda S, d: MultivariateNormal(torch.zeros_like(d), scale_tril=S.tril().abs()).log_prob(d),
 }
 
@@ -146,6 +148,20 @@ def test_a_shared_matrix_is_factorised_once(f):
     expected = loop(entry, (4, 5))
     assert_matches_with_gradients(le.ein(entry), expected, [x, mean, S], 1e-8)
     with le.options(backend="llvm"), torch.no_grad():  # which raises if a pair calls torch
+        assert_matches(le.ein(entry), expected, 1e-8)
+
+
+def test_matrices_that_depend_on_no_index_are_factorised_once():
+    x, mean, root = randn(40, 3, requires_grad=True), randn(5, 3), randn(5, 3, 3, requires_grad=True)
+    S = root @ root.mT + torch.eye(3)
+    normals = MultivariateNormal(mean, S)
+
+    def entry(i):
+        return normals.log_prob(x[i]) * linalg.solve(S, x[i] - mean).sum(1)
+
+    expected = loop(entry, (40,))
+    assert_matches_with_gradients(le.ein(entry), expected, [x, root], 1e-8)
+    with le.options(backend="llvm"), torch.no_grad():
         assert_matches(le.ein(entry), expected, 1e-8)
 
 
