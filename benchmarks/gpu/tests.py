@@ -10,9 +10,13 @@ from contextlib import ExitStack
 
 from .deadline import Command, run_until
 
+# The property tests that try every backend. They run last, so a deadline costs them first.
+PROPERTIES = ("random_formulas", "random_reductions", "hard_inputs", "random_gradient_modes", "random_trees")
 KERNELS = (
-    *("tests/backends", "tests/properties", "tests/runtime/test_gradients.py"),
-    *("--ignore=tests/backends/llvm", "-k", "triton or random"),
+    *("tests/backends", "--ignore=tests/backends/llvm", "tests/runtime/test_gradients.py"),
+    *("tests/frontend/test_everyday_functions.py", "tests/frontend/test_bessel.py"),
+    *(f"tests/properties/test_{name}.py" for name in PROPERTIES),
+    *("-k", "triton or properties"),
 )
 # Nodes, solvers, GPs, trees and the far field, on tensors of the device.
 WHOLE_LIBRARY = ("tests/devices", "--ignore=tests/devices/test_gpu_check.py")
@@ -26,6 +30,7 @@ def _shards(device: str) -> list[Command]:
     processes = min(MAX_PROCESSES, len(os.sched_getaffinity(0)))
     library = max(processes // LIBRARY_SPACING, 1)
     pytest = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
+    pytest += ("--continue-on-collection-errors",)
     variables = {"OMP_NUM_THREADS": "1", "LAZYEIN_DEVICE": device}
     return [
         Command((*pytest, *paths), {**variables, "LAZYEIN_SHARD": f"{shard}/{count}"})

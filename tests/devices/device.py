@@ -16,6 +16,9 @@ if IS_STAND_IN:
 else:
     DEVICE = torch.empty(0, device=os.environ["LAZYEIN_DEVICE"]).device
 
+# Small steps would otherwise go to the dense backend.
+STREAMING = "triton" if DEVICE.type == "cuda" else "tiled"
+
 on_stand_in = pytest.mark.skipif(not IS_STAND_IN, reason="only the stand-in device can tell")
 
 

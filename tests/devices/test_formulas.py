@@ -11,7 +11,7 @@ import lazyein as le
 from lazyein.backends.wide import crossing, filtering
 from lazyein.runtime.planner import make_plan
 from tests.backends import test_complex
-from tests.devices.device import DEVICE, assert_same, there
+from tests.devices.device import DEVICE, STREAMING, assert_same, there
 from tests.devices.test_precision import tf32
 from tests.frontend import test_everyday_functions as everyday
 from tests.support.checks import cases, loop, randn
@@ -23,7 +23,7 @@ def test_complex_function_whole_and_in_real_parts(f):
     a, b = (torch.randn(n, 2, dtype=torch.complex128, requires_grad=True) for n in (3, 4))
     x, y = there(a, b.conj())
     lazy, expected = le.ein(lambda i, j: f(x[i], y[j])).sum(1), loop(lambda i, j: f(a[i], b.conj()[j]), (3, 4)).sum(1)
-    for way in (le.options(backend="tiled"), split_without_compiling()):
+    for way in (le.options(backend=STREAMING), split_without_compiling()):
         with way:
             assert_same(lazy, expected, [a, b])
 
@@ -56,7 +56,8 @@ def test_dropout_has_one_mask_in_every_step():
     dropped = F.dropout(le.ein(lambda i, j: x[i] @ x[j]).softmax(1), 0.25)
     is_kept = dropped.evaluate().cpu() != 0
     assert is_kept.double().mean() == pytest.approx(0.75, abs=0.04)
-    assert_same(dropped @ v, ((a @ a.T).softmax(1) * is_kept / 0.75) @ b, [a])
+    with le.options(backend=STREAMING):
+        assert_same(dropped @ v, ((a @ a.T).softmax(1) * is_kept / 0.75) @ b, [a])
 
 
 def test_dropout_of_indices_alone_keeps_its_mask_as_it_moves():

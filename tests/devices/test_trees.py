@@ -7,7 +7,7 @@ import torch
 import lazyein as le
 from lazyein import linalg
 from lazyein.linalg import stand_ins
-from tests.devices.device import assert_same, relative_error, relative_errors, there
+from tests.devices.device import STREAMING, assert_same, relative_error, relative_errors, there
 from tests.support import far_field, skipping
 from tests.support.checks import cases, dense, grid, randn
 
@@ -40,7 +40,7 @@ SEARCHES = {
 def test_skipping(search):
     x, v = torch.rand(N, 2, dtype=torch.float64, requires_grad=True), randn(N, 2)
     lazy, expected = matrix_of(distance, x)
-    with skipping.forced() as shares, le.options(backend="tiled"):
+    with skipping.forced() as shares, le.options(backend=STREAMING):
         assert_same(dense(search(lazy, v)), search(expected, v), [x], 1e-8)
     assert max(shares.skipped) > 0.2
 
@@ -50,7 +50,7 @@ def test_skipping_by_labels():
     lazy, expected = matrix_of(
         lambda i, j, v, a: torch.where(a[i] == a[j], (v[i] * v[j]).sum(-1), -torch.inf), v, labels
     )
-    with skipping.forced() as shares, le.options(backend="tiled"):
+    with skipping.forced() as shares, le.options(backend=STREAMING):
         assert_same(lazy.softmax(1) @ like(lazy, v), expected.softmax(1) @ v, [v], 1e-8)
     assert max(shares.skipped) > 0.2
 

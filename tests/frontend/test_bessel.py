@@ -3,13 +3,14 @@
 import math
 
 import pytest
-import scipy.special
 import torch
 from torch import special
 
 import lazyein as le
 from tests.support.backends import COMPILERS
 from tests.support.checks import in_one_kernel
+
+scipy = pytest.importorskip("scipy")
 
 FUNCTIONS = {
     **{name: getattr(special, name) for name in ("i0", "i1", "i0e", "i1e")},

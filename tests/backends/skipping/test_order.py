@@ -5,8 +5,11 @@ from functools import partial
 import pytest
 import torch
 
-from lazyein.backends.llvm import ordering
 from lazyein.backends.skipping import order
+
+pytest.importorskip("llvmlite")
+
+from lazyein.backends.llvm import ordering
 
 CLOUDS = {
     "normal": lambda n: torch.randn(2, 3, n),
