@@ -24,6 +24,7 @@ from lazyein.backends.tiled.grid import CPU
 from lazyein.backends.wide import costs
 from lazyein.backends.wide.crossing import only_sums
 from lazyein.backends.wide.operands import Clouds, require_finite
+from lazyein.backends.wide.shifts import shifts_of
 from lazyein.backends.wide.terms import PairSum, as_weighted_sums, decisive_values, pair_sums
 from lazyein.formula.expr import Array, Const, Expr, Read, Reduce, Source, Var, volume
 from lazyein.formula.reductions import running_peak
@@ -133,5 +134,5 @@ def _worth_expanding(nest: Nest) -> dict[Expr, PairSum]:
         for node, each in pair_sums(nest).items()
         if each.term.power and node not in decisive and not any(var in each.term.scale.free for var in nest.outer)
         if costs.expanding_pays(volume(each.features), 0, costs.in_a_kernel([node], nest))
-        if min(nest.lane.size, nest.row.size) >= costs.MIN_EXPANDED_SIDE
+        if min(nest.lane.size, nest.row.size) >= costs.MIN_EXPANDED_SIDE and not shifts_of(nest, {node})
     }

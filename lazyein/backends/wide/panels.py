@@ -18,6 +18,7 @@ from torch import Tensor
 from lazyein._progress import converging, tracked
 from lazyein.backends.inputs import in_memory
 from lazyein.backends.kinds.base import cut_to
+from lazyein.backends.llvm import matmul
 from lazyein.backends.llvm.close_pairs import MAX_CANCELLATION
 from lazyein.backends.nest import Executable, Nest, Refusal
 from lazyein.backends.tiled.grid import CPU, Grid, live_fraction
@@ -28,6 +29,7 @@ from lazyein.backends.wide.epilogue import Epilogue
 from lazyein.backends.wide.layout import Layout, WideSum, dtype_of
 from lazyein.backends.wide.operands import Clouds, require_finite
 from lazyein.backends.wide.products import DistanceTile, Factors, ProductTile, new_tile, padded
+from lazyein.backends.wide.shifts import Shifts, require_small
 from lazyein.backends.wide.terms import PairSum
 from lazyein.formula.expr import Array, Expr, Var, volume
 from lazyein.formula.walk import size_in_bytes, sources
@@ -67,6 +69,7 @@ class Panels:
         self._sources = sources(nest.outputs)
         self._operands = {each: self._operands_of(each) for each in layout.tiles}
         self._columns = {each: Factors(each.term, each.columns, nest) for each in layout.wide_sums}
+        self._shifts = Shifts(nest, layout.nodes)
         self._make_epilogues(offer)
         for lanes, rows in SIDES:
             self._lengths = self._lengths_for(lanes, rows)
@@ -118,11 +121,13 @@ class Panels:
         nest, layout, lengths = self._nest, self._layout, self._lengths
         lanes, rows = lengths[nest.lane], lengths[nest.row]
         total = max(epilogue.executable(lengths).workspace for epilogue in self._epilogues)
+        total += matmul.workspace(self._threads) + self._shifts.workspace
         total += sum(lanes * rows * weight.dtype.itemsize for weight, _ in layout.wide)
         for each, operand in self._operands.items():
             dtype = dtype_of(each)
             total += rows * padded(lanes, dtype) * dtype.itemsize + operand.workspace(lengths)
-            total += (COPIES if each.term.power else 1) * (lanes + rows) * volume(each.features) * dtype.itemsize
+            points = lanes + (COPIES if each.term.power else 1) * (lanes + rows)
+            total += points * volume(each.features) * dtype.itemsize
         total += sum(factors.workspace(lengths) for factors in self._columns.values())
         for side, accumulator in layout.accumulators.items():
             for field in accumulator.fields:
@@ -150,6 +155,7 @@ class Panels:
 
     def _by_products(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         nest, layout, grid = self._nest, self._layout, self._grid
+        self._shifts.require_small(tensors)
         states = {
             field: torch.full(field.shape, start.label.value, dtype=self._state_type(side, field), device=CPU)
             for side, accumulator in layout.accumulators.items()
@@ -168,13 +174,16 @@ class Panels:
                     window = {**batch, nest.lane: grid.part(nest.lane, strip), nest.row: grid.part(nest.row, number)}
                     with converging("", False):  # which leaves the bar alone
                         self._merge(states, self._parts(tensors, window, tiles, scales), window)
+                lanes = {**batch, nest.lane: grid.part(nest.lane, strip)}
+                require_small(states[peak][cut_to(peak, lanes)] for peak in self._peaks if nest.lane in peak.binds)
+        require_small(states[peak] for peak in self._peaks if nest.row in peak.binds)
         require_finite(list(states), list(states.values()))
         return [states[output].to(output.dtype) for output in nest.outputs]  # type: ignore[index]
 
     def _tile(self, each: PairSum, tensors: Sequence[Tensor], batch: Window, memory: Tensor) -> Tile:
         operand = self._operands[each]
         if isinstance(operand, Factors):
-            return ProductTile(operand, operand.scale(tensors, batch, memory.dtype), memory)
+            return ProductTile(operand, operand.scale(tensors, batch, memory.dtype), memory, self._threads)
         frame, share = operand.survey(tensors, batch, MAX_CANCELLATION)
         if not self.costs.pays(share):
             raise Refusal(f"{share:.0%} of its pairs are close")
@@ -204,7 +213,10 @@ class Panels:
                 totals = distances.weighted_differences(matrix, [(each.kept, each.term.power) for each in sums])
             else:
                 others = (self._columns[each].matrix(1 - each.kept, tensors, window) for each in sums)
-                totals = [(matrix if each.kept else matrix.T) @ b for each, b in zip(sums, others, strict=True)]
+                totals = [
+                    matmul.matmul(matrix if each.kept else matrix.T, b, self._threads)
+                    for each, b in zip(sums, others, strict=True)
+                ]
             for each, total in zip(sums, totals, strict=True):
                 part = self._finished(each, total, scales[each], tensors, window)
                 parts[each.field] = parts[each.field].add_(part) if each.field in parts else part

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lazyein.backends.llvm import close_pairs
+from lazyein.backends.llvm.matmul import as_right_factor, matmul
 from lazyein.backends.nest import Nest
 from lazyein.backends.tiled.grid import CPU
 from lazyein.backends.tiled.reads import Window
@@ -56,16 +57,17 @@ class ProductTile:
 
     values: Tensor
 
-    def __init__(self, factors: Factors, scale: Tensor | None, memory: Tensor) -> None:
-        self._factors, self._scale, self._memory = factors, scale, memory
+    def __init__(self, factors: Factors, scale: Tensor | None, memory: Tensor, threads: int) -> None:
+        self._factors, self._scale, self._memory, self._threads = factors, scale, memory, threads
         self._lanes: range | None = None
 
     def move_to(self, tensors: Sequence[Tensor], window: Window, lanes: range) -> None:
         if lanes != self._lanes:
             points = self._factors.matrix(0, tensors, window)
-            self._lanes, self._lane_factor = lanes, (points if self._scale is None else points * self._scale).T
+            points = points if self._scale is None else points * self._scale
+            self._lanes, self._lane_factor = lanes, as_right_factor(points.T)
         rows = self._factors.matrix(1, tensors, window)
-        self.values = torch.mm(rows, self._lane_factor, out=self._memory[: len(rows), : len(lanes)])
+        self.values = matmul(rows, self._lane_factor, self._threads, self._memory[: len(rows), : len(lanes)])
 
 
 class DistanceTile:
@@ -86,10 +88,11 @@ class DistanceTile:
         if lanes != self._lanes:
             self._lanes, self._lane_points = lanes, of_lanes(tensors, window).contiguous()
             placed, norms = self._frame.place(self._lane_points)
-            self._lane_factor, self._lane_norms = placed.mul_(-2).T, pad(norms, (0, close_pairs.SQUARE), value=1)
+            self._lane_factor = as_right_factor(placed.mul_(-2).T)
+            self._lane_norms = pad(norms, (0, close_pairs.SQUARE), value=1)
         self._points = [self._lane_points, of_rows(tensors, window).contiguous()]
         placed, norms = self._frame.place(self._points[1])
-        self.values = torch.mm(placed, self._lane_factor, out=self._memory[: len(placed), : len(lanes)])
+        self.values = matmul(placed, self._lane_factor, self._threads, self._memory[: len(placed), : len(lanes)])
         self._close_pairs = close_pairs.finish_distances(
             self.values, self._points, [self._lane_norms, norms], self._frame.scale, self._threads
         )
@@ -104,11 +107,11 @@ class DistanceTile:
         centred = [points - self._frame.centre for points in self._points]
         for kept in dict.fromkeys(kept for kept, _ in wanted):
             matrix, a, b = weights if kept else weights.T, centred[kept], centred[1 - kept]
-            moment = matrix @ b
+            moment = matmul(matrix, b, self._threads)
             first = (a * matrix.sum(1, keepdim=True)).sub_(moment)  # Σ w (a − b)
             for total, (side, power) in zip(sums, wanted, strict=True):
                 if side == kept and power == 1:
                     total.add_(first, alpha=-1 if kept else 1)
                 elif side == kept:  # Σ w (a − b)² = a (Σ w (a − b) − Σ w b) + Σ w b²
-                    total.addcmul_(a, first - moment).addmm_(matrix, b.square())
+                    total.addcmul_(a, first - moment).add_(matmul(matrix, b.square(), self._threads))
         return sums

@@ -71,12 +71,27 @@ def test_distances_and_their_gradients(expanding, distance):
 def test_close_pairs_lose_no_digits(expanding):
     """Expanded, these distances would be wrong in their first digit."""
     x, y = (clusters(count, D, torch.float32).requires_grad_() for count in (N, M))
-    found = le.ein(lambda i, j: -1e4 * ((x[i] - y[j]) ** 2).sum()).logsumexp(1).evaluate()
+    found = le.ein(lambda i, j: torch.exp(-1e4 * ((x[i] - y[j]) ** 2).sum())).sum(1).log().evaluate()
     wanted = (-1e4 * differences(x.double(), y.double()).square().sum(-1)).logsumexp(1)
     assert (found - wanted).abs().max() < 2e-6
     for ours, theirs in zip(*(torch.autograd.grad(each.sum(), [x, y]) for each in (found, wanted)), strict=True):
         assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).median() < 1e-6
     assert expanding.count(EXPANDED) >= 2 and not expanding.refusals
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_huge_scores_are_rounded_alike_in_both_passes(expanding, dim):
+    """One rounding of the outlier's scores is 32, so its weights would be far from adding up to 1."""
+    x, y = torch.randn(300, 40), torch.randn(310, 40)
+    x[7] *= 1e3
+    y[200] *= 1e3
+    x.requires_grad_(), y.requires_grad_()
+    scores = le.ein(lambda i, j: -5 * ((x[i] - y[j]) ** 2).sum())
+    found = scores.logsumexp(dim).sum().evaluate()
+    wanted = (-5 * differences(x.double(), y.double()).square().sum(-1)).logsumexp(dim).sum()
+    for ours, theirs in zip(*(torch.autograd.grad(each, [x, y]) for each in (found, wanted)), strict=True):
+        assert (ours - theirs).norm() < 1e-5 * theirs.norm()
+    assert len(expanding.refusals) == expanding.count(PRODUCTS)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, 1.5e19, 3e38])
