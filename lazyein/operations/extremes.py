@@ -49,6 +49,7 @@ def topk(input: LazyTensor, k: int, dim: int = -1, largest: bool = True, sorted:
     ranking, best, reading = _formulas(
         Source(0, tuple(shape), input.dtype), as_integer(k), dim % input.ndim, bool(largest)
     )
+    input._check_fresh()
     if _finds_values_too(input):
         positions, values = evaluate(*(DerivedLazyTensor("topk", array, [input]) for array in (ranking, best)))
         return torch.return_types.topk((values.to(input.dtype), positions))
