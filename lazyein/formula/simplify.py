@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache, reduce
+from itertools import permutations
 from operator import add, mul
 from typing import Any
 
@@ -22,6 +23,7 @@ from lazyein.formula.expr import (
     Array,
     Const,
     Expr,
+    Read,
     Reduce,
     Var,
     apply,
@@ -44,6 +46,8 @@ MAX_TERMS = 64
 MAX_SQUARED = 1e6
 # Other loops add in another order, and may need another step, so they must save at least this factor of the work.
 MIN_GAIN = 1.25
+# A factor that leaves a sum magnifies what its terms lose to underflow, so it may be this much at most.
+MAX_SCALE = 2**10
 
 
 def simplify(roots: Sequence[Expr], differentiable: bool) -> tuple[Any, ...]:
@@ -221,6 +225,8 @@ def _sum(node: Reduce) -> Expr:
         return count
     if (mean := half_attention(node)) is not None:
         return mean
+    if (symmetric := _without_inner_scale(node)) is not None:
+        return symmetric
     for place, factor in enumerate(factors):
         match as_share(unrounded(factor), var):
             case Apply("div", [Apply("exp", [Apply("sub", [_, Apply("shift")])]) as weight, norm]) if (
@@ -232,6 +238,16 @@ def _sum(node: Reduce) -> Expr:
             return _sift(var, position, _with_factor(node.body, factor, value))
     distributed = _distribute(node)
     return reorder_chain(node) if distributed is node else distributed
+
+
+def _without_inner_scale(node: Reduce) -> Expr | None:
+    """Σ (c zᵢ) zⱼ = c Σ zᵢ zⱼ, which shows that `c * z @ z.T` is symmetric. A c below 1 may prevent an overflow."""
+    for scaled, other in permutations(node.body.args if node.body.label == "mul" else (), 2):
+        for point, c in permutations(scaled.args if scaled.label == "mul" else (), 2):
+            is_gram = isinstance(point, Read) and isinstance(other, Read) and point.source == other.source
+            if is_gram and isinstance(c, Const) and node.dtype.is_floating_point and 1 <= abs(c.value) <= MAX_SCALE:
+                return total([node.var], point * other) * c
+    return None
 
 
 def _weighted_mean(var: Var, weight: Expr, norm: Expr, values: Sequence[Expr]) -> Expr:

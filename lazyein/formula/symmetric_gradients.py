@@ -14,7 +14,7 @@ from lazyein.formula.expr import Apply, Array, Call, Const, Expr, Output, Reduce
 from lazyein.formula.masks import support
 from lazyein.formula.ops import OPS
 from lazyein.formula.reductions import is_float_sum, total
-from lazyein.formula.symmetry import Forms
+from lazyein.formula.symmetry import Forms, reusing
 from lazyein.formula.walk import body_at, canonical, operations, postorder
 
 # Larger terms stay apart, which bounds the depth of the recursion that joins them.
@@ -54,8 +54,11 @@ def _joined(first: Output, second: Output) -> Array | None:
     a, b = body_at(first.body, var), body_at(second.body, var)
     # Sums of plain products are left for the rewrites that reorder them, or hand them to BLAS.
     costly = (n for n in postorder([a]) if isinstance(n, Apply) and OPS[n.op].cost > 1 and var in n.free)
-    if {forms[n].key for n in costly if len(n.free) > 1}.isdisjoint(forms[n].key for n in postorder([b])):
+    pairwise = [n for n in costly if len(n.free) > 1]
+    scores = [n for n in postorder(pairwise) if n.label == "sum" and var in n.free]  # which two softmaxes may share
+    if {forms[n].key for n in (*pairwise, *scores)}.isdisjoint(forms[n].key for n in postorder([b])):
         return None
+    (b,) = reusing([b], scores, lambda node: True)
     term = _factored_sum(a, b, forms)
     masks = {forms[support([each], [Const(0)], var)].key for each in (a, b, term)}
     both = Array(first.binds, total([var], term))

@@ -46,6 +46,11 @@ class IdentityLazyTensor(DiagLazyTensor):
     def _rebuilt(self, change: Change) -> LazyTensor:
         return self._from_fields(change(self.entries, 1), self._is_portable)
 
+    def _get_indices(self, *indices: Any) -> Tensor:
+        """It reads no tensor, so that a mask made of it depends on the indices alone."""
+        row, col = indices
+        return torch.where(row == col, torch.ones_like(self.entries[row]), False)
+
     def _product(self, rhs: Tensor) -> Tensor:
         return rhs.clone()
 

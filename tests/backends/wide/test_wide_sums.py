@@ -163,3 +163,15 @@ def test_a_large_contrastive_loss_takes_products_and_keeps_its_budget():
         value, forward = with_peak_bytes(loss.evaluate)
     assert max(forward, with_peak_bytes(value.backward)[1]) <= budget
     assert_matches(value.detach(), contrastive(x.detach() @ y.T / 16))
+
+
+@pytest.mark.parametrize("scale", [10, 0.5])
+def test_a_softmax_of_a_gram_matrix_has_one_sum_for_its_gradient(scale):
+    pytest.importorskip("llvmlite")
+    z, partners = (randn(M, 40) / 6).requires_grad_(), torch.arange(M).roll(1)
+    scores = (scale * le.lazify(z) @ le.lazify(z).T).masked_fill(le.eye(M) > 0, -math.inf)
+    wanted = F.cross_entropy((scale * z @ z.T).fill_diagonal_(-math.inf), partners)
+    with le.options(backend="llvm"):
+        assert_matches_with_gradients(F.cross_entropy(scores, partners), wanted, [z])
+        lines = repr(scores.logsumexp(1).explain(backward=True)).splitlines()
+    assert sum("+=" in line and "exp(" in line for line in lines) == (1 if scale > 1 else 2)
