@@ -42,7 +42,7 @@ SUITE = Suite(
         _case("Gaussian, d = 3", _random(GAUSSIAN, 3), 16, 3),
         _case("Matérn 5/2, protein, d = 9, 11 columns", _protein, 14, 5, COMPILED_BLOCKS),
         # With a lengthscale of √d, entries are near 1/e.
-        _case("Gaussian, d = 64", _random(GAUSSIAN, 64, lengthscale=8), 10, 2, COMPILED_BLOCKS),
+        _case("Gaussian, d = 64", _random(GAUSSIAN, 64, lengthscale=8), 10, 1.5, COMPILED_BLOCKS),
         _case("Gaussian, d = 3, float64", _random(GAUSSIAN, 3, dtype=torch.float64), 4, 1.3),
         _case("Cauchy 1 / (1 + r²), d = 2", _random(CAUCHY, 2), 7, 2),
         _case("Wave cos(2r) / (1 + r), d = 3", _random(WAVE, 3), 7, 2),
