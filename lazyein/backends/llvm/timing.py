@@ -8,7 +8,8 @@ from lazyein.backends.llvm.transposing import reads_across
 from lazyein.backends.nest import Nest
 from lazyein.formula.expr import Apply, Array, Expr, Read, Reduce, TopK, volume
 from lazyein.formula.ops import OPS
-from lazyein.formula.walk import postorder
+from lazyein.formula.powers import as_product
+from lazyein.formula.walk import postorder, rewrite
 
 # Fitted to the 145 kernels of the benchmark's jobs on AMD Zen 3. Zen 5 takes about two thirds of the time.
 COMPILE_SECONDS, COMPILE_SECONDS_PER_INSTRUCTION = 0.04, 1e-3
@@ -48,7 +49,7 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
         return schedule.lanes * max(width, 4) / target.vector_bytes if nest.lane in node.free else 1
 
     instructions, mirrors = 0.0, nest.pairs.mirrors
-    for node in postorder((*nest.outputs, *mirrors)):
+    for node in postorder(rewrite((*nest.outputs, *mirrors), as_product)):
         if isinstance(node, Apply):
             cost = OPS[node.op].cost
             scale = WITHOUT_AVX512 if cost >= FUNCTION_COST and not target.has("avx512f") else 1
