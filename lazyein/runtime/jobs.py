@@ -5,6 +5,7 @@ Whatever does not depend on both of a job's loops is hoisted: it becomes an earl
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import permutations
@@ -52,10 +53,12 @@ from lazyein.formula.walk import (
     sources,
     substitute,
 )
-from lazyein.runtime.loops import choose_channels, choose_pair
+from lazyein.runtime.loops import FULL_LANES, choose_channels, choose_pair
 
 # Every order of an array's axes is tried for a twin, so only this many: a batch, the points and their features.
 MAX_TWIN_AXES = 3
+# A scatter repays a transposed copy of its result if it adds this many terms for each entry.
+MIN_TURNED_TERMS = 2
 
 
 @dataclass
@@ -96,7 +99,23 @@ class Splitter:
         """Where one of the program's own outputs will be."""
         (output,) = rewrite([_without_unit_loops(output)], _without_empty_loops)
         (output,) = rewrite([output], self._store_whole_arrays)
+        if isinstance(output, Scatter):
+            output = self._with_features_last(output)
         return self._job(canonical(output), None).target
+
+    def _with_features_last(self, scatter: Scatter) -> Output:
+        """A scatter of whole columns, as in the gradient of (x @ y.T).topk(k), becomes one of rows and a transpose."""
+        targets, size = scatter.targets, size_in_bytes(scatter)
+        runs = [axis for axis, target in enumerate(targets) if isinstance(target, Var) and target.size >= FULL_LANES]
+        is_long = volume(scatter.binds) >= MIN_TURNED_TERMS * math.prod(scatter.shape)
+        if not (runs and is_long and size <= self._allowance) or targets[-1].index_only:
+            return scatter
+        self._allowance -= size
+        order = sorted(range(len(targets)), key=lambda axis: axis == runs[-1])
+        loops = sorted(scatter.binds, key=lambda var: var is targets[runs[-1]])
+        turned = Scatter(loops, scatter.body, [targets[axis] for axis in order], tuple(scatter.shape[a] for a in order))
+        axes = [Var("output", axis, length) for axis, length in enumerate(scatter.shape)]
+        return Array(axes, Read(self._job(canonical(turned), None).target, [axes[axis] for axis in order]))
 
     def _job(self, output: Output, parent_pairs: int | None) -> Job:
         if output not in self._by_output:

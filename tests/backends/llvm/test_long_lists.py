@@ -70,3 +70,10 @@ def test_long_lists_keep_the_budget():
         (values, _), peak = with_peak_bytes(lambda: squares.topk(2000, largest=False))
     assert peak <= budget
     assert torch.equal(values, squares.evaluate().topk(2000, largest=False).values)
+
+
+@pytest.mark.parametrize("backend", ["llvm", "tiled", "dense"])
+def test_gradients_of_the_best_products(backend):
+    x, y = randn(2, 9, 33, requires_grad=True), randn(2, 33, 150, requires_grad=True)
+    with le.options(backend=backend):
+        assert_matches_with_gradients((le.lazify(x) @ le.lazify(y)).topk(K).values, (x @ y).topk(K).values, [x, y])
