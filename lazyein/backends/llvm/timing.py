@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lazyein.backends.llvm.schedule import Schedule
+from lazyein.backends.llvm.schedule import Schedule, is_unrolled
 from lazyein.backends.llvm.target import Target
 from lazyein.backends.llvm.transposing import reads_across
 from lazyein.backends.nest import Nest
@@ -20,6 +20,8 @@ INSTRUCTIONS_PER_GATHERED_LANE, INSTRUCTIONS_PER_TRANSPOSED_LANE = 5, 2
 FUNCTION_COST, WITHOUT_AVX512 = OPS["exp"].cost, 1.7
 # For each row and register. A sum takes one instruction, and half of one if it is fused with a product.
 REDUCTION_INSTRUCTIONS = {"amax": 2, "amin": 2, "peak": 2, "argmax": 5, "argmin": 5}
+# What a subtraction adds to the multiply-add of a long distance, where it has units of its own.
+FREE_SUBTRACTION = 0.15
 # A kernel keeps what does not depend on the row, if its loops are no longer than this.
 LONGEST_KEPT = 2**16
 # Counted in the assembly: two shuffles and an addition take the lanes of one row's mirrored terms to their sum.
@@ -49,9 +51,15 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
         return schedule.lanes * max(width, 4) / target.vector_bytes if nest.lane in node.free else 1
 
     instructions, mirrors = 0.0, nest.pairs.mirrors
-    for node in postorder(rewrite((*nest.outputs, *mirrors), as_product)):
+    nodes = list(postorder(rewrite((*nest.outputs, *mirrors), as_product)))
+    long_sums = (
+        node for node in nodes if isinstance(node, Reduce) and node.var is not nest.row and not is_unrolled(node)
+    )
+    squared = (node.body.args[0] for node in long_sums if node.body.label == "square")
+    spared = {node for node in squared if node.label == "sub" and target.subtracts_freely}
+    for node in nodes:
         if isinstance(node, Apply):
-            cost = OPS[node.op].cost
+            cost = FREE_SUBTRACTION if node in spared else OPS[node.op].cost
             scale = WITHOUT_AVX512 if cost >= FUNCTION_COST and not target.has("avx512f") else 1
             instructions += runs(node) * registers(node) * cost * scale
         elif isinstance(node, Reduce):
@@ -62,7 +70,7 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
         elif isinstance(node, TopK):
             instructions += volume((nest.lane, nest.row, *nest.outer)) / 2  # Its sink prices the insertions.
         elif isinstance(node, Read) and nest.lane in node.free:
-            is_run = all(nest.lane not in index.free for index in node.args[:-1])
+            is_run = all(nest.lane not in index.free for index in node.args[:-1]) and not _looks_up(node, nest)
             apart = INSTRUCTIONS_PER_TRANSPOSED_LANE if reads_across(node, nest) else INSTRUCTIONS_PER_GATHERED_LANE
             instructions += runs(node) * schedule.lanes * (0.5 if is_run else apart)
     instructions += sum(runs(term) * (registers(term) + INSTRUCTIONS_PER_MIRRORED_ROW) for term in mirrors)
@@ -70,3 +78,8 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
         is_run = not nest.kind.adds_anywhere and (output.binds[-1:] == (nest.lane,) or not isinstance(output, Array))
         instructions += volume(output.binds) * (2 if is_run else INSTRUCTIONS_PER_GATHERED_LANE)
     return instructions * SECONDS_PER_INSTRUCTION
+
+
+def _looks_up(read: Read, nest: Nest) -> bool:
+    """Whether each lane takes its position from a table."""
+    return any(isinstance(node, Read) and nest.lane in node.free for node in postorder(read.args))

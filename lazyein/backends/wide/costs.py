@@ -6,9 +6,11 @@ import math
 from collections.abc import Container, Mapping, Sequence
 
 from lazyein.backends.llvm.target import host
+from lazyein.backends.llvm.timing import FREE_SUBTRACTION
 from lazyein.backends.nest import Nest
 from lazyein.backends.wide.layout import Layout, dtype_of
 from lazyein.backends.wide.terms import MIN_WIDTH
+from lazyein.backends.wide.widths import WIDE_LIMIT
 from lazyein.formula.expr import Apply, Expr, Reduce, Var, volume
 from lazyein.formula.ops import OPS
 from lazyein.formula.walk import postorder
@@ -21,14 +23,18 @@ SECONDS_PER_CALL, CALLS_PER_PRODUCT = 5e-6, 12
 TRIP, GATHERING = 24, 24
 # For each feature of a point in a tile: packing it for BLAS, and centring it or adding up its sums.
 PACKING, COPYING = 16, 48
+# A larger copy of a tile's points goes to fresh memory, and costs `CENTRING`.
+CACHED_BYTES = 16 * 2**20
 # For each pair: adding the norms to its product and testing the result.
 GUARD = 8
 # A close pair costs this for each feature, and once for itself.
 CLOSE_FEATURE, CLOSE_PAIR = 3, 600
 # A kernel's operation, while the lanes' features fit the L1 cache, and beyond that.
 KERNEL_NEAR, KERNEL_FAR, NEAR_WIDTH = 1.0, 1.3, 256
-# What a subtraction adds to a multiply-add where it has units of its own.
-FREE_SUBTRACTION = 0.15
+# With too many features to compile in, it gathers each of them for every pair.
+KERNEL_UNSIZED = 10
+# An inner product within a kernel must beat the direct form by this factor, since its points are centred first.
+MIN_EXPANDING_GAIN = 1.2
 # For each feature, centring all the points into fresh memory. Each must then meet so many others for that to pay.
 CENTRING, MIN_EXPANDED_SIDE = 300, 1024
 # A kernel that does at most this share of a nest's operations is taken to use its symmetry.
@@ -46,14 +52,18 @@ def in_a_kernel(roots: Sequence[Expr], nest: Nest, given: Container[Expr] = ()) 
         if isinstance(node, Apply | Reduce) and {nest.lane, nest.row} <= loops and width >= MIN_WIDTH:
             cost: float = 0 if node in fused else OPS[node.op].cost if isinstance(node, Apply) else 1
             cost = FREE_SUBTRACTION if node.label == "sub" and host().subtracts_freely else cost
-            total += cost * width * (KERNEL_NEAR if width <= NEAR_WIDTH else KERNEL_FAR)
+            total += cost * width * _per_feature(width)
     return total
+
+
+def _per_feature(width: int) -> float:
+    return KERNEL_NEAR if width <= NEAR_WIDTH else KERNEL_FAR if width <= WIDE_LIMIT else KERNEL_UNSIZED
 
 
 def expanding_pays(width: int, close_share: float, direct: float | None = None) -> bool:
     """Whether a kernel gains by taking a distance from an inner product. It costs `direct` otherwise."""
-    each = width * (KERNEL_NEAR if width <= NEAR_WIDTH else KERNEL_FAR)
-    return 1.1 * each + GUARD + close_share * (CLOSE_PAIR + CLOSE_FEATURE * width) < (direct or 2 * each)
+    each = width * _per_feature(width)
+    return MIN_EXPANDING_GAIN * each + GUARD + close_share * (CLOSE_PAIR + CLOSE_FEATURE * width) < (direct or 2 * each)
 
 
 def preparing_seconds(points: int, widths: Sequence[int]) -> float:
@@ -74,10 +84,12 @@ class Costs:
         self._unit = SECONDS_PER_REGISTER * itemsize / host().vector_bytes
         self._pairs = volume((nest.lane, nest.row, *nest.outer)) * fraction
         self._tiles = math.prod(-(-var.size // length) for var, length in lengths.items()) * fraction
-        per_point = 1 / lengths[nest.lane] + 1 / lengths[nest.row]
+        per_point = sum(-(-var.size // lengths[var]) / var.size for var in (nest.lane, nest.row))
         widths = [(volume(each.features), each.term.power) for each in layout.tiles]
         widths += [(volume(each.columns), 1 + each.term.power) for each in sums]
-        self._each = sum(width * (1 + (PACKING + COPYING * bool(copies)) * per_point) for width, copies in widths)
+        longest = max(lengths[nest.lane], lengths[nest.row]) * itemsize
+        copying = [(COPYING if width * longest < CACHED_BYTES else CENTRING) * bool(copies) for width, copies in widths]
+        self._each = sum(w * (1 + (PACKING + copy) * per_point) for (w, _), copy in zip(widths, copying, strict=True))
         self._each += TRIP * (len(layout.tiles) + len(layout.wide)) + GATHERING * (1 in layout.narrow)
         self._calls = CALLS_PER_PRODUCT * sum(1 + bool(copies) for _, copies in widths) * SECONDS_PER_CALL
         differences = [volume(each.features) for each in layout.tiles if each.term.power]
