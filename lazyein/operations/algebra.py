@@ -38,9 +38,10 @@ from lazyein.tracing.rules.views import CASTS
 Rule = Callable[..., LazyTensor | None]
 # Besides the pointwise functions, these become a node that is a formula of its operands.
 REDUCTIONS = (*PLAIN_REDUCTIONS, "mean", "argmax", "argmin", "logsumexp", "any", "all", "trace")
-STATISTICS = ("var", "std", "nansum", "count_nonzero", "norm", "linalg_norm", "linalg_vector_norm", "cdist")
+STATISTICS = ("var", "std", "nansum", "count_nonzero", "norm", "linalg_norm", "linalg_vector_norm", "normalize")
+DISTANCES = ("cdist", "pairwise_distance", "cosine_similarity")
 SELECTIONS = ("diagonal", "tril", "triu", "gather", "take_along_dim", "flip", "roll")
-DERIVED = (*REDUCTIONS, *STATISTICS, *SELECTIONS, *LOSSES, "softmax", "log_softmax", "mH", "conj", *CASTS)
+DERIVED = (*REDUCTIONS, *STATISTICS, *DISTANCES, *SELECTIONS, *LOSSES, "softmax", "log_softmax", "mH", "conj", *CASTS)
 
 
 @operation("pointwise", *DERIVED, takes_function=True)

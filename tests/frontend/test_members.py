@@ -22,6 +22,7 @@ OPERATIONS = {
     "flip and roll": lambda K: K.flip(0).roll((2, -15), (0, 1)).roll(3).sum(1),
     "spread": lambda K: K.var(1) + K.std(1, correction=2) + K.var(False),
     "norms": lambda K: K.norm(dim=0) + K.norm(0.5, 0) + torch.linalg.vector_norm(K, -math.inf, 0),
+    "distances": lambda K: F.cosine_similarity(K[:, None], SHARES, -1) + F.pairwise_distance(F.normalize(K), SHARES),
     "counts": lambda K: torch.where(K > 0, K, math.nan).nansum(1) + K.relu().count_nonzero(1),
     "softmax": lambda K: F.softmax(K, 0) + F.log_softmax(K, dim=1),
     "labels": lambda K: F.cross_entropy(K, LABELS, WEIGHTS, label_smoothing=0.1),
