@@ -31,6 +31,21 @@ CLAIMS = {
         assert after < halfway / 3 < before / 9
     """,
 }
+# The same for the examples of a page.
+PAGE_CLAIMS = {
+    "recipes": """
+        dense = torch.cdist(queries[:50].double(), points.double())
+        torch.testing.assert_close(distances[:50], dense.topk(10, largest=False).values.float())
+        assert torch.equal(edges[:, 0].bincount(minlength=len(points)), degrees)
+        assert forces.sum(0).norm() < 1e-3 * forces.norm()
+        assert abs(log_density[(queries - 0.5).abs().amax(1) < 0.3].exp().mean() - 1) < 0.05
+        assert (destinations.mean(0) - targets.mean(0)).norm() < 2e-3
+        torch.testing.assert_close(attended[:, 200], v[:, 200])
+        torch.testing.assert_close(loss, F.cross_entropy(logits.evaluate(), labels), atol=0.02, rtol=0)
+        assert (interpolated - torch.sin(4 * queries).prod(1)).abs().mean() < 0.02
+        torch.testing.assert_close(logdet, torch.logdet(K.evaluate()), rtol=0.01, atol=0)
+    """,
+}
 
 
 def code_of(path):
@@ -72,6 +87,7 @@ def test_examples_run(path, tmp_path, monkeypatch):
     names = vars(module)
     for code in code_of(path):
         exec(compile(code, path.name, "exec"), names)
+    exec(textwrap.dedent(PAGE_CLAIMS.get(path.stem, "")), names)
     assert names["le"].__name__ == "lazyein"
 
 
