@@ -53,7 +53,7 @@ from lazyein.formula.walk import (
     sources,
     substitute,
 )
-from lazyein.runtime.loops import FULL_LANES, choose_channels, choose_pair
+from lazyein.runtime.loops import FULL_LANES, MANY_FEATURES, choose_channels, choose_pair
 
 # Every order of an array's axes is tried for a twin, so only this many: a batch, the points and their features.
 MAX_TWIN_AXES = 3
@@ -206,6 +206,7 @@ class Splitter:
             kept = {roots[0], running, apply("shift", running)}
         if self._moving:
             kept |= split_by_hoisting(roots, loops, self._moving)
+        is_reused = bool(self._moving) or any(node.label == "peak" for node in postorder(roots))
 
         def visit(node: Expr) -> Expr | None:
             if _is_plain(node):
@@ -214,7 +215,8 @@ class Splitter:
                 return None
             if node.label == "cast" and node.args[0].dtype == torch.bool and len(loops) == 2:
                 return None  # A product with a boolean stays visible as a condition.
-            if any(var not in node.free for var in loops) or _is_a_nest_itself(node, within_reduction=reduces):
+            is_outside = any(var not in node.free for var in loops) or (is_reused and _has_few_points(node, loops))
+            if is_outside or _is_a_nest_itself(node, within_reduction=reduces):
                 return self._stored(Array(node.free, _zero_where_discarded(node)), node.free, lane.size * row.size)
             return None
 
@@ -226,6 +228,16 @@ def _is_plain(node: Expr) -> bool:
     if isinstance(node, Read):
         return all(isinstance(term, Var) for index in node.args for term in linear(index).terms)
     return isinstance(node, Const | Var) or (node.index_only and isinstance(node, Apply) and not is_inexact(node.dtype))
+
+
+def _has_few_points(node: Expr, loops: Sequence[Var]) -> bool:
+    """Whether it is a wide product that is smaller than one of its factors.
+
+    A gradient, or a product with values, would store it anyway. Stored once, it has the same bits for all of them.
+    """
+    is_wide = isinstance(node, Reduce) and node.kind == "sum" and node.var.size > MANY_FEATURES
+    is_product = is_wide and node.args[0].label == "mul" and len(loops) == 2 and not is_distance(node)
+    return is_product and min(var.size for var in loops) <= min(node.binds[0].size - 1, INNER_LIMIT)
 
 
 def _is_a_nest_itself(node: Expr, within_reduction: bool) -> bool:

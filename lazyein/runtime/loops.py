@@ -8,6 +8,7 @@ from itertools import permutations
 from lazyein.backends.wide.widths import WIDE_LIMIT
 from lazyein.formula.expr import Apply, Expr, Pick, Read, Reduce, Var, volume
 from lazyein.formula.ops import OPS
+from lazyein.formula.rounding import is_distance
 from lazyein.formula.walk import postorder
 
 NO_LANE, NO_ROW = Var("lane", 0, 1), Var("row", 0, 1)
@@ -15,6 +16,8 @@ NO_LANE, NO_ROW = Var("lane", 0, 1), Var("row", 0, 1)
 # A loop longer than this amortises nothing more, and fewer lanes than this leave vectors partly empty.
 LONG_LOOP = 256
 FULL_LANES = 32
+# A sum over more features than this is wide: longer than any head of attention.
+MANY_FEATURES = 256
 # The cost of a memory access that moves with both loops, in multiples of the arithmetic on one pair.
 CONTIGUOUS_COST, SCATTERED_COST, CALL_COST = 2, 8, 1000
 
@@ -31,11 +34,20 @@ def choose_pair(body: Expr, axes: Sequence[Var], reduced: Var | None, must_reduc
         filled = min(lane.size, FULL_LANES) / FULL_LANES
         return min(lane.size, LONG_LOOP) * min(row.size, LONG_LOOP) * filled / cost, lane.size * row.size
 
+    if reduced is not None and (points := _points_of_wide_distances(body, axes, reduced)):
+        axes, must_reduce = points, True
     pairs: list[tuple[Var, ...]] = [] if reduced is None else [(axis, reduced) for axis in axes] or [(NO_LANE, reduced)]
     if reduced is None or not must_reduce:
         pairs += permutations(axes, 2)
     lane, row = max(pairs, key=merit) if pairs else ((*axes, NO_LANE)[0], NO_ROW)
     return lane, row
+
+
+def _points_of_wide_distances(body: Expr, axes: Sequence[Var], reduced: Var) -> list[Var]:
+    """The other axes of such distances between many points. With these as lanes, a gradient takes matrix products."""
+    wide = [node for node in postorder([body]) if node.label == "sum" and node.binds[0].size > MANY_FEATURES]
+    free = {var for node in wide if reduced in node.free and is_distance(node) for var in node.free}
+    return [axis for axis in axes if axis in free and min(axis.size, reduced.size) >= LONG_LOOP]
 
 
 def _access_cost(node: Expr, lane: Var) -> int:

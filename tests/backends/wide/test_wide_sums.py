@@ -175,3 +175,18 @@ def test_a_softmax_of_a_gram_matrix_has_one_sum_for_its_gradient(scale):
         assert_matches_with_gradients(F.cross_entropy(scores, partners), wanted, [z])
         lines = repr(scores.logsumexp(1).explain(backward=True)).splitlines()
     assert sum("+=" in line and "exp(" in line for line in lines) == (1 if scale > 1 else 2)
+
+
+def test_few_points_with_many_features_have_their_scores_computed_once():
+    """Scores of a million are rounded by 0.1, so a softmax of two versions of them would not add up to 1."""
+    x, y = (30 + torch.randn(count, 1031) for count in (20, 30))
+    with le.options(backend="llvm"):
+        means = le.ein(lambda i, j: x[i] @ y[j]).softmax(1) @ torch.ones(30, 1031)
+    torch.testing.assert_close(means, torch.ones(20, 1031))
+
+
+def test_a_gradient_takes_products_with_more_features_than_points(products):
+    x, y = randn(256, 300, requires_grad=True), randn(260, 300, requires_grad=True)
+    found = le.ein(lambda i, j: torch.exp(-((x[i] - y[j]) ** 2).sum() / 300)).sum(1)
+    assert_matches_with_gradients(found, torch.exp(-torch.cdist(x, y).square() / 300).sum(1), [x, y])
+    assert products.count(PRODUCTS) == 2 and not products.refusals
