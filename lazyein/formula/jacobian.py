@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache, reduce
 from operator import add
 
+from lazyein.formula.collecting import collected
 from lazyein.formula.derivatives import added_at, pullback
 from lazyein.formula.expr import Array, Const, Expr, Read, Scatter, Source, Var, working_type
 from lazyein.formula.profiles import folded
@@ -38,7 +39,7 @@ def jacobian(result: Array, argument: Source) -> Array:
     (steady,) = with_steady_quotients(with_steady_distances(entries, {argument.slot}))
     (gradient,) = with_steady_signs(with_cancelled_slopes((_gradient(held, steady.body, argument),)))
     axes = [Var("jacobian", place, size) for place, size in enumerate((*result.shape, *argument.shape))]
-    return Array(axes, body_at(gradient, *result.free, *axes).to(argument.dtype))
+    return Array(axes, collected(body_at(gradient, *result.free, *axes), axes).to(argument.dtype))
 
 
 def _gradient(held: Sequence[Var], body: Expr, argument: Source) -> Array:
