@@ -79,6 +79,29 @@ def _(draw: Draw) -> Spellings:
     )
 
 
+@job("Overlaps of Gaussians")
+def _(draw: Draw) -> Spellings:
+    n = draw.size(1024)
+    x, root = draw.normal(n, 3), draw.normal(n, 3, 3, scale=0.3)
+    S = root @ root.mT + torch.eye(3)
+
+    def plain(r: slice) -> torch.Tensor:
+        gaps, sums = x[r, None] - x, S[r, None] + S
+        return torch.exp(-0.5 * ((gaps * torch.linalg.solve(sums, gaps)).sum(-1) + sums.logdet())).sum(1)
+
+    def overlaps(exponent):
+        return le.ein(lambda i, j: torch.exp(-0.5 * exponent(x[i] - x[j], S[i] + S[j]))).sum(1)
+
+    return Spellings(
+        plain,
+        {
+            "solve": lambda: overlaps(lambda r, C: r @ torch.linalg.solve(C, r) + C.logdet()),
+            "inverse": lambda: overlaps(lambda r, C: r @ C.inverse() @ r + C.det().log()),
+        },
+        n,
+    )
+
+
 @job("Means of an EM step")
 def _(draw: Draw) -> Spellings:
     n, k, d = draw.size(100_000), 128, 8

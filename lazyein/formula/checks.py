@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from torch.linalg import LinAlgError
+
 from lazyein.formula.expr import FALSE, TRUE, Apply, Array, Const, Expr, Read, apply, is_inexact, volume, where
 from lazyein.formula.ranges import bounds, is_impossible, within
 from lazyein.formula.resizing import symbols_in
@@ -30,6 +32,7 @@ DOMAINS = {
         lambda x: ~((x >= 0) & (x <= 1)), RuntimeError, "all elements of input and target should be between 0 and 1"
     ),
     "variance": Domain(lambda x: x < 0, ValueError, "var has negative entry/entries"),
+    "pivot": Domain(lambda x: x.eq(0), LinAlgError, "The solver failed because the input matrix is singular."),
 }
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from lazyein.formula.expr import Array
 from lazyein.tracing.arrays import build
 from lazyein.tracing.fallback import call_whole
+from lazyein.tracing.rules.elimination import solve_by_elimination
 from lazyein.tracing.rules.products import matmul
 from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
 from lazyein.tracing.rules.views import permute, reshape
@@ -24,11 +25,21 @@ def _identities(shape: Sequence[int], **options: Any) -> Tensor:
     return torch.ones(shape, **options) if len(shape) < 2 else torch.eye(*shape[-2:], **options).expand(shape)
 
 
-def _require_shared(call: Invocation, matrix: Array, rhs: Array) -> None:
+def _is_shared(matrix: Array, rhs: Array) -> bool:
+    return not set(rhs.free) <= set(matrix.free)
+
+
+def _require_plain(call: Invocation, matrix: Array, rhs: Array) -> None:
     is_plain = matrix.dtype == rhs.dtype and matrix.dtype in (torch.float32, torch.float64)
-    if set(rhs.free) <= set(matrix.free) or not is_plain or 0 in (*matrix.shape, *rhs.shape):
+    if not is_plain or 0 in (*matrix.shape, *rhs.shape):
         raise Unsupported
     call.on_alike(_identities)
+
+
+def _require_shared(call: Invocation, matrix: Array, rhs: Array) -> None:
+    if not _is_shared(matrix, rhs):
+        raise Unsupported
+    _require_plain(call, matrix, rhs)
 
 
 def _whole(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -78,12 +89,18 @@ def _lu_solve(call: Invocation, LU: Array, pivots: Array, B: Array) -> Array:
 
 @rule("linalg_solve")
 def _solve(call: Invocation, A: Array, B: Array, *, left: bool = True) -> Array:
-    _require_shared(call, A, B)
+    _require_plain(call, A, B)
+    solve = _solve_shared if _is_shared(A, B) else solve_by_elimination
+    if not left:
+        return _transposed(solve(_transposed(A), _transposed(B)))
+    if B.ndim > 1 and B.shape != A.shape[:-1]:
+        return solve(A, B)
+    x = solve(A, reshape(B, (*B.shape, 1)))
+    return reshape(x, x.shape[:-1])
+
+
+def _solve_shared(A: Array, B: Array) -> Array:
     packed, pivots, _ = _whole(torch.linalg.lu_factor_ex, A)  # vmap would loop over `linalg.lu`
     first, upper = _eliminated(packed, pivots)
     second = _whole(torch.linalg.inv, upper)  # which raises for a singular matrix, as `solve` does
-    if not left:
-        return matmul(matmul(B, second, B.dtype), first, B.dtype)
-    is_vector = B.ndim == 1 or B.shape == A.shape[:-1]
-    x = matmul(second, matmul(first, reshape(B, (*B.shape, 1)) if is_vector else B, B.dtype), B.dtype)
-    return reshape(x, x.shape[:-1]) if is_vector else x
+    return matmul(second, matmul(first, B, B.dtype), B.dtype)

@@ -165,6 +165,39 @@ def test_matrices_that_depend_on_no_index_are_factorised_once():
         assert_matches(le.ein(entry), expected, 1e-8)
 
 
+OF_A_PAIR = {
+    "solve": lambda S: linalg.solve(S, S[0] ** 2),
+    "from the right": lambda S: linalg.solve(torch.stack([S, -S.mT]), S[:1] ** 2, left=False),
+    "inverse": lambda S: linalg.inv(S) * S[1:, 1:].inverse().sum(),
+    "logdet": lambda S: torch.stack([S, -S]).logdet() + torch.logdet(S[:2, :2] @ S[:2, :2].mT),
+}
+
+
+@cases("f", OF_A_PAIR)
+def test_a_small_matrix_of_a_pair_is_eliminated_in_the_formula(f):
+    A, B = randn(4, 3, 3, requires_grad=True), randn(5, 3, 3)
+    with torch.no_grad():
+        A[0, 0, 0], A[1, 0, 0] = -B[0, 0, 0], 1e-14 - B[1, 0, 0]  # neither works without pivoting
+    lazy = le.ein(lambda i, j: f(A[i] + B[j]))
+    assert "no fused form" not in str(lazy.explain())
+    assert_matches_with_gradients(lazy, loop(lambda i, j: f(A[i] + B[j]), (4, 5)), [A], 1e-7)
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_elimination_in_kernels_spans_the_range_and_refuses_a_singular_matrix(compiler):
+    A, scales, b = randn(6, 2, 2).float(), torch.tensor([1e-30, 1, 1e30]), torch.ones(2)
+
+    def entry(S):
+        return torch.cat([linalg.solve(S, S @ b), S.logdet()[None]])
+
+    expected = loop(lambda i, j: entry(A[i] * scales[j]), (6, 3))
+    assert_matches(le.ein(lambda i, j: entry(A[i] * scales[j])).evaluate(backend=compiler), expected, 1e-4)
+    A[3, :, 0] = 0
+    assert le.ein_arr(lambda i, j: torch.logdet(A[i] * scales[j]))[3].tolist() == [-math.inf] * 3
+    with pytest.raises(linalg.LinAlgError, match="singular"):
+        le.ein(lambda i, j: linalg.inv(A[i] * scales[j])[1, 1]).evaluate(backend=compiler)
+
+
 def test_a_shared_solve_has_a_small_residual():
     t = torch.linspace(0, 1, 12, dtype=torch.float64)
     S, x = torch.exp(-((t[:, None] - t) ** 2))[None] + 1e-10 * torch.eye(12), torch.stack([t, t.cos()])

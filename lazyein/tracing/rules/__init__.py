@@ -2,6 +2,7 @@
 
 from lazyein.tracing.rules import (
     assembly,
+    elimination,
     indexing,
     layers,
     lookups,
@@ -15,6 +16,7 @@ from lazyein.tracing.rules import (
 
 __all__ = [
     "assembly",
+    "elimination",
     "indexing",
     "layers",
     "lookups",

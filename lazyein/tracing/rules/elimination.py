@@ -1,0 +1,89 @@
+"""Rules for solving with a small matrix that belongs to a pair: LU with partial pivoting, written out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from operator import add, mul
+
+import torch
+
+from lazyein.formula.expr import Array, Const, Expr, apply, where
+from lazyein.tracing.arrays import at, broadcast_shapes, build
+from lazyein.tracing.rules.registry import Invocation, Unsupported, require_pairs, rule
+
+# The formula grows with the cube of the size, and so does the time to compile its gradient.
+MAX_SIZE = 3
+
+Row = list[Expr]
+
+
+def _require_small(A: Array) -> None:
+    require_pairs(A)
+    if A.shape[-2:] not in [(n, n) for n in range(1, MAX_SIZE + 1)] or A.dtype not in (torch.float32, torch.float64):
+        raise Unsupported
+
+
+def _rows(A: Array, batch: Sequence[Expr]) -> list[Row]:
+    places = [Const(place) for place in range(A.shape[-1])]
+    return [[at(A, [*batch, row, column]) for column in places] for row in places]
+
+
+def _triangle(rows: list[Row]) -> tuple[list[Row], Expr]:
+    """The rows of U, each from its pivot on and with any further columns, and the sign of the permutation."""
+    done: list[Row] = []
+    sign: Expr = Const(1, rows[0][0].dtype)
+    while rows:
+        top, *rest = rows
+        for place, row in enumerate(rest):
+            swaps = abs(row[0]) > abs(top[0])
+            top, rest[place] = (
+                [where(swaps, a, b) for a, b in zip(*pair, strict=True)] for pair in ((row, top), (top, row))
+            )
+            sign = where(swaps, -sign, sign)
+        done.append(top)
+        pivot = where(top[0].eq(0), 1, top[0])  # its column is then 0 already
+        rows = [[x - row[0] / pivot * y for x, y in zip(row[1:], top[1:], strict=True)] for row in rest]
+    return done, sign
+
+
+def _solution(rows: list[Row], rhs: Row, place: Expr) -> Expr:
+    """One entry of x. A singular matrix is a fault, whichever entry is asked for."""
+    triangle, _ = _triangle([[*row, b] for row, b in zip(rows, rhs, strict=True)])
+    x: Row = []
+    for pivot, *others, b in reversed(triangle):
+        x.insert(0, reduce(Expr.__sub__, map(mul, others, x), b) / apply("pivot", pivot))
+    chosen = reduce(lambda later, n: where(place.eq(n), x[n], later), reversed(range(len(x) - 1)), x[-1])
+    return where(reduce(Expr.__or__, [apply("pivot", row[0]).eq(0) for row in triangle]), math.nan, chosen)
+
+
+def solve_by_elimination(A: Array, B: Array) -> Array:
+    """A⁻¹ B, for a matrix B."""
+    _require_small(A)
+
+    def entry(indices: list[Expr]) -> Expr:
+        *batch, row, column = indices
+        return _solution(_rows(A, batch), [at(B, [*batch, Const(n), column]) for n in range(A.shape[-1])], row)
+
+    return build([*broadcast_shapes(A.shape[:-2], B.shape[:-2]), *B.shape[-2:]], entry)
+
+
+@rule("linalg_inv", "inverse")
+def _inverse(call: Invocation, A: Array) -> Array:
+    _require_small(A)
+    return solve_by_elimination(A, build(A.shape[-2:], lambda indices: indices[0].eq(indices[1]).to(A.dtype)))
+
+
+@rule("logdet")
+def _logdet(call: Invocation, input: Array) -> Array:
+    """A sum of logarithms, since the determinant itself may be out of range."""
+    _require_small(input)
+
+    def entry(batch: list[Expr]) -> Expr:
+        triangle, sign = _triangle(_rows(input, batch))
+        pivots = [row[0] for row in triangle]
+        size = reduce(add, [apply("log", where(pivot < 0, -pivot, pivot)) for pivot in pivots])
+        return where(reduce(mul, [apply("sign", pivot) for pivot in pivots], sign) < 0, math.nan, size)
+
+    return build(input.shape[:-2], entry)
