@@ -37,6 +37,11 @@ class Kernel(NamedTuple):
     def threads(self) -> int:
         return self.binary.metadata.num_warps * WARP
 
+    def instructions_a_pair(self) -> float | None:
+        """In the shortest loop that takes an exponential for each pair of a thread, if there is one."""
+        pairs = self.pairs / self.threads
+        return min((len(loop) / pairs for loop in self.loops() if loop.count("MUFU.EX2") >= pairs), default=None)
+
     def loops(self) -> list[list[str]]:
         """For each branch backwards, the opcodes from its target up to it."""
         opcodes: list[str] = []
@@ -53,7 +58,8 @@ class Kernel(NamedTuple):
     def _dump(self, option: str) -> str:
         with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
             file.write(self.binary.asm["cubin"])
-            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+            command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+            return subprocess.run(command, capture_output=True, check=True, text=True).stdout
 
 
 def target(capability: int) -> None:

@@ -86,7 +86,8 @@ def _backward(compute: Callable[[], Tensor], capability: int) -> list[Kernel]:
 def _by_hand(prepare: Callable[[], yardsticks.Launch], capability: int) -> list[Kernel]:
     target(capability)
     launch = prepare()
-    return [Kernel(launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options), launch.pairs)]
+    options = {**launch.options, "enable_fp_fusion": True}
+    return [Kernel(launch.kernel.warmup(*launch.arguments, grid=launch.grid, **options), launch.pairs)]
 
 
 ROWS = (
@@ -103,12 +104,11 @@ ROWS = (
 
 def count(kernels: list[Kernel]) -> Count:
     """Of the kernels that have an exponential for each pair. A repair kernel returns at once unless it finds a NaN."""
-    counts = []
-    for kernel in kernels:
-        pairs = kernel.pairs / kernel.threads
-        lengths = [len(loop) for loop in kernel.loops() if loop.count("MUFU.EX2") >= pairs]
-        if lengths and kernel.role == "main":
-            counts.append(Count(min(lengths) / pairs, *kernel.usage, kernel.binary.metadata.shared))
+    counts = [
+        Count(each, *kernel.usage, kernel.binary.metadata.shared)
+        for kernel in kernels
+        if kernel.role == "main" and (each := kernel.instructions_a_pair())
+    ]
     instructions, *needs = zip(*counts, strict=True)
     return Count(sum(instructions), *map(max, needs))
 

@@ -4,6 +4,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 
 @triton.jit
@@ -46,7 +47,12 @@ def round_to_bfloat16(x):
 
 @triton.jit
 def to_bfloat16_here(x):
-    """Triton moves a pure conversion behind the sharing of a product's operand, where every warp would repeat it."""
+    """Triton moves a pure conversion behind the sharing of a product's operand, where every warp would repeat it.
+
+    Compute capabilities 10 and 11 multiply straight from shared memory, and their pipelines fail on an impure one.
+    """
+    if cuda_capability_geq(10) and not cuda_capability_geq(12):
+        return x.to(tl.bfloat16)
     return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [x], tl.bfloat16, is_pure=False, pack=2)
 
 

@@ -117,7 +117,9 @@ def _for_split_products(schedule: Schedule, columns: int) -> Tiles:
     parts = sum((1 + p.is_split[0]) * (power_of_two(size) if size > 0 else MAX_DOT_WIDTH) for size, p in features)
     is_tight = 2 * columns + parts > SPLIT_LANE_HALVES and any(product.is_split[1] for product in products.values())
     warps = 2 * WARPS if parts <= SPLIT_SHARED_HALVES else WARPS
-    return Tiles(MIN_DOT_WIDTH * warps, 16 if is_tight else 32, warps, stages=2)
+    # Two sums of 64 columns spilled a few registers with two stages. Wider features leave no room for a third.
+    stages = 3 if columns > 64 and parts <= MAX_DOT_WIDTH else 2
+    return Tiles(MIN_DOT_WIDTH * warps, 16 if is_tight else 32, warps, stages)
 
 
 def _entries_of_a_row(schedule: Schedule, count: Callable[[tuple[Var, ...]], int]) -> dict[Source, int]:

@@ -6,6 +6,7 @@ from torch import inf, nan
 
 import lazyein as le
 from lazyein.backends.triton.primitives import LIBDEVICE, LIBDEVICE_BINARY, has_spelling
+from lazyein.formula.expr import REAL_OF_COMPLEX
 from lazyein.formula.ops import OPS
 from tests.support.backends import DEVICE
 
@@ -35,8 +36,9 @@ def integers(dtype):
     return torch.tensor([value for value in values if value >= limits.min], dtype=dtype)
 
 
+@pytest.mark.no_kernel
 def test_every_real_op_can_be_fused():
-    assert {name for name in OPS if not has_spelling(name)} <= {"conj", "checked"}
+    assert {name for name in OPS if not has_spelling(name)} <= {"conj", "checked", "complex", *REAL_OF_COMPLEX}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
