@@ -55,9 +55,9 @@ def as_right_factor(matrix: Tensor) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor, threads: int, out: Tensor | None = None) -> Tensor:
-    """a @ b, of one dtype. The entries in a line of `out` are adjacent."""
+    """a @ b. The entries in a line of `out` are adjacent."""
     (rows, depth), columns = a.shape, b.shape[1]
-    if not beats_blas() or min(rows, depth, columns) < MIN_SIDE:
+    if not beats_blas() or min(rows, depth, columns) < MIN_SIDE or a.dtype != b.dtype:
         return torch.mm(a, b, out=out)
     b, out = as_right_factor(b), a.new_empty(rows, columns) if out is None else out
     scratch = a.new_empty(workspace(threads), dtype=torch.uint8)
