@@ -12,7 +12,7 @@ UNFUSABLE = {
     "median": lambda d: d.median(-1).values,
     "fft": lambda d: torch.fft.fft(d).abs().sum(-1),
     "complex arcsine": lambda d: torch.asin(1j + d).sum(-1).abs(),
-    "determinant": lambda d: torch.logdet(d[..., None] * d[..., None, :] + torch.eye(3, dtype=d.dtype)),
+    "exponential": lambda d: torch.linalg.matrix_exp(-d[..., None] * d[..., None, :])[..., 0, 1],
 }
 
 

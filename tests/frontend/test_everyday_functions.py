@@ -20,6 +20,7 @@ FUNCTIONS = {
     "determinants": lambda a, b: torch.stack([a, b, a * b]).det() + linalg.det(torch.stack([a, b])[:, 1:]),
     "norms": lambda a, b: F.layer_norm(a - b, (3,), W, W) + F.rms_norm(a * b, [3], W),
     "gates": lambda a, b: F.glu(torch.cat([a, b])) * F.prelu(a - b, W[:1]) + F.softmin(a * b, 0).nan_to_num(),
+    "evaluation mode": lambda a, b: F.rrelu(F.batch_norm((a - b)[None], W, W.exp(), b, a)) * sum(torch.std_mean(a * b)),
     "errors": lambda a, b: F.mse_loss(a, b) + F.l1_loss(a, b) + F.huber_loss(a, b) + F.smooth_l1_loss(a, b, beta=2),
     "likelihoods": lambda a, b: (
         F.binary_cross_entropy_with_logits(a, b, W, pos_weight=W, reduction="sum")
@@ -169,6 +170,7 @@ OF_A_PAIR = {
     "solve": lambda S: linalg.solve(S, S[0] ** 2),
     "from the right": lambda S: linalg.solve(torch.stack([S, -S.mT]), S[:1] ** 2, left=False),
     "inverse": lambda S: linalg.inv(S) * S[1:, 1:].inverse().sum(),
+    "slogdet": lambda S: linalg.slogdet(S).sign * S[1:, 1:].slogdet().logabsdet,
     "logdet": lambda S: torch.stack([S, -S]).logdet() + torch.logdet(S[:2, :2] @ S[:2, :2].mT),
 }
 

@@ -75,15 +75,26 @@ def _inverse(call: Invocation, A: Array) -> Array:
     return solve_by_elimination(A, build(A.shape[-2:], lambda indices: indices[0].eq(indices[1]).to(A.dtype)))
 
 
+def _signed_logarithm(A: Array) -> tuple[Array, Array]:
+    """The determinant's sign and the logarithm of its size, which is a sum, since a product may be out of range."""
+    _require_small(A)
+
+    def entries(batch: list[Expr]) -> tuple[Expr, Expr]:
+        triangle, sign = _triangle(_rows(A, batch))
+        pivots = [row[0] for row in triangle]
+        logarithms = [apply("log", where(pivot < 0, -pivot, pivot)) for pivot in pivots]
+        return reduce(mul, [apply("sign", pivot) for pivot in pivots], sign), reduce(add, logarithms)
+
+    return build(A.shape[:-2], lambda batch: entries(batch)[0]), build(A.shape[:-2], lambda batch: entries(batch)[1])
+
+
+@rule("slogdet", "linalg_slogdet")
+def _slogdet(call: Invocation, A: Array) -> tuple[Array, Array]:
+    parts = _signed_logarithm(A)
+    return type(call.on_tiny())(parts)
+
+
 @rule("logdet")
 def _logdet(call: Invocation, input: Array) -> Array:
-    """A sum of logarithms, since the determinant itself may be out of range."""
-    _require_small(input)
-
-    def entry(batch: list[Expr]) -> Expr:
-        triangle, sign = _triangle(_rows(input, batch))
-        pivots = [row[0] for row in triangle]
-        size = reduce(add, [apply("log", where(pivot < 0, -pivot, pivot)) for pivot in pivots])
-        return where(reduce(mul, [apply("sign", pivot) for pivot in pivots], sign) < 0, math.nan, size)
-
-    return build(input.shape[:-2], entry)
+    sign, size = _signed_logarithm(input)
+    return build(sign.shape, lambda batch: where(at(sign, batch) < 0, math.nan, at(size, batch)))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 
 from lazyein.formula.expr import Array, Expr, apply, volume, where, working_type
 from lazyein.formula.reductions import total
@@ -43,6 +44,40 @@ def _prelu(call: Invocation, input: Array, weight: Array) -> Array:
     indices = indices_of(input.binds)
     x, slope = _entry(input, indices), _entry(weight, indices[1:2] if input.ndim > 1 else indices_of(weight.binds))
     return Array(input.binds, where(x > 0, x, slope * x).to(input.dtype))
+
+
+@rule("rrelu")
+def _rrelu(call: Invocation, input: Array, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Array:
+    if training or not input.dtype.is_floating_point:
+        raise Unsupported
+    call.on_tiny()
+    x = input.body.to(working_type(input.dtype))
+    return Array(input.binds, where(x > 0, x, x * ((lower + upper) / 2)).to(input.dtype))
+
+
+@rule("batch_norm")
+def _batch_norm(
+    call: Invocation,
+    input: Array,
+    running_mean: Array | None,
+    running_var: Array | None,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    training: bool = False,
+    momentum: float | None = 0.1,
+    eps: float = 1e-5,
+) -> Array:
+    if training or running_mean is None or running_var is None or call.function is not F.batch_norm:
+        raise Unsupported
+    require_pairs(input)
+    if input.ndim < 2 or any(array.ndim != 1 or array.dtype != input.dtype for array in call.arrays()[1:]):
+        raise Unsupported
+    call.on_alike()
+    indices = indices_of(input.binds)
+    mean, variance = (_entry(array, indices[1:2]) for array in (running_mean, running_var))
+    scale = apply("rsqrt", variance + eps)
+    x = (_entry(input, indices) - mean) * (scale if weight is None else scale * _entry(weight, indices[1:2]))
+    return Array(input.binds, (x if bias is None else x + _entry(bias, indices[1:2])).to(input.dtype))
 
 
 @rule("layer_norm")

@@ -89,7 +89,7 @@ def _isclose(
     return Array(axes_of(shape), is_close | (a.ne(a) & b.ne(b)) if equal_nan else is_close)
 
 
-@rule("var", "std")
+@rule("var", "std", "var_mean", "std_mean")
 def _spread(
     call: Invocation,
     input: Array,
@@ -98,7 +98,7 @@ def _spread(
     keepdim: bool = False,
     *,
     correction: float | None = None,
-) -> Array:
+) -> Array | tuple[Array, Array]:
     dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
     if unbiased is not None and correction is not None:
         raise Unsupported
@@ -108,6 +108,11 @@ def _spread(
     if freedom <= 0:
         call.on_tiny()  # for torch's warning
     x = input.body.to(working_type(input.dtype))
-    variance = total(axes, squared_magnitude(x - total(axes, x) / volume(axes))) / (freedom if freedom > 0 else 0)
-    body = variance if call.function.__name__ == "var" else apply("distance", variance)
-    return without_axes(input, axes, keepdim, body.to(dtype))
+    mean = total(axes, x) / volume(axes)
+    variance = total(axes, squared_magnitude(x - mean)) / (freedom if freedom > 0 else 0)
+    name = call.function.__name__
+    body = variance if name.startswith("var") else apply("distance", variance)
+    spread = without_axes(input, axes, keepdim, body.to(dtype))
+    if not name.endswith("_mean"):
+        return spread
+    return spread, without_axes(input, axes, keepdim, mean.to(input.dtype))
