@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch.distributions import MultivariateNormal
 
 import lazyein as le
 
@@ -63,7 +64,7 @@ def _(draw: Draw) -> Spellings:
         return r @ torch.cholesky_solve(r[:, None], torch.linalg.cholesky(S[j]))[:, 0]
 
     def by_distribution(i: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
-        return torch.distributions.MultivariateNormal(mean[j], S[j]).log_prob(x[i]) + 0.5 * d * LOG_TAU
+        return MultivariateNormal(mean[j], S[j]).log_prob(x[i]) + 0.5 * d * LOG_TAU
 
     return Spellings(
         plain,
@@ -97,6 +98,9 @@ def _(draw: Draw) -> Spellings:
         {
             "solve": lambda: overlaps(lambda r, C: r @ torch.linalg.solve(C, r) + C.logdet()),
             "inverse": lambda: overlaps(lambda r, C: r @ C.inverse() @ r + C.det().log()),
+            "distributions": lambda: overlaps(
+                lambda r, C: -2 * MultivariateNormal(torch.zeros(3), C).log_prob(r) - 3 * LOG_TAU
+            ),
         },
         n,
     )

@@ -33,6 +33,7 @@ DOMAINS = {
     ),
     "variance": Domain(lambda x: x < 0, ValueError, "var has negative entry/entries"),
     "pivot": Domain(lambda x: x.eq(0), LinAlgError, "The solver failed because the input matrix is singular."),
+    "minor": Domain(lambda x: ~(x > 0), LinAlgError, "linalg.cholesky: the input is not positive-definite."),
 }
 
 

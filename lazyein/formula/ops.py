@@ -248,7 +248,7 @@ _op("times_sum", None, None, None, cost=2, spelling=_times_sum, expand=_times_su
 _op("shift", None, cost=3, spelling=_torch_finite_or_zero, expand=lambda x: where(abs(x) < math.inf, x, 0))
 
 # x, where torch raises unless it is in a domain. The pass in checks.py turns these into searches for a fault.
-for _name in ("probability", "variance", "pivot"):
+for _name in ("probability", "variance", "pivot", "minor"):
     _op(_name, lambda g, y, x: g, cost=0, spelling=torch.clone, expand=lambda x: x)
 
 # Indices into an axis of size n. `checked` is a user's index, which the pass in checks.py turns into the other two.

@@ -15,7 +15,7 @@ from torch import Tensor
 from lazyein.formula.expr import Array
 from lazyein.tracing.arrays import build
 from lazyein.tracing.fallback import call_whole
-from lazyein.tracing.rules.elimination import solve_by_elimination
+from lazyein.tracing.rules.elimination import solve_by_elimination, solve_by_substitution
 from lazyein.tracing.rules.products import matmul
 from lazyein.tracing.rules.registry import Invocation, Unsupported, rule
 from lazyein.tracing.rules.views import permute, reshape
@@ -59,7 +59,11 @@ def _inverse(triangle: Array, upper: bool, unitriangular: bool = False) -> Array
 def _solve_triangular(
     call: Invocation, input: Array, B: Array, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Array:
-    _require_shared(call, input, B)
+    _require_plain(call, input, B)
+    if not _is_shared(input, B):
+        if left:
+            return solve_by_substitution(input, B, upper, unitriangular)
+        return _transposed(solve_by_substitution(_transposed(input), _transposed(B), not upper, unitriangular))
     inverse = _inverse(input, upper, unitriangular)
     return matmul(inverse, B, B.dtype) if left else matmul(B, inverse, B.dtype)
 

@@ -34,7 +34,7 @@ SPELLINGS = {
 }
 # Ops that no user calls. Tests of indexing, log-sum-exp, ties, the divider, masks and curvature reach them.
 INTERNAL = {"checked", "wrap", "guard", "shift", "detach", "contender", "times_sum", "drop_nan", "root", "detach_up_to"}
-INTERNAL |= {"probability", "variance", "pivot", "half_product"}
+INTERNAL |= {"probability", "variance", "pivot", "minor", "half_product"}
 BITWISE = {name for name in OPS if name.startswith("bitwise")}
 # Torch gives these no derivative, and its own values lose digits. test_bessel.py compares them with SciPy's.
 UNDIFFERENTIATED = {name for name in (*OPS, *COMPOSITES) if "bessel" in name}

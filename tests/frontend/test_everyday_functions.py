@@ -170,6 +170,13 @@ OF_A_PAIR = {
     "solve": lambda S: linalg.solve(S, S[0] ** 2),
     "from the right": lambda S: linalg.solve(torch.stack([S, -S.mT]), S[:1] ** 2, left=False),
     "inverse": lambda S: linalg.inv(S) * S[1:, 1:].inverse().sum(),
+    "triangles": lambda S: (
+        linalg.solve_triangular(S, S[:, :1], upper=True)
+        + linalg.solve_triangular(S, S[:1], upper=False, left=False, unitriangular=True)
+    ),
+    "cholesky": lambda S: (
+        linalg.cholesky(S + 20 * torch.eye(3)) * linalg.cholesky(S[1:, 1:] + 20 * torch.eye(2), upper=True)[0, 1]
+    ),
     "slogdet": lambda S: linalg.slogdet(S).sign * S[1:, 1:].slogdet().logabsdet,
     "logdet": lambda S: torch.stack([S, -S]).logdet() + torch.logdet(S[:2, :2] @ S[:2, :2].mT),
 }
@@ -179,7 +186,8 @@ OF_A_PAIR = {
 def test_a_small_matrix_of_a_pair_is_eliminated_in_the_formula(f):
     A, B = randn(4, 3, 3, requires_grad=True), randn(5, 3, 3)
     with torch.no_grad():
-        A[0, 0, 0], A[1, 0, 0] = -B[0, 0, 0], 1e-14 - B[1, 0, 0]  # neither works without pivoting
+        if f is not OF_A_PAIR["triangles"]:
+            A[0, 0, 0], A[1, 0, 0] = -B[0, 0, 0], 1e-14 - B[1, 0, 0]  # neither works without pivoting
     lazy = le.ein(lambda i, j: f(A[i] + B[j]))
     assert "no fused form" not in str(lazy.explain())
     assert_matches_with_gradients(lazy, loop(lambda i, j: f(A[i] + B[j]), (4, 5)), [A], 1e-7)
@@ -198,6 +206,8 @@ def test_elimination_in_kernels_spans_the_range_and_refuses_a_singular_matrix(co
     assert le.ein_arr(lambda i, j: torch.logdet(A[i] * scales[j]))[3].tolist() == [-math.inf] * 3
     with pytest.raises(linalg.LinAlgError, match="singular"):
         le.ein(lambda i, j: linalg.inv(A[i] * scales[j])[1, 1]).evaluate(backend=compiler)
+    with pytest.raises(linalg.LinAlgError, match="positive-definite"):
+        le.ein(lambda i, j: linalg.cholesky(A[i] * scales[j])[0, 1]).evaluate(backend=compiler)
 
 
 def test_a_shared_solve_has_a_small_residual():

@@ -45,6 +45,7 @@ UNCHECKED = ("_unsafe", "_segment_reduce", "nn.functional.ctc_loss")
 KNOWN = {
     "cholesky_solve": "gradient",  # torch also gives one to the triangle that it does not read
     "diag": "Supports 1D or 2D",  # a lazy tensor gives the diagonal of each matrix in a batch
+    "linalg.cholesky": "cholesky works in",  # a lazy factor is real
     "nn.functional.dropout": "not close",  # it draws another mask
     "nn.functional.instance_norm": "running_mean",  # with a momentum of 0, only vmap notices the update in place
     "nn.functional.layer_norm": "1 / 2 (50.0%)",  # for one float32 entry, torch rounds a gradient of 0 to 6e-5

@@ -1,11 +1,12 @@
-"""Rules for solving with a small matrix that belongs to a pair: LU with partial pivoting, written out."""
+"""Rules for a small matrix that belongs to a pair: LU with partial pivoting, and Cholesky's method, written out."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import reduce
-from operator import add, mul
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from itertools import combinations_with_replacement
+from operator import add, mul, sub
 
 import torch
 
@@ -28,6 +29,10 @@ def _require_small(A: Array) -> None:
 def _rows(A: Array, batch: Sequence[Expr]) -> list[Row]:
     places = [Const(place) for place in range(A.shape[-1])]
     return [[at(A, [*batch, row, column]) for column in places] for row in places]
+
+
+def _pick(values: Row, place: Expr) -> Expr:
+    return reduce(lambda later, n: where(place.eq(n), values[n], later), reversed(range(len(values) - 1)), values[-1])
 
 
 def _triangle(rows: list[Row]) -> tuple[list[Row], Expr]:
@@ -53,20 +58,67 @@ def _solution(rows: list[Row], rhs: Row, place: Expr) -> Expr:
     triangle, _ = _triangle([[*row, b] for row, b in zip(rows, rhs, strict=True)])
     x: Row = []
     for pivot, *others, b in reversed(triangle):
-        x.insert(0, reduce(Expr.__sub__, map(mul, others, x), b) / apply("pivot", pivot))
-    chosen = reduce(lambda later, n: where(place.eq(n), x[n], later), reversed(range(len(x) - 1)), x[-1])
-    return where(reduce(Expr.__or__, [apply("pivot", row[0]).eq(0) for row in triangle]), math.nan, chosen)
+        x.insert(0, reduce(sub, map(mul, others, x), b) / pivot)
+    least = reduce(partial(apply, "minimum"), [abs(row[0]) for row in triangle])
+    return where(apply("pivot", least).eq(0), math.nan, _pick(x, place))
 
 
-def solve_by_elimination(A: Array, B: Array) -> Array:
-    """A⁻¹ B, for a matrix B."""
+def _solve(A: Array, B: Array, solution: Callable[[list[Row], Row, Expr], Expr]) -> Array:
     _require_small(A)
 
     def entry(indices: list[Expr]) -> Expr:
         *batch, row, column = indices
-        return _solution(_rows(A, batch), [at(B, [*batch, Const(n), column]) for n in range(A.shape[-1])], row)
+        return solution(_rows(A, batch), [at(B, [*batch, Const(n), column]) for n in range(A.shape[-1])], row)
 
     return build([*broadcast_shapes(A.shape[:-2], B.shape[:-2]), *B.shape[-2:]], entry)
+
+
+def solve_by_elimination(A: Array, B: Array) -> Array:
+    """A⁻¹ B, for a matrix B."""
+    return _solve(A, B, _solution)
+
+
+def solve_by_substitution(A: Array, B: Array, upper: bool, unitriangular: bool) -> Array:
+    """The same for one triangle of A."""
+
+    def solution(rows: list[Row], rhs: Row, place: Expr) -> Expr:
+        x: dict[int, Expr] = {}
+        for n in sorted(range(len(rows)), reverse=upper):
+            rest = reduce(sub, [rows[n][k] * known for k, known in x.items()], rhs[n])
+            x[n] = rest if unitriangular else rest / rows[n][n]
+        return _pick([x[n] for n in sorted(x)], place)
+
+    return _solve(A, B, solution)
+
+
+@rule("linalg_cholesky")
+def _cholesky(call: Invocation, A: Array, *, upper: bool = False) -> Array:
+    _require_small(A)
+    size, zero = A.shape[-1], Const(0, A.dtype)
+
+    def entry(indices: list[Expr]) -> Expr:
+        rows, L = _rows(A, indices[:-2]), [[zero] * size for _ in range(size)]
+        for c, r in combinations_with_replacement(range(size), 2):
+            given = (
+                rows[r][r]
+                if r == c
+                else _symmetric(rows[c][r], rows[r][c])
+                if upper
+                else _symmetric(rows[r][c], rows[c][r])
+            )
+            rest = reduce(sub, [L[r][k] * L[c][k] for k in range(c)], given)
+            L[r][c] = apply("sqrt", rest) if r == c else rest / L[c][c]
+        row, column = indices[:-3:-1] if upper else indices[-2:]
+        value = _pick([_pick(line, column) for line in L], row)
+        return where(apply("minor", L[-1][-1]) > 0, value, math.nan)  # an earlier failure reaches the last entry too
+
+    return build(A.shape, entry)
+
+
+def _symmetric(read: Expr, mirrored: Expr) -> Expr:
+    """The first value. As in torch, both get half of its gradient."""
+    gap = (mirrored - read) * 0.5
+    return read + where(abs(gap) < math.inf, gap - apply("detach", gap), 0)
 
 
 @rule("linalg_inv", "inverse")
