@@ -58,3 +58,8 @@ def test_tests_are_added_up_over_their_processes(monkeypatch, capsys):
     monkeypatch.setattr(tests, "_shards", lambda device: shards)
     assert not tests.run_tests("cuda", time.monotonic() + 60)
     assert "5 passed, 1 skipped, 1 failed" in capsys.readouterr().out
+
+
+def test_the_files_that_it_names_exist():
+    paths = [path for path in (*tests.KERNELS, *tests.WHOLE_LIBRARY) if path.startswith("tests/")]
+    assert paths and all((deadline.ROOT / path).exists() for path in paths)
