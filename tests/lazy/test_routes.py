@@ -117,6 +117,12 @@ def test_chain_is_multiplied_in_the_cheapest_order():
     assert torch.einsum("ia,ib,jb,jc->", u, u, w, w).explain().flops < 100 * N
 
 
+def test_chain_under_a_sum_over_an_index_that_it_does_not_read():
+    w, x = randn(3), randn(5, 3)
+    lazy = le.ein(lambda i, j: le.sum(lambda k: w[k] * x[i, k] ** 3), shape=(5, 67))
+    assert_matches(lazy.mean(1), x**3 @ w)
+
+
 def test_long_sum_built_in_a_loop():
     parts, v = randn(5_000, 4), randn(4)
     total = sum((le.diag(part) for part in parts[1:]), le.diag(parts[0]))
