@@ -64,5 +64,5 @@ def _contract(factors: list[Expr], summed: Sequence[Var], kept: Sequence[Var]) -
         group = [factors[place] for place in sorted(places)]
         factors = [factor for place, factor in enumerate(factors) if place not in places]
         factors.append(join(group, factors))
-    # A variable that no factor has is still a loop. Were it free, a chain would seem to gain each time it was reordered.
+    # A variable that no factor has is still a loop. Uncounted, it would make every new order seem a gain.
     return total(left, factors[0]), work + (points((*kept, *left)) if left else 0)
