@@ -8,6 +8,9 @@ That variable also runs every sample of torch's operator database, in tests/fron
 
 Triton kernels run on the GPU if there is one, and otherwise in Triton's interpreter. LAZYEIN_SHARD=2/8 runs the third
 eighth of the tests, for machines without pytest-xdist.
+
+Forcing a backend does not force it on plain matrix products or on hoisted work. So in the backend suite, a test that
+forces Triton or LLVM fails unless one of its kernels ran. Mark a test that means none to run `no_kernel`.
 """
 
 import importlib.util
@@ -20,7 +23,7 @@ import lazyein as le
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.backends import COMPILERS, prepare_triton  # noqa: E402
+from tests.support.backends import COMPILERS, prepare_triton, watching_kernels  # noqa: E402
 from tests.support.verifier import verify_after_each_pass  # noqa: E402
 
 EXAMPLES = os.environ.get("LAZYEIN_EXAMPLES")
@@ -72,6 +75,17 @@ def pytest_collection_modifyitems(items):
         items[:] = _affordable(list(items))
     shard, shards = map(int, os.environ.get("LAZYEIN_SHARD", "0/1").split("/"))
     items[:] = items[shard::shards]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    if not item.nodeid.startswith(ON_TRITON):
+        return (yield)
+    with watching_kernels() as (forced, launched):
+        result = yield
+    if (idle := forced.intersection(COMPILERS) - launched) and not item.get_closest_marker("no_kernel"):
+        pytest.fail(f"the test forces {' and '.join(sorted(idle))}, which ran no kernel", pytrace=False)
+    return result
 
 
 @pytest.fixture(autouse=True)

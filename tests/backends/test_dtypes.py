@@ -33,6 +33,7 @@ def test_int64_extremes_tell_apart_what_float64_cannot(name, backend):
     assert_matches(getattr(as_formula(matrix), name)(1), getattr(matrix, name)(1))
 
 
+@pytest.mark.no_kernel
 def test_integer_division_by_zero_is_an_error_and_not_a_crash(backend):
     a, b = torch.tensor([6, 7]), torch.tensor([2, 0])
     with pytest.raises((RuntimeError, ZeroDivisionError)):

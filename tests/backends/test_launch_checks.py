@@ -19,6 +19,7 @@ CHANGES = {
 @cases("change", CHANGES)
 @pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.no_kernel
 def test_a_kernel_checks_its_inputs(change, compiler, transposed):
     x = torch.randn(3, 40).mT if transposed else torch.randn(40, 3)
     (step,) = gaussian(x, x).sum(1).explain(backend=compiler).steps

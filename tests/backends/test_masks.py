@@ -91,6 +91,7 @@ def flops(lazy):
 
 
 @cases("case", SKIPPING)
+@pytest.mark.no_kernel
 def test_mask_lowers_the_planned_work(case):
     condition, share = case
     kernel = gaussian(torch.zeros(20_000, 8), torch.zeros(20_000, 8))
@@ -100,6 +101,7 @@ def test_mask_lowers_the_planned_work(case):
     assert flops(excluded.logsumexp(1)) < share * flops(kernel.logsumexp(1))
 
 
+@pytest.mark.no_kernel
 def test_triangles_lower_the_planned_work():
     kernel = gaussian(torch.zeros(20_000, 8), torch.zeros(20_000, 8))
     assert flops(kernel.tril().sum(1)) < 0.8 * flops(kernel.sum(1))
@@ -132,12 +134,14 @@ def test_gather_discarded_by_its_own_value_may_be_out_of_range(backend):
     assert_matches(lazy.sum(1), torch.stack([x[1], x[3] + x[0], 0 * x[0]]))
 
 
+@pytest.mark.no_kernel
 def test_read_that_a_guard_lets_through_must_be_in_range(backend):
     x = randn(7)
     with pytest.raises(IndexError):
         le.ein(lambda i, j: x[i] * x[j] + torch.where(i + j <= 7, x[i + j], 0)).sum(1).evaluate()
 
 
+@pytest.mark.no_kernel
 def test_read_that_is_also_used_unguarded_must_be_in_range(backend):
     x = randn(7)
 

@@ -38,6 +38,7 @@ def test_unfusable_formula_has_the_dense_value_and_gradients(points, function, o
 
 
 @cases("function", UNFUSABLE)
+@pytest.mark.no_kernel
 def test_llvm_refuses_what_it_cannot_fuse(points, function):
     with pytest.raises(le.BackendError, match="llvm"):
         pairwise(function, *points).sum(1).evaluate(backend="llvm")

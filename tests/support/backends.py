@@ -7,9 +7,9 @@ from unittest import mock
 
 import torch
 
-from lazyein._options import current_options
 from lazyein.backends.triton import fallback
-from lazyein.runtime import execution
+from lazyein.runtime import execution, jobs
+from lazyein.runtime.planner import make_plan
 
 COMPILERS = [
     name for name, package in [("llvm", "llvmlite"), ("triton", "triton")] if importlib.util.find_spec(package)
@@ -55,14 +55,32 @@ def allowing_tf32():
         torch.backends.cuda.matmul.fp32_precision = previous
 
 
+@contextmanager
+def nothing_stored():
+    """Keep wide features and columns inside a kernel. With few pairs, the planner would store them and call BLAS."""
+
+    def first_and_reduced(body, axes, reduced, must_reduce, choose=jobs.choose_pair):
+        return choose(body, axes if reduced is None else axes[:1], reduced, must_reduce=True)
+
+    def is_nest(node, within_reduction, original=jobs._is_a_nest_itself):
+        return node.label != "sum" and original(node, within_reduction)
+
+    make_plan.cache_clear()
+    try:
+        with mock.patch.multiple(jobs, choose_pair=first_and_reduced, _is_a_nest_itself=is_nest):
+            yield
+    finally:
+        make_plan.cache_clear()
+
+
 # What each compiler calls to start a kernel.
 LAUNCHERS = {"llvm": ("llvm.fused", "run_on_threads"), "triton": ("triton.compilation", "launch")}
 
 
 @contextmanager
 def watching_kernels():
-    """Yields the backends that are forced, already or for some evaluation inside, and those that launch a kernel."""
-    forced, launched = {current_options().backend}, set()
+    """Yields the backends that are forced on some plan, and those that launch a kernel."""
+    forced, launched = set(), set()
 
     def watched(module, name, note):
         def call(*args, function=getattr(module, name), **kwargs):  # noqa: B008
@@ -72,7 +90,7 @@ def watching_kernels():
         return mock.patch.object(module, name, call)
 
     with ExitStack() as stack:
-        stack.enter_context(watched(execution, "make_plan", lambda program, context: forced.add(context.backend)))
+        stack.enter_context(watched(execution, "budget_for", lambda options, device: forced.add(options.backend)))
         for compiler in COMPILERS:
             path, name = LAUNCHERS[compiler]
             module = importlib.import_module(f"lazyein.backends.{path}")

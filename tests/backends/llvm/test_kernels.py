@@ -49,6 +49,7 @@ def test_kernels_are_right_on_each_target_that_runs_here(target, retarget):
 
 
 @pytest.mark.parametrize(("target", "instruction"), [(AVX2, "ymm"), (AVX512, "zmm"), (NEON, "fmla")])
+@pytest.mark.no_kernel
 def test_kernels_compile_to_vector_code_for_each_target(target, instruction, retarget):
     x, v = torch.randn(100, 9), le.lazify(torch.randn(100, 11))
     retarget(target)
@@ -94,6 +95,7 @@ def test_results_do_not_depend_on_the_threads(monkeypatch):
         torch.testing.assert_close(results, alone, rtol=0, atol=0)
 
 
+@pytest.mark.no_kernel
 def test_step_prints_its_code():
     x = torch.randn(30)
     (step,) = le.ein(lambda i, j: x[i] * x[j]).explain(backend="llvm").steps

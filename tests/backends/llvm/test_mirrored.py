@@ -81,6 +81,7 @@ def is_mirrored(x, y, columns=1, **options):
 
 @pytest.mark.parametrize("threads", [1, 256])
 @pytest.mark.parametrize("columns", [1, 11])
+@pytest.mark.no_kernel
 def test_the_planner_takes_it_where_it_pays(columns, threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     x = torch.empty(16_384, 9)
@@ -91,6 +92,7 @@ def test_the_planner_takes_it_where_it_pays(columns, threads, monkeypatch):
     assert not is_mirrored(x, x, columns, max_memory=len(x) * columns * 4 + 300_000)
 
 
+@pytest.mark.no_kernel
 def test_a_narrow_band_does_not_visit_every_tile():
     x = torch.empty(1_000_000, 3)
     band = le.ein(lambda i, j: torch.where((i - j).abs() < 9, matern_entry(x, i, j), 0))
@@ -114,7 +116,7 @@ class TestEachPairOnce:
 
     @pytest.mark.parametrize("target", [SSE2, AVX2, AVX512, NEON], ids=lambda target: target.cpu)
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-    def test_each_target(self, target, dtype, monkeypatch):
+    def test_each_target(self, target, dtype, monkeypatch, request):
         monkeypatch.setattr(fused, "host", lambda: target)
         x, v = torch.randn(N, 2, dtype=dtype), torch.randn(N, 2, dtype=dtype)
         (step,) = (le.ein(lambda i, j: matern_entry(x, i, j)) @ le.lazify(v)).explain().steps
@@ -122,6 +124,7 @@ class TestEachPairOnce:
         if target.runs_here:
             check_product(matern_entry, x, v)
         else:
+            request.applymarker("no_kernel")
             kernel = step._executable._kernel
             assert "item" in assembly(kernel.module(target, [1] * len(kernel.template.inputs)), target)
 

@@ -61,6 +61,7 @@ def test_points_that_are_all_near_build_no_tree():
         ((2000, 2), lambda a, b: ((a - b).norm() < 1) * a[0], "too small for a tree to pay"),
     ],
 )
+@pytest.mark.no_kernel
 def test_a_plan_says_why_nothing_is_skipped(size, entry, reason):
     x = torch.empty(size)
     assert reason in str(le.ein(lambda i, j: entry(x[i], x[j])).sum(1).explain(backend="llvm"))

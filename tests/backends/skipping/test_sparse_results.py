@@ -6,9 +6,11 @@ import torch
 import lazyein as le
 from tests.support.skipping import forced, sized
 
+EMPTY = pytest.param((0,), marks=pytest.mark.no_kernel)
+
 
 @pytest.mark.parametrize(
-    "shape", [(), (0,), (1,), (70,), (3, 0), (1, 70), (70, 1), (67, 131), (3, 40, 50), (2, 1, 3, 9)]
+    "shape", [(), EMPTY, (1,), (70,), (3, 0), (1, 70), (70, 1), (67, 131), (3, 40, 50), (2, 1, 3, 9)]
 )
 @pytest.mark.parametrize("density", [0, 0.3, 1])
 def test_as_torch(backend, shape, density):

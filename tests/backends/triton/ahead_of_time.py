@@ -140,5 +140,9 @@ def compile_family(run, capability, report=describe):
 
 
 if __name__ == "__main__":
+    capability = int(sys.argv[1])
     for name in sys.argv[2:] or FAMILIES:
-        print(json.dumps([name, compile_family(FAMILIES[name], int(sys.argv[1]))]), flush=True)
+        reports = compile_family(FAMILIES[name], capability)
+        if name in BENCHMARKED:
+            reports[0]["instructions"] = kernels_of(FAMILIES[name], capability)[0].instructions_a_pair()
+        print(json.dumps([name, reports]), flush=True)

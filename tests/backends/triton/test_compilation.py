@@ -28,6 +28,9 @@ def test_kernels_compile_and_the_benchmarked_ones_are_lean(capability, instructi
     assert [name for name in FAMILIES if not kernels[name]] == []
     assert [name for name in FAMILIES if any(kernel["shared"] > SHARED_MEMORY for kernel in kernels[name])] == []
     assert [name for name in BENCHMARKED if any(kernel["stack"] for kernel in kernels[name])] == []  # spills go there
+    if capability == 80:
+        limits = {"gaussian product": 10, "bfloat16 attention": 10, "causal bfloat16 attention": 11}
+        assert [name for name, limit in limits.items() if kernels[name][0]["instructions"] > limit] == []
     assert kernels["gradients"][0]["matrix"] == []  # float32 stays off the tensor cores
     assert kernels["integer ops"][-1]["dividends"] == ["arith.xori"]  # the compiler has kept what hides them
     for name in ("bfloat16 attention", "causal bfloat16 attention"):

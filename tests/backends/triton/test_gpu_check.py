@@ -26,6 +26,7 @@ def test_every_constant_is_fitted(monkeypatch, capsys):
         assert f"| {name} |" in output
 
 
+@pytest.mark.no_kernel
 def test_fit_finds_the_constant_that_gave_the_time(monkeypatch):
     def product():
         return constants.le.ein(lambda i, j: (i * j).sin(), shape=(900, 900)).sum(1).explain(backend="triton")

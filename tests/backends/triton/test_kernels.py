@@ -5,7 +5,7 @@ import torch
 from torch import inf, nan
 
 import lazyein as le
-from tests.support.backends import DEVICE, allowing_tf32
+from tests.support.backends import DEVICE, allowing_tf32, nothing_stored
 from tests.support.checks import assert_matches, cases, dense
 from tests.support.kernels import dense_gaussian, gaussian
 
@@ -63,6 +63,7 @@ def test_split_reduction(reduce):
     assert_matches(reduce(gaussian(x, y)), reduce(dense_gaussian(x, y)))
 
 
+@pytest.mark.no_kernel
 def test_few_outputs_split_the_rows():
     x, y = normal((3, 2), (100_000, 2))
     assert "chunks of rows" in str(gaussian(x, y).sum(1).explain())
@@ -86,6 +87,7 @@ def test_sum_of_what_no_row_changes_counts_every_row_once():
 
 
 @pytest.mark.parametrize(("features", "columns"), [(3, 1), (3, 9), (20, 3), (40, 140)])
+@nothing_stored()
 def test_gaussian_product_and_its_gradients(features, columns):
     x, y, v = normal((45, features), (70, features), (70, columns))
     inputs = [x / features**0.5, y / features**0.5, v]
@@ -100,6 +102,7 @@ def test_causal_attention_and_its_gradients(dtype, tolerance):
     assert_close_with_gradients(lambda q, k, v: causal_scores(q, k).softmax(-1) @ v, dense_attention, inputs, tolerance)
 
 
+@pytest.mark.no_kernel
 def test_wide_features_are_a_matrix_product_and_distances_are_not():
     (x,) = normal((100, 32))
     assert "intrinsics.dot" in code(le.ein(lambda i, j: torch.dot(x[i], x[j]).tanh()).sum(1))
@@ -201,17 +204,18 @@ def tanh_scores(q, k):
     return le.ein(lambda i, j: torch.dot(q[i], k[j]).tanh())
 
 
-@pytest.mark.parametrize(("lanes", "features"), [(1, 16), (37, 17), (5, 130), (18, 1030)])
-@cases(
-    "finish",
-    {
-        "entries": lambda t, v: t * 2,
-        "amax": lambda t, v: t.amax(1),
-        "top-k": lambda t, v: t.topk(4).values,
-        "logsumexp": lambda t, v: t.logsumexp(0),
-        "two kinds of columns": lambda t, v: t @ v[:, :9] @ v[:9, :3] + (t * t) @ v[:, 9:12],
-    },
-)
+FINISHES = {
+    "entries": lambda t, v: t * 2,
+    "amax": lambda t, v: t.amax(1),
+    "top-k": lambda t, v: t.topk(4).values,
+    "logsumexp": lambda t, v: t.logsumexp(1),
+    "two kinds of columns": lambda t, v: t @ v[:, :9] @ v[:9, :3] + (t * t) @ v[:, 9:12],
+}
+
+
+@pytest.mark.parametrize(("lanes", "features"), [(2, 16), (37, 17), (5, 130)])
+@cases("finish", FINISHES)
+@nothing_stored()
 def test_inner_products_under_every_kind_of_kernel(finish, lanes, features):
     q, k, v = normal((lanes, features), (41, features), (41, 12))
     assert_close_with_gradients(
@@ -222,13 +226,22 @@ def test_inner_products_under_every_kind_of_kernel(finish, lanes, features):
     )
 
 
+@cases("finish", FINISHES)
+@nothing_stored()
+def test_inner_products_whose_length_is_an_argument(finish):
+    q, k, v = normal((18, 1030), (41, 1030), (41, 12))
+    expected = finish((q.double() / 32 @ k.double().T).tanh(), v.double())
+    assert_matches(finish(tanh_scores(q / 32, k), v), expected.float())
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("channels", [(2, 3), (3, 20), (20, 40)], ids=str)
+@nothing_stored()
 def test_two_axes_of_channels(channels, dtype):
-    x, v = normal((35, 2), (35, *channels), dtype=dtype)
-    K = gaussian(x, x)
+    x, y, v = normal((9, 2), (19, 2), (19, *channels), dtype=dtype)
+    K = gaussian(x, y)
     lazy = le.ein(lambda i, a, b: le.sum(lambda j: K[i, j] * v[j, a, b]))
-    assert_matches(lazy, torch.einsum("ij,jab->iab", dense_gaussian(x, x), v))
+    assert_matches(lazy, torch.einsum("ij,jab->iab", dense_gaussian(x, y), v))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

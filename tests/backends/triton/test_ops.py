@@ -36,7 +36,6 @@ def integers(dtype):
     return torch.tensor([value for value in values if value >= limits.min], dtype=dtype)
 
 
-@pytest.mark.no_kernel
 def test_every_real_op_can_be_fused():
     assert {name for name in OPS if not has_spelling(name)} <= {"conj", "checked", "complex", *REAL_OF_COMPLEX}
 

@@ -74,6 +74,7 @@ def test_device_without_triton_runs_in_tiles_and_says_why():
     assert "the inputs are on mps" in str(plan)
 
 
+@pytest.mark.no_kernel
 def test_missing_triton_runs_in_tiles_and_says_why(monkeypatch, pretend_gpu):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(compilation, "_installation_problem", compilation._installation_problem.__wrapped__)

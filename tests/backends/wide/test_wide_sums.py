@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import lazyein as le
+from tests.support.backends import nothing_stored
 from tests.support.checks import assert_matches, assert_matches_with_gradients, cases, randn
 from tests.support.memory import with_peak_bytes
 
@@ -146,6 +147,7 @@ def test_second_derivatives(products):
 
 
 @pytest.mark.parametrize("budget", [None, 150_000])
+@nothing_stored()
 def test_kernels_take_any_number_of_features_and_columns(budget):
     pytest.importorskip("llvmlite")
     x, y, v = randn(9, 1100), randn(20, 1100), randn(20, 1030)
