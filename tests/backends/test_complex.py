@@ -151,8 +151,8 @@ def test_an_unused_part_has_a_gradient_of_zero():
 def test_any_view_of_an_input(view):
     z = numbers(5, 7, requires_grad=True)
     A, w = view(z), numbers(7, dtype=torch.complex64)
-    lazy = le.ein(lambda i, j: A[i, j] * torch.exp(w[j] * 1j).cdouble()).sum(1)
-    assert_matches_with_gradients(lazy.evaluate(backend="llvm"), (A * torch.exp(w * 1j)).sum(1), [z], 1e-5)
+    lazy = le.ein(lambda i, j: (A[i, j] * torch.exp(w[j] * 1j).cdouble()).sin()).sum(1)
+    assert_matches_with_gradients(lazy.evaluate(backend="llvm"), (A * torch.exp(w * 1j)).sin().sum(1), [z], 1e-5)
 
 
 def test_transforms_of_a_split_plan():
@@ -196,6 +196,7 @@ def test_products_of_products_are_not_written_out():
     assert_matches(lazy, (1 + z[:, None] * z).flatten(2).prod(2).sum(1))
 
 
+@pytest.mark.no_kernel
 def test_a_plan_says_why_a_long_product_is_not_fused():
     z = numbers(600) / 100
     lazy = le.ein(lambda i, j: 1 + z[i] * z[j]).prod(1)
