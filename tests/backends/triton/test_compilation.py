@@ -11,8 +11,8 @@ import pytest
 from tests.backends.triton.ahead_of_time import BENCHMARKED, FAMILIES
 from tests.support.backends import HAS_GPU
 
-# The most that a block may have on any GPU that Triton supports (sm_86 and sm_89).
-SHARED_MEMORY = 99 * 2**10
+# The most that a block may have. The code for sm_80 also stands for sm_86, sm_89 and sm_120, which have the least.
+SHARED_MEMORY = {80: 99 * 2**10, 90: 227 * 2**10}
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the other tests compile for the GPU that is here")
@@ -26,7 +26,9 @@ def test_kernels_compile_and_the_benchmarked_ones_are_lean(capability, instructi
     kernels = dict(map(json.loads, finished.stdout.splitlines()))
 
     assert [name for name in FAMILIES if not kernels[name]] == []
-    assert [name for name in FAMILIES if any(kernel["shared"] > SHARED_MEMORY for kernel in kernels[name])] == []
+    assert [
+        name for name in FAMILIES if any(each["shared"] > SHARED_MEMORY[capability] for each in kernels[name])
+    ] == []
     assert [name for name in BENCHMARKED if any(kernel["stack"] for kernel in kernels[name])] == []  # spills go there
     if capability == 80:
         limits = {"gaussian product": 10, "bfloat16 attention": 10, "causal bfloat16 attention": 11}
