@@ -146,6 +146,8 @@ class Schedule:
         row = self.nest.row
         if self.nest.lane not in stage.free or self.loops_of(stage) != (() if row in stage.binds else (row,)):
             return []
+        if reads_across(stage, self.nest):  # It may be copied in squares, and then has no such loop.
+            return []
         inline = [node for arg in stage.args for node in self._inline(arg)]
         own = inline if row in stage.binds else [stage, *inline]
         return [] if any(isinstance(node, Reduce) and not is_unrolled(node) for node in own) else own

@@ -44,6 +44,19 @@ def test_triangle_of_a_stored_matrix():
     assert_matches(weighted(matrix, v).tril(-1).sum(2), (matrix * v).tanh().tril(-1).sum(2))
 
 
+def test_a_long_batch_address_after_a_stage_that_divides():
+    stored, x, y = randn(40, 37, 200), randn(2, 37), randn(200)
+
+    def layer(b):
+        return ((((b * 2 + 1) * b + 1) * b + 2) * b + 3) * b + 4
+
+    def term(x, y, entry):
+        return ((x**2 + y**2).sqrt() * entry).sin().exp().tanh().erf()
+
+    lazy = le.ein(lambda b, i, j: term(x[b, i], y[j], stored[layer(b), i, j]))
+    assert_matches(lazy.sum(2), term(x[..., None], y, stored[layer(torch.arange(2))]).sum(2))
+
+
 @pytest.mark.parametrize("name", ["argmin", "argmax"])
 def test_the_first_of_tied_rows_wins_in_any_block(name):
     matrix, v = torch.randint(-400, 400, (1, 67, 3001)).double() / 400, torch.ones(3001, dtype=torch.float64)
