@@ -1,6 +1,7 @@
 """Skipping beside the rest of lazyein: plans and logs, the budget, solvers, `le.jit` and torch's transforms."""
 
 import logging
+import re
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ def test_a_large_step_skips_unasked_and_says_so(caplog):
     assert "may skip terms below rounding" in str((compact(x) @ le.lazify(v)).explain())
     with caplog.at_level(logging.INFO, "lazyein"):
         result = compact(x) @ v
-    assert "of 200000 × 200000 pairs, skipped 99." in caplog.text
+    assert re.search(r"of 200000 × 200000 pairs, skipped 99\.[89]", caplog.text)  # wider vectors skip slightly fewer
     torch.testing.assert_close(result[::9999], bump((x[::9999, None] - x).norm(dim=-1)) @ v)
 
 
