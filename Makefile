@@ -11,7 +11,7 @@ demo: $(VENV)/.base
 	$(BIN)/python -m lazyein
 
 test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ Forcing a backend does not force it on plain matrix products or on hoisted work.
 forces Triton or LLVM fails unless one of its kernels ran. Mark a test that means none to run `no_kernel`.
 """
 
+import gc
 import importlib.util
 import os
 
@@ -32,6 +33,8 @@ ON_TRITON = ("tests/backends/", "tests/runtime/test_gradients.py")
 # A tree needs hundreds of points, so of these tests it gets only the first case, and only if marked `on_triton`.
 BARELY_ON_TRITON = "tests/backends/skipping/"
 
+# At Python's thresholds, the collector takes a fifth of the suite's time, on modules and caches that are never garbage.
+gc.set_threshold(100_000, 20, 20)
 prepare_triton()
 verify_after_each_pass()
 collect_ignore = [] if "triton" in COMPILERS else ["backends/triton"]
@@ -75,6 +78,7 @@ def pytest_collection_modifyitems(items):
         items[:] = _affordable(list(items))
     shard, shards = map(int, os.environ.get("LAZYEIN_SHARD", "0/1").split("/"))
     items[:] = items[shard::shards]
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

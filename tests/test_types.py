@@ -49,7 +49,7 @@ MISTAKES = {
 def test_mypy_knows_the_results_and_finds_the_mistakes():
     expected = {f"reveal_type({code})": kind for kind, codes in TYPES.items() for code in codes} | MISTAKES
     lines = [*PRELUDE.splitlines(), *expected]
-    command = [sys.executable, "-m", "mypy", "--config-file=", "--follow-imports=silent", "-c", "\n".join(lines)]
+    command = [sys.executable, "-m", "mypy", "-c", "\n".join(lines)]
     report = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent.parent).stdout
     found = re.findall(r'^<string>:(\d+): (?:note: Revealed type is "(?:\w+\.)*(.+)"|error: .*\[(.+)\])$', report, re.M)
     assert {lines[int(line) - 1]: kind or mistake for line, kind, mistake in found} == expected, report
