@@ -46,12 +46,16 @@ MISTAKES = {
 }
 
 
-def test_mypy_knows_the_results_and_finds_the_mistakes():
+def test_mypy_knows_the_results_and_finds_the_mistakes(tmp_path):
     expected = {f"reveal_type({code})": kind for kind, codes in TYPES.items() for code in codes} | MISTAKES
     lines = [*PRELUDE.splitlines(), *expected]
-    command = [sys.executable, "-m", "mypy", "-c", "\n".join(lines)]
+    (program := tmp_path / "program.py").write_text("\n".join(lines))
+    # With the project's own settings, it finds torch in the cache that `make lint` left.
+    command = [sys.executable, "-m", "mypy", program]
     report = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent.parent).stdout
-    found = re.findall(r'^<string>:(\d+): (?:note: Revealed type is "(?:\w+\.)*(.+)"|error: .*\[(.+)\])$', report, re.M)
+    found = re.findall(
+        r'^.*program\.py:(\d+): (?:note: Revealed type is "(?:\w+\.)*(.+)"|error: .*\[(.+)\])$', report, re.M
+    )
     assert {lines[int(line) - 1]: kind or mistake for line, kind, mistake in found} == expected, report
 
 

@@ -49,7 +49,7 @@ class Factors:
             inverse = torch.cholesky_inverse(self.factor)
             spread = inverse.diagonal(0, -2, -1) * self.factor.square().sum(-1)
             if (spread <= MAX_INVERSE_SPREAD).all():
-                return inverse @ b
+                return (b.mT @ inverse).mT  # by columns, as from LAPACK, so the next factor needs no copy
         if self.pivots is None:
             halfway = torch.linalg.solve_triangular(self.factor, b, upper=False)
             return torch.linalg.solve_triangular(self.factor.mT, halfway, upper=True)
