@@ -73,7 +73,7 @@ def _model(settings: Settings, name: str, rows: int) -> Any:
 def _routes(call: Callable[[int], Any], rows: int, names: tuple[str, ...], error: Any, tolerance: float) -> Workload:
     contenders = {name: partial(_under, name, call, rows) for name in names}
     warm_ups = {name: partial(_under, name, call, min(rows, WARM_ROWS)) for name in names}
-    warm_ups[LAZYEIN] = lambda: [_under(name, call, min(rows, WARM_ROWS)) for name in (DIRECT, ITERATIVE)]
+    warm_ups[LAZYEIN] = contenders[LAZYEIN]  # It comes first, and larger systems take kernels of their own.
     return Workload(contenders, error, tolerance, warm_ups)
 
 
