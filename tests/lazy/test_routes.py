@@ -163,7 +163,7 @@ REUSES = {
 def test_node_reused_at_every_level_does_not_blow_up(step):
     column, v = torch.tensor([0.5, 0.1, 0.2], dtype=torch.float64), randn(3)
     lazy, dense = le.toeplitz(column), dense_toeplitz(column, column)
-    for _ in range(32):
+    for _ in range(50):
         lazy, dense = step(lazy), step(dense)
     assert_matches(lazy @ v, dense @ v, 1e-8)
     assert_matches(lazy.mT[1:], dense.mT[1:], 1e-8)
