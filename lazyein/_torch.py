@@ -140,3 +140,8 @@ def compiler_variable(context: Any, name: str) -> Any:
 
 def compiler_output(context: Any) -> Any:
     return context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether it is a subclass that computes in its own way, so that its memory cannot be read directly."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lazyein._torch import has_own_dispatch
 from lazyein.dag.node import Node, mapped, operands_among
 from lazyein.dag.products import carries_derivatives
 from lazyein.shapes.fakes import is_recorded
@@ -72,8 +73,7 @@ def _sent(tensor: Tensor, device: torch.device) -> Tensor:
 def read_back(vector: Tensor) -> list[Any]:
     """Its entries as Python's numbers, for one wait."""
     host = vector.cpu()
-    is_wrapper = type(host).__torch_dispatch__ is not Tensor.__torch_dispatch__  # which has no `tolist`
-    return [entry.item() for entry in host] if is_wrapper else host.tolist()
+    return [entry.item() for entry in host] if has_own_dispatch(host) else host.tolist()  # the first has no `tolist`
 
 
 def indices_on(device: torch.device, items: Sequence[Any]) -> list[Any]:

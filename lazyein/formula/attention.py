@@ -12,9 +12,8 @@ import math
 import torch
 
 from lazyein.formula.expr import HALF_TYPES, Apply, Array, Const, Expr, Reduce, apply
-from lazyein.formula.reductions import shifted_exponentials, total
+from lazyein.formula.reductions import scale_for_sum, shifted_exponentials, total
 from lazyein.formula.walk import body_at, canonical, operands_of, postorder
-from lazyein.shapes.sizes import example
 
 # What scales, biases, caps or masks a score. Any other op is given the rounded value, as in torch.
 _SCORE_OPS = frozenset({"add", "sub", "mul", "div", "neg", "tanh", "where", "cast"})
@@ -48,7 +47,7 @@ def half_attention(node: Reduce) -> Expr | None:
             continue
         weight, _ = shifted_exponentials([var], scores)
         if dtype == torch.bfloat16:  # Each weight may be 1, and n values of this type may overflow float32.
-            weight = weight * 2.0 ** -example(var.size).bit_length()
+            weight = weight * scale_for_sum(var)
         norm = total([var], weight)
         # In torch, a score of +inf makes all its row NaN. A `where` for that would slow the backward pass of the sums.
         return total([var], weight * values) / (norm + norm * 0)

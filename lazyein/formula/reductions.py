@@ -116,6 +116,11 @@ def by_values(roots: Sequence[Expr], positions: Mapping[Var, Expr] | None = None
     return rewrite(roots, visit)
 
 
+def scale_for_sum(var: Var) -> float:
+    """A power of two below 1 / n. With it, n values under weights of at most 1 cannot overflow their sum."""
+    return 2.0 ** -example(var.size).bit_length()
+
+
 def shifted_exponentials(variables: Sequence[Var], scores: Expr) -> tuple[Expr, Expr]:
     """exp(scores - shift) and the shift, from which log-sum-exp and softmax are made."""
     shift = apply("shift", reduce_over("peak", variables, scores))

@@ -33,7 +33,7 @@ from lazyein.formula.expr import (
 )
 from lazyein.formula.ops import OPS
 from lazyein.formula.ranges import Linear, bounds, linear, within
-from lazyein.formula.reductions import reduce_over, total
+from lazyein.formula.reductions import reduce_over, scale_for_sum, total
 from lazyein.formula.reindexing import other_arrays, other_sums
 from lazyein.formula.rounding import delicate_values, is_distance
 from lazyein.formula.signs import is_nonnegative, terms_of
@@ -254,7 +254,7 @@ def _weighted_mean(var: Var, weight: Expr, norm: Expr, values: Sequence[Expr]) -
     """Σ (eⱼ / z) vⱼ = (Σ c eⱼ vⱼ) / (c z). Each eⱼ may be 1, so a power of two c below 1 / n keeps the sum in range."""
     if all(value.label == "cast" and value.args[0].dtype == torch.float16 for value in values):
         return total([var], reduce(mul, values, weight)) / norm  # float32 has room for any sum of these
-    scale = 2.0 ** -example(var.size).bit_length()
+    scale = scale_for_sum(var)
     if set(free_in(values)) <= set(weight.free):
         return total([var], reduce(mul, [*values[:-1], values[-1] * scale], weight)) / norm / scale
     return total([var], reduce(mul, values, weight * scale)) / (norm * scale)  # a scaled matrix would be a copy

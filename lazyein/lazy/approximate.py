@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
-from lazyein._torch import is_only_differentiated
+from lazyein._torch import has_own_dispatch, is_only_differentiated
 from lazyein.backends.nest import Refusal
 from lazyein.dag.dispatch import operation
 from lazyein.dag.keys import Key, is_whole
@@ -171,7 +171,7 @@ def least_pairs(device: torch.device) -> int:
 
 
 def _can_be_read(tensors: Sequence[Tensor]) -> bool:
-    is_plain = all(type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ and x.numel() for x in tensors)
+    is_plain = all(not has_own_dispatch(x) and x.numel() for x in tensors)
     is_captured = any(x.is_cuda for x in tensors) and torch.cuda.is_current_stream_capturing()
     return is_plain and is_only_differentiated() and not (is_captured or is_recorded())
 

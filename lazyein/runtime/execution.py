@@ -12,7 +12,7 @@ from torch import Tensor
 from lazyein._options import Options
 from lazyein._options import options as set_options
 from lazyein._progress import showing, tracked
-from lazyein._torch import is_autocast_on, is_transformed, no_autocast, unwrapped
+from lazyein._torch import has_own_dispatch, is_autocast_on, is_transformed, no_autocast, unwrapped
 from lazyein.backends.nest import Nest
 from lazyein.backends.openmp import avoiding_dead_threads
 from lazyein.backends.skipping.order import keeping_orders
@@ -48,7 +48,7 @@ def plan_for(
     else:
         recording = torch.is_grad_enabled()
         moving = frozenset(slot for slot, tensor in enumerate(tensors) if recording and tensor.requires_grad)
-    is_addressable = not is_recorded() and all(type(t).__torch_dispatch__ is Tensor.__torch_dispatch__ for t in tensors)
+    is_addressable = not is_recorded() and not any(map(has_own_dispatch, tensors))
     budget, threads = budget_for(options, device), torch.get_num_threads()
     context = Context(len(tensors), moving, device, budget, options.backend, threads, is_addressable, is_repeated)
     check_limits(program)

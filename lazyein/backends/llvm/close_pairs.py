@@ -15,16 +15,16 @@ from functools import cache
 from typing import Any
 
 import torch
-from llvmlite import ir
 from torch import Tensor
 
-from lazyein.backends.llvm.control import Variable, counting_from, index, loop_range, loop_while, smaller, started
-from lazyein.backends.llvm.jit import Compiled, compile_module
+from lazyein.backends.llvm.control import Variable, counting_from, index, loop_range, loop_while, smaller
+from lazyein.backends.llvm.jit import Compiled
 from lazyein.backends.llvm.memory import POINTER, Memory
 from lazyein.backends.llvm.sinks import for_each_lane_in
 from lazyein.backends.llvm.target import host
-from lazyein.backends.llvm.threads import Worker, run_on_threads
+from lazyein.backends.llvm.threads import run_on_threads
 from lazyein.backends.llvm.vector import Builder, Vec, fma, where
+from lazyein.backends.llvm.workers import compile_worker
 
 # Two bits may be lost. Independent points have a ratio near 1, so nearly all of their pairs pass.
 MAX_CANCELLATION = 4
@@ -194,9 +194,4 @@ def _clear(tile: _Tile) -> None:
 
 @cache
 def _compiled(body: Callable[..., None], dtype: torch.dtype, *arguments: int) -> tuple[Any, Compiled]:
-    module = ir.Module()
-    builder = started(ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), "worker"), host())
-    body(_Tile(builder, dtype), *arguments)
-    builder.ret_void()
-    code = compile_module(module, host())
-    return Worker(code.address("worker")), code
+    return compile_worker(lambda builder: body(_Tile(builder, dtype), *arguments), host())

@@ -12,25 +12,16 @@ from itertools import count
 from typing import Any
 
 import torch
-from llvmlite import ir
 from torch import Tensor
 
-from lazyein.backends.llvm.control import (
-    Variable,
-    counting_from,
-    divide,
-    index,
-    loop_range,
-    loop_while,
-    smaller,
-    started,
-)
-from lazyein.backends.llvm.jit import Compiled, compile_module
+from lazyein.backends.llvm.control import Variable, counting_from, divide, index, loop_range, loop_while, smaller
+from lazyein.backends.llvm.jit import Compiled
 from lazyein.backends.llvm.memory import POINTER, Memory, Strided
 from lazyein.backends.llvm.schedule import TILE
 from lazyein.backends.llvm.target import Target, host
-from lazyein.backends.llvm.threads import Worker, run_on_threads
+from lazyein.backends.llvm.threads import run_on_threads
 from lazyein.backends.llvm.vector import Builder, Vec, fma
+from lazyein.backends.llvm.workers import compile_worker
 
 # The lines of a panel, and the rows of a task. Zen 5 ran within a tenth at half and at twice as many.
 DEPTH, TASK_ROWS = 256, 80 * TILE
@@ -99,7 +90,6 @@ class _Product:
             chunk, panel = divide(task.get(), panels)
             self._task(chunk * TASK_ROWS, smaller((chunk + 1) * TASK_ROWS, self._rows), panel * lanes)
             task.set(self._claim(0, 1))
-        builder.ret_void()
 
     def _task(self, first_row: Vec, end_row: Vec, column: Vec) -> None:
         builder, lanes, b, out = self._builder, self._lanes, self._b, self._out
@@ -130,8 +120,4 @@ class _Product:
 
 @cache
 def _compiled(target: Target, dtype: torch.dtype) -> tuple[Any, Compiled]:
-    module = ir.Module()
-    worker = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), "worker")
-    _Product(started(worker, target), dtype).build()
-    code = compile_module(module, target)
-    return Worker(code.address("worker")), code
+    return compile_worker(lambda builder: _Product(builder, dtype).build(), target)

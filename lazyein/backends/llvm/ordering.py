@@ -7,16 +7,16 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from llvmlite import ir
 from torch import Tensor
 
 from lazyein._progress import tracked
-from lazyein.backends.llvm.control import Variable, divide, index, loop_range, loop_while, smaller, started
-from lazyein.backends.llvm.jit import Compiled, compile_module
+from lazyein.backends.llvm.control import Variable, divide, index, loop_range, loop_while, smaller
+from lazyein.backends.llvm.jit import Compiled
 from lazyein.backends.llvm.memory import POINTER, Memory
 from lazyein.backends.llvm.target import host
-from lazyein.backends.llvm.threads import Worker, run_on_threads
-from lazyein.backends.llvm.vector import Vec, where
+from lazyein.backends.llvm.threads import run_on_threads
+from lazyein.backends.llvm.vector import Builder, Vec, where
+from lazyein.backends.llvm.workers import compile_worker
 from lazyein.backends.skipping.order import CELL, SAMPLED_POINTS
 
 # Cells of up to this many points are split all the way by one thread. Larger ones take a launch for each level.
@@ -90,8 +90,10 @@ class _Cloud(NamedTuple):
 
 @cache
 def _compiled(dtype: torch.dtype) -> tuple[Any, Compiled]:
-    module = ir.Module()
-    builder = started(ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), "worker"), host())
+    return compile_worker(lambda builder: _write(builder, dtype), host())
+
+
+def _write(builder: Builder, dtype: torch.dtype) -> None:
     words = Memory(builder, builder.function.args[0], torch.int64)
     tasks, cells, largest, last, count, axes, mask, *addresses = (words.load(index(builder, n)) for n in range(1, 10))
 
@@ -114,6 +116,3 @@ def _compiled(dtype: torch.dtype) -> tuple[Any, Compiled]:
                 start.set(start.get() + size.get())
             size.set(half)
         task.set(claim())
-    builder.ret_void()
-    code = compile_module(module, host())
-    return Worker(code.address("worker")), code

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lazyein._torch import is_func_active, is_transformed
+from lazyein._torch import has_own_dispatch, is_func_active, is_transformed
 from lazyein.formula.rounding import INNER_BLOCK, OUTER_BLOCK, sum_blocks
 
 
@@ -51,7 +51,7 @@ def rounded_root(spelling: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
     On a CPU torch takes roots from MKL, which misses the nearest float32 for up to one number in six. NumPy does not.
     """
-    if not x.is_cpu or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if not x.is_cpu or has_own_dispatch(x):
         return spelling(x)
     if is_func_active():
         return _Rounded.apply(spelling(x), x)

@@ -99,13 +99,8 @@ def _cholesky(call: Invocation, A: Array, *, upper: bool = False) -> Array:
     def entry(indices: list[Expr]) -> Expr:
         rows, L = _rows(A, indices[:-2]), [[zero] * size for _ in range(size)]
         for c, r in combinations_with_replacement(range(size), 2):
-            given = (
-                rows[r][r]
-                if r == c
-                else _symmetric(rows[c][r], rows[r][c])
-                if upper
-                else _symmetric(rows[r][c], rows[c][r])
-            )
+            read, mirrored = (rows[c][r], rows[r][c]) if upper else (rows[r][c], rows[c][r])
+            given = read if r == c else _symmetric(read, mirrored)
             rest = reduce(sub, [L[r][k] * L[c][k] for k in range(c)], given)
             L[r][c] = apply("sqrt", rest) if r == c else rest / L[c][c]
         row, column = indices[:-3:-1] if upper else indices[-2:]
