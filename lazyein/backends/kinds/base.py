@@ -64,7 +64,7 @@ class Kind:
 
     def combined(self, total: Tensor, part: Tensor) -> Tensor:
         """For an output that is no `Array`, the result over two sets of pairs."""
-        return total.to(torch.float64).add_(part)
+        raise NotImplementedError
 
     def merged(self, parts: Sequence[Tensor]) -> State:
         """One set of buffers, from several along a first axis."""

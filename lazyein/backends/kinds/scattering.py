@@ -17,7 +17,7 @@ from lazyein.formula.expr import Const, Output, Program, Scatter, Var
 
 
 class Scattering(Kind):
-    """Its one buffer holds the sums, in float64."""
+    """Its one buffer holds the sums, in double precision."""
 
     adds_anywhere, is_joinable = True, False
 
@@ -30,6 +30,9 @@ class Scattering(Kind):
     def matches(output: Output, row: Var) -> bool:
         return isinstance(output, Scatter)
 
+    def combined(self, total: Tensor, part: Tensor) -> Tensor:
+        return total.to(_wide(total.dtype, total.device.type)).add_(part)
+
     def merged(self, parts: Sequence[Tensor]) -> State:
         return [parts[0].sum(0)]
 
@@ -41,15 +44,19 @@ class Scattering(Kind):
         return [terms.new_zeros(math.prod(self.output.shape)).index_add(0, places, terms).view(self.output.shape)]
 
     def tile_bytes(self, lengths: dict[Var, int]) -> int:
-        return 8 * math.prod(self.output.shape)
+        return _wide(self.output.dtype).itemsize * math.prod(self.output.shape)
 
     def from_tiles(
         self, strips: Iterable[Sequence[Window]], compute: Callable[[Window], State], device: torch.device
     ) -> Sequence[Tensor]:
-        wide = torch.float64 if self.output.dtype == torch.float32 and device.type != "mps" else self.output.dtype
+        wide = _wide(self.output.dtype, device.type)
         total = torch.zeros(self.output.shape, dtype=wide, device=device)
         for windows in strips:
             for window in tracked(windows):
                 ((values, places),) = compute(window)
                 total.view(-1).index_add_(0, places, values.to(wide))
         return self.finish([total])
+
+
+def _wide(dtype: torch.dtype, device_type: str = "cpu") -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32 if device_type == "mps" else torch.float64)

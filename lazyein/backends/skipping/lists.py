@@ -37,6 +37,10 @@ ENTRY_BYTES = 32
 LENGTH_RATIO = 1.5
 
 
+def _wide_bytes(output: Output) -> int:
+    return (16 if output.dtype.is_complex else 8) * math.prod(output.shape)
+
+
 class Lists:
     """`offer` makes an executable of a nest, within so many bytes."""
 
@@ -59,7 +63,7 @@ class Lists:
         bounds = list(replace(bounds, dict(zip(standings_of(nest), standings, strict=False))))
         self._needed, self._promise = bounds[0], bounds[-1]
         self._seeds = min(SEEDS + volume(nest.kind.whole) // LEAF, self._tree.leaves) if standings else 0
-        evidence, results = (sum(8 * math.prod(x.shape) for x in arrays) for arrays in (self._evidence, nest.outputs))
+        evidence, results = (sum(map(_wide_bytes, arrays)) for arrays in (self._evidence, nest.outputs))
         self._room = (budget - self._boxes.workspace - evidence - results) // 3
         self._group_bytes = 2 * GROUP * (evidence + results) // volume((*nest.outer, nest.lane))
         if not self._tree.leaves:

@@ -145,3 +145,16 @@ def test_the_gradient_of_a_table_that_pairs_read(streaming_backend):
     expected = (((x[:, None] - x).norm(dim=-1) < 0.4) * table.double()[kind[:, None], kind] ** 2).sum()
     torch.testing.assert_close(result, torch.autograd.grad(expected, table))
     assert len(seen.skipped) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_the_gradient_of_a_complex_table_that_pairs_read(dtype):
+    n = sized("tiled")
+    x, kind, table = SIDE * torch.rand(n, 2), torch.randint(4, (n,)), torch.randn(4, 4, dtype=dtype, requires_grad=True)
+    weights = torch.randn(n, dtype=dtype)
+    with le.options(backend="tiled"), forced() as seen:
+        sums = le.ein(lambda i, j: torch.where((x[i] - x[j]).norm() < 0.4, table[kind[i], kind[j]], 0)).sum(1)
+        result = torch.autograd.grad(sums.evaluate(), table, weights)
+    dense = torch.where((x[:, None] - x).norm(dim=-1) < 0.4, table.cdouble()[kind[:, None], kind], 0)
+    torch.testing.assert_close(result, torch.autograd.grad(dense.sum(1), table, weights.cdouble()))
+    assert len(seen.skipped) == 2
