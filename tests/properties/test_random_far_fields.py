@@ -1,15 +1,15 @@
 """An approximation keeps its tolerance, on random formulas, clouds of points and tolerances."""
 
-import os
 import random
 
 import pytest
 import torch
 
 from tests.support.checks import gradients, randn
+from tests.support.choices import seeds
 from tests.support.far_field import CLOUDS, assert_keeps, both, cloud, forced, share_of_pairs
 
-SEEDS = range(int(os.environ.get("LAZYEIN_EXAMPLES", 14)))
+SEEDS = seeds(14)
 
 SQUARES = [
     lambda a, b: (a - b).square().sum(-1),

@@ -1,7 +1,6 @@
 """Skipping gives what visiting every pair gives, on random formulas and awkward points."""
 
 import math
-import os
 import random
 
 import pytest
@@ -9,9 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import lazyein as le
+from tests.support.choices import seeds
 from tests.support.skipping import forced, never
 
-SEEDS = range(int(os.environ.get("LAZYEIN_EXAMPLES", 48)))
+SEEDS = seeds(48)
 
 
 def with_some(x, value):

@@ -13,6 +13,16 @@ except ImportError:
     hypothesis = None
 
 
+def seeds(count):
+    """The first `count` seeds. A search with LAZYEIN_EXAMPLES gets that many fresh ones instead."""
+    examples = os.environ.get("LAZYEIN_EXAMPLES")
+    if examples is None:
+        return range(count)
+    # The workers of pytest-xdist must all collect the same tests.
+    start = random.Random(os.environ.get("PYTEST_XDIST_TESTRUNUID")).randrange(10**9)
+    return range(start, start + int(examples))
+
+
 def for_all(generate, spread):
     """Run a test of one argument on `spread` fixed, independent results of `generate`, and then under Hypothesis.
 
