@@ -18,6 +18,7 @@ from lazyein.formula.expr import HALF_TYPES, NUMBERS, Const
 from lazyein.formula.reductions import PLAIN_REDUCTIONS
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.block_diag import BlockDiagLazyTensor
+from lazyein.lazy.complexified import ConjugateLazyTensor
 from lazyein.lazy.composite import Composite, promoted
 from lazyein.lazy.diag import DiagLazyTensor
 from lazyein.lazy.formula import DerivedLazyTensor, derive
@@ -127,8 +128,10 @@ def _trace(plain: LazyTensor, input: LazyTensor) -> LazyTensor | None:
 def _conj(plain: LazyTensor, input: LazyTensor) -> LazyTensor | None:
     if not input.dtype.is_complex:
         return input
-    if not (isinstance(input, Composite) and input._route) or input._is_tangled:
+    if not input._route or input._is_tangled:
         return None
+    if not isinstance(input, Composite):
+        return ConjugateLazyTensor(input) if is_hidden(input._route) else None
     if isinstance(input, ScaledLazyTensor):
         factor = input.factor.conj() if isinstance(input.factor, LazyTensor) else input.factor.conjugate()
         return input._passing_on(ScaledLazyTensor(input.base.conj(), factor, input.divides))

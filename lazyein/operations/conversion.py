@@ -9,7 +9,9 @@ from torch import Tensor
 
 from lazyein.dag.devices import moved
 from lazyein.dag.dispatch import operation
+from lazyein.dag.products import is_hidden
 from lazyein.lazy.base import LazyTensor
+from lazyein.lazy.complexified import ComplexifiedLazyTensor
 from lazyein.lazy.composite import Composite
 from lazyein.lazy.formula import derive
 from lazyein.lazy.widened import WidenedLazyTensor, is_widening
@@ -35,6 +37,10 @@ def cast(input: LazyTensor, dtype: torch.dtype) -> LazyTensor:
         return input._passing_on(converted)
     if isinstance(input, Composite) and input._route and not input._is_tangled and is_widening(input.dtype, dtype):
         return WidenedLazyTensor(input, dtype)
+    if dtype in (torch.complex64, torch.complex128) and input.dtype.is_floating_point and is_hidden(input._route):
+        real = cast(input, dtype.to_real())
+        if is_hidden(real._route) and not real._is_tangled:
+            return ComplexifiedLazyTensor(real)
     return derive(Tensor.to, input, dtype)
 
 

@@ -70,6 +70,7 @@ def test_its_transpose_is_the_transpose_of_its_map():
 
 
 W = torch.linspace(1, 2, N).double()
+Z = torch.polar(W, 5 * W)
 THROUGH_PRODUCTS = {
     "row sums": lambda A: A.sum(1),
     "column means": lambda A: A.mean(0),
@@ -84,6 +85,9 @@ THROUGH_PRODUCTS = {
     "expanded": lambda A: A.expand(2, N, N) @ W,
     "joined": lambda A: torch.cat([A, A], 0) @ W,
     "normalised": lambda A: (A / A.sum(1, keepdim=True)) @ W,
+    "complex": lambda A: A.to(Z.dtype) @ Z,
+    "complex scale": lambda A: Z @ (1j * A),
+    "adjoint of complex weights": lambda A: (A * Z).mH @ Z,
 }
 THROUGH_ENTRIES = {
     "whole": lambda A: A + 0,

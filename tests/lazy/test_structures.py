@@ -18,6 +18,7 @@ from lazyein.lazy.zero import ZeroLazyTensor
 from lazyein.testing import check_lazy
 from tests.support.algebra import DENSE, LAZY
 from tests.support.checks import assert_matches, assert_matches_with_gradients, cases, randn
+from tests.support.nodes import NODES
 
 # Each takes the constructors, and a function that draws a tensor of a shape.
 STRUCTURES = {
@@ -61,6 +62,22 @@ def test_structure_is_conjugated_and_widened(build):
     lazy, dense = both(build, torch.float32)
     assert_matches(lazy.double(), dense.double(), 1e-6)
     assert_matches(lazy.double() @ dense.mT.double(), dense.double() @ dense.mT.double(), 1e-5)
+
+
+MADE_COMPLEX = {
+    "cast": lambda A, z: A.to(z.dtype),
+    "conjugate of complex weights": lambda A, z: (A * z).conj(),
+}
+
+
+@cases("change", MADE_COMPLEX)
+def test_a_route_survives_becoming_complex(change):
+    lazy, dense, _ = NODES["user_products"]()
+    z = torch.randn(6, dtype=torch.complex128, requires_grad=True)
+    lazy, dense = change(lazy, z), change(dense, z)
+    assert lazy._route.is_hidden
+    check_lazy(lazy, dense)
+    assert_matches(pickle.loads(pickle.dumps(lazy.detach())) @ z, dense @ z)
 
 
 @cases("build", STRUCTURES)
