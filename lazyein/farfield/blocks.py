@@ -19,10 +19,13 @@ LEAF_SHARES, FITTED_ORDER = {1: 1 / 200, 2: 1 / 120, 3: 0.7, 4: 1}, 8
 GROWTH = 0.5
 # Errors also add up in a product with ones, as far as they do not cancel. This much of their square is counted.
 COHERENCE = 0.01
-# Judging a block takes as long as so many pairs, and holding it so many bytes.
-PAIRS_PER_JUDGEMENT, BLOCK_BYTES = 10_000, 128
-# A product may visit at most this share of all pairs, and judging its blocks may take this share of their time.
+# Judging a block takes as long as so many pairs, by the number of axes, and holding it so many bytes.
+PAIRS_PER_JUDGEMENT, BLOCK_BYTES = {1: 10_000, 2: 10_000, 3: 20_000, 4: 20_000}, 128
+# A product may visit at most this share of all pairs, and judging its blocks may take this share of their time. With
+# more blocks than that, the check and a first product take about as long as the exact product.
 MAX_WORK, MAX_JUDGING = 0.5, 0.1
+# Each block of a tree's widest level leads to about so many more, so a hopeless walk ends before it judges that level.
+FOLLOWERS = 0.5
 # Blocks are judged in batches of at most this many bytes.
 BATCH_BYTES = 2**27
 # Both boxes of a block are split, unless one is this many times as wide.
@@ -49,16 +52,18 @@ class Cutter:
         self._lefts = {left: points.masses(left, 0) for left in {term.left for term in terms}}
         self._rights = {right: points.masses(right, 1) for right in {term.right for term in terms}}
 
-    def blocks(self, tol: float) -> Tensor:
+    def blocks(self, tol: float, attempt: int) -> Tensor:
         """Each block's grids by name, of shape (2, blocks). Between the same points, each has its mirror image."""
         rows, columns = self._points.trees
         pending, found = torch.ones(2, 1, dtype=torch.int64, device=rows.device), list[Tensor]()
         everything, pairs, judged = rows.size * columns.size, 0, 0
+        affordable = MAX_JUDGING * everything / PAIRS_PER_JUDGEMENT[max(len(rows.points), len(columns.points))]
+        affordable *= 1 + attempt  # A cut that follows a failed check is finer, and giving up would waste the first.
         while pending.shape[1]:
             judged += pending.shape[1]
             if (pending.shape[1] + sum(each.shape[1] for each in found)) * BLOCK_BYTES > self._budget:
                 raise OverBudget
-            if judged * PAIRS_PER_JUDGEMENT > MAX_JUDGING * everything:
+            if judged + FOLLOWERS * pending.shape[1] > affordable:
                 raise Refusal(_NO_GAIN)
             accepted, split = zip(
                 *(self._decide(part, tol) for part in pending.split(self._judge.batch, 1)), strict=True

@@ -45,8 +45,8 @@ class Design:
         samples = [Sample(points, side) for side in range(2 - kernels.is_square)]
         cutter = Cutter(points, Norms.of(samples[0], samples[-1]), budget - self._own_bytes)
         aim = tol
-        for _ in range(ATTEMPTS):
-            self._lay_out(cutter.blocks(aim), budget)
+        for attempt in range(ATTEMPTS):
+            self._lay_out(cutter.blocks(aim, attempt), budget)
             self.error = max(self._check(side, sample, budget) for side, sample in enumerate(samples))
             if self.error <= MARGIN * tol or math.isinf(self.error):
                 break
