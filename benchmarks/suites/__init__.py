@@ -3,8 +3,8 @@
 from importlib import import_module
 
 _NAMES = (
-    "products symmetry underflow latency planner sinkhorn neighbours skipping transport far_field "
-    "gradients attention memory algebra solve budgets scale gp spatial routes spellings cliffs"
+    "growth skipping transport far_field hard_data spatial products sinkhorn neighbours gradients attention cliffs "
+    "latency memory algebra symmetry gp solve scale budgets routes spellings planner underflow"
 )
 
 SUITES = tuple(import_module(f"{__name__}.{name}").SUITE for name in _NAMES.split())

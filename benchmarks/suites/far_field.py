@@ -86,15 +86,19 @@ def _ferreus(x: Tensor, v: Tensor, order: int, cell: int) -> np.ndarray:
     return np.ravel(tree.evaluate(weights, points))
 
 
-def _potentials(cloud: Cloud, accuracy: Accuracy, settings: Settings) -> Workload:
-    n = settings.scaled(POINTS)
-    x, v = cloud(n).to(accuracy.dtype), data.normal((n,), (n,), dtype=accuracy.dtype)[1]
+def potentials_workload(x: Tensor, v: Tensor, accuracy: Accuracy) -> Workload:
     contenders = {
         LAZYEIN: lambda: matrix(coulomb, x, x).approximate(accuracy.tol) @ v,
         FMM3D: lambda: _fmm3d(x, v, accuracy.eps, 1).pot,
         FERREUS: partial(_ferreus, x, v, accuracy.order, accuracy.cell),
     }
     return Workload(contenders, partial(product_error, coulomb, x, v), accuracy.tol)
+
+
+def _potentials(cloud: Cloud, accuracy: Accuracy, settings: Settings) -> Workload:
+    n = settings.scaled(POINTS)
+    x, v = cloud(n).to(accuracy.dtype), data.normal((n,), (n,), dtype=accuracy.dtype)[1]
+    return potentials_workload(x, v, accuracy)
 
 
 def _forces(settings: Settings) -> Workload:

@@ -29,6 +29,8 @@ Outcome = tuple[Tensor, Tensor, Tensor]  # the points, the weights and the resul
 DENSITY, CUTOFF = 0.8, 2.5
 HEADS, FEATURES, DOCUMENT_LENGTHS = 4, 64, (64, 1024)
 
+unlooking = mock.patch.object(Skipping, "run", lambda step, tensors: step._plain.run(tensors))
+
 
 def nearest(x: Tensor) -> Tensor:
     return le.ein(lambda i, j: (x[i] - x[j]).norm()).topk(K, largest=False).indices
@@ -41,9 +43,7 @@ def nearest_error(x: Tensor, indices: Tensor | np.ndarray) -> float:
     return relative_error(found, torch.stack([(x[i] - x).norm(dim=-1).topk(K, largest=False).values for i in rows]))
 
 
-def _nearest(points: Callable[[Settings], Tensor], settings: Settings) -> Workload:
-    x = points(settings)
-
+def nearest_workload(x: Tensor) -> Workload:
     def with_scipy() -> np.ndarray:
         tree = import_module("scipy.spatial").KDTree(x.numpy(), balanced_tree=False)  # its faster way to build
         return tree.query(x.numpy(), K, workers=torch.get_num_threads())[1]
@@ -54,6 +54,10 @@ def _nearest(points: Callable[[Settings], Tensor], settings: Settings) -> Worklo
         SCIPY: with_scipy,
     }
     return Workload(contenders, partial(nearest_error, x))
+
+
+def _nearest(points: Callable[[Settings], Tensor], settings: Settings) -> Workload:
+    return nearest_workload(points(settings))
 
 
 def _radius_graph(settings: Settings) -> Workload:
@@ -169,7 +173,6 @@ def _nothing_to_skip(settings: Settings) -> Workload:
     def product() -> Outcome:
         return x, v, le.ein(lambda i, j: torch.exp(-((x[i] - x[j]) ** 2).sum())) @ v
 
-    unlooking = mock.patch.object(Skipping, "run", lambda step, tensors: step._plain.run(tensors))
     return Workload({LAZYEIN: product, UNLOOKING: unlooking(product)}, _gaussian_error)
 
 

@@ -42,7 +42,7 @@ class Field(NamedTuple):
     test_y: Tensor
 
 
-def _drawn(rows: int, axes: int) -> tuple[Tensor, Tensor]:
+def drawn(rows: int, axes: int) -> tuple[Tensor, Tensor]:
     """Uniform points, and nearly a draw from the model: a sum of waves whose frequencies follow its spectrum."""
     generator = torch.Generator().manual_seed(0)
     draw = partial(torch.randn, generator=generator, dtype=torch.float64)
@@ -55,7 +55,7 @@ def _drawn(rows: int, axes: int) -> tuple[Tensor, Tensor]:
 def _field(name: str, settings: Settings) -> Field:
     """Under `--size`, a random part of the rows."""
     if settings.data is None:
-        x, y = _drawn(settings.scaled(TRAIN_ROWS + TEST_ROWS), 2)
+        x, y = drawn(settings.scaled(TRAIN_ROWS + TEST_ROWS), 2)
         is_train = torch.arange(len(x)) < settings.scaled(TRAIN_ROWS)
     else:
         table = np.loadtxt(settings.data / f"{name}.csv.gz", delimiter=",", skiprows=1)
@@ -100,7 +100,7 @@ def _log() -> Iterator[list[logging.LogRecord]]:
 # A likelihood
 
 
-def _step(x: Tensor, y: Tensor) -> Scores:
+def lazyein_step(x: Tensor, y: Tensor) -> Scores:
     """The likelihood of a point and its gradient. The log has the standard error of an estimated determinant."""
     with _log() as records:
         value, _ = _known_model(x, y).step()
@@ -108,7 +108,7 @@ def _step(x: Tensor, y: Tensor) -> Scores:
     return {"likelihood": value.item(), "error": sum(errors) / (2 * len(x))}
 
 
-def _gpboost_likelihood(x: Tensor, y: Tensor) -> Scores:
+def gpboost_likelihood(x: Tensor, y: Tensor) -> Scores:
     loss = _gpboost_model(x).neg_log_likelihood(np.array([NOISE, SCALE, LENGTH]), (y - MEAN).numpy())
     return {"likelihood": -loss / len(x), "error": 0.0}
 
@@ -122,14 +122,14 @@ def _celerite_likelihood(x: Tensor, y: Tensor) -> Scores:
 
 def _simulated_step(settings: Settings) -> Workload:
     x, y, _, _ = _field("simulated", settings)
-    calls = {LAZYEIN: partial(_step, x, y), GPBOOST: partial(_gpboost_likelihood, x, y)}
+    calls = {LAZYEIN: partial(lazyein_step, x, y), GPBOOST: partial(gpboost_likelihood, x, y)}
     return replace(_workload(calls, dict, 2e-4), preparations=calls)
 
 
 def _million_step(axes: int, settings: Settings) -> Workload:
-    x, y = _drawn(settings.scaled(MILLION), axes)
+    x, y = drawn(settings.scaled(MILLION), axes)
     peers = {CELERITE: partial(_celerite_likelihood, x, y)} if axes == 1 else {}
-    return _workload({LAZYEIN: partial(_step, x, y), **peers}, dict, 2e-4)
+    return _workload({LAZYEIN: partial(lazyein_step, x, y), **peers}, dict, 2e-4)
 
 
 # Predictions
