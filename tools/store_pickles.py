@@ -5,9 +5,12 @@ Run it once for each release that adds a node or changes a format. Never overwri
 
 import pickle
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 import lazyein as le
 from lazyein.interop.mapped import ByteSwappedLazyTensor
@@ -34,6 +37,36 @@ def examples() -> dict[str, tuple[le.LazyTensor, torch.Tensor]]:
         "inverse": (le.linalg.inv(le.lazify(gram)), gram.inverse()),
         "factor": (le.linalg.cholesky(le.lazify(gram)), torch.linalg.cholesky(gram)),
         "swapped": (ByteSwappedLazyTensor(x.numpy().astype(np.dtype(">f8"))), x),
+        **derived_examples(x, p),
+    }
+
+
+def derived_examples(x: torch.Tensor, p: torch.Tensor) -> dict[str, tuple[le.LazyTensor, torch.Tensor]]:
+    """Formulas that lazyein writes itself: derivatives, complex parts, random masks and the like."""
+
+    def smooth(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return (1 + (a - b).square().sum()) ** -0.5
+
+    def on_pairs(function: Callable[..., torch.Tensor]) -> torch.Tensor:
+        return torch.stack([torch.stack([function(a, b) for b in x]) for a in x])
+
+    def from_distances(r: Any) -> dict[str, Any]:
+        return {
+            "cutoff": torch.where((r > 0) & (r < 2), 1 / r, 0),
+            "waves": torch.exp(2j * r),
+            "bessel": torch.special.bessel_j0(r) + torch.special.i0e(r),
+            "rearranged": r.flip(0).roll(2, 1).gather(1, p.abs().expand(5, 5)),
+            "standardised": F.log_softmax(r, 1) / r.std(1, keepdim=True),
+        }
+
+    lazy, dense = from_distances(torch.cdist(le.lazify(x), x)), from_distances((x[:, None] - x).norm(dim=-1))
+    dropped = F.dropout(le.lazify(x), 0.5)
+    return {name: (lazy[name], dense[name]) for name in lazy} | {
+        "curvature": (
+            le.ein(lambda i, j: le.grad(le.grad(smooth, 0), 1)(x[i], x[j])),
+            on_pairs(torch.func.jacrev(torch.func.jacrev(smooth, 0), 1)),
+        ),
+        "dropped": (dropped, 2 * x * (dropped.evaluate() != 0)),  # A stored mask must stay the same mask.
     }
 
 
