@@ -9,7 +9,7 @@ from tests.support.checks import gradients, randn
 from tests.support.choices import seeds
 from tests.support.far_field import CLOUDS, assert_keeps, both, cloud, forced, share_of_pairs
 
-SEEDS = seeds(14)
+SEEDS = seeds(range(14))
 
 SQUARES = [
     lambda a, b: (a - b).square().sum(-1),

@@ -11,7 +11,7 @@ import lazyein as le
 from tests.support.choices import seeds
 from tests.support.skipping import forced, never
 
-SEEDS = seeds(48)
+SEEDS = seeds(range(48))
 
 
 def with_some(x, value):

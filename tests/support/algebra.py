@@ -89,13 +89,13 @@ def leaf(choose, batch, rows, cols):
     return choose(choices)
 
 
-def matrix(choose, batch, rows, cols, depth):
-    """A tree whose value has exactly this shape."""
+def matrix(choose, batch, rows, cols, depth, leaf=leaf, sizes=SIZES):
+    """A tree whose value has exactly this shape. `sizes` are those of the axes that it hides."""
     if not depth:
         return leaf(choose, batch, rows, cols)
 
     def part(rows=rows, cols=cols, batch=batch):
-        return matrix(choose, batch, rows, cols, choose([depth - 1, depth - 1, 0]))
+        return matrix(choose, batch, rows, cols, choose([depth - 1, depth - 1, 0]), leaf, sizes)
 
     def broadcast(*shape):
         return part(*shape, batch=tuple(choose([size, 1]) for size in batch[choose([0, 1, 2]) :]))
@@ -111,7 +111,7 @@ def matrix(choose, batch, rows, cols, depth):
             factor = choose(["2.5", data(choose), *(data(choose, *batch, *s) for s in [(1, 1), (rows, 1), (1, cols)])])
             return choose(["({} * {})", "({1} * {0})", "({} / ({} + 2))", "({} + {})"]).format(part(), factor)
         case "product":
-            inner = choose(SIZES)
+            inner = choose(sizes)
             return f"({part(rows, inner)} @ {broadcast(inner, cols)})"
         case "hadamard":
             return f"({broadcast()} * {part()})"
@@ -130,7 +130,7 @@ def matrix(choose, batch, rows, cols, depth):
             top, left, step = choose([0, 0, 1, 3]), choose([0, 0, 1, 3]), choose([1, 1, 2])
             return f"{part(top + rows * step, left + cols * step)}[..., {top}::{step}, {left}::{step}]"
         case "gather":
-            size = choose(SIZES)
+            size = choose(sizes)
             return f"{part(size, cols)}[..., {[choose(range(-size, size)) for _ in range(rows)]}, :]"
         case "batch" if len(batch) == 2:
             return f"{part(batch=batch[::-1])}.transpose(0, 1)"

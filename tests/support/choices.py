@@ -13,14 +13,19 @@ except ImportError:
     hypothesis = None
 
 
-def seeds(count):
-    """The first `count` seeds. A search with LAZYEIN_EXAMPLES gets that many fresh ones instead."""
+def seeds(fixed):
+    """The given seeds. A search with LAZYEIN_EXAMPLES gets that many fresh ones instead."""
     examples = os.environ.get("LAZYEIN_EXAMPLES")
     if examples is None:
-        return range(count)
+        return list(fixed)
     # The workers of pytest-xdist must all collect the same tests.
     start = random.Random(os.environ.get("PYTEST_XDIST_TESTRUNUID")).randrange(10**9)
     return range(start, start + int(examples))
+
+
+def seeded(generate, seed):
+    source = random.Random(seed)
+    return generate(lambda options: source.choice(list(options)))
 
 
 def for_all(generate, spread):
@@ -34,13 +39,9 @@ def for_all(generate, spread):
     def drawn(draw):
         return generate(lambda options: draw(st.sampled_from(list(options))))
 
-    def seeded(seed):
-        source = random.Random(seed)
-        return generate(lambda options: source.choice(list(options)))
-
     def decorate(test):
         is_search = "LAZYEIN_EXAMPLES" in os.environ
-        fixed = [seeded(None if is_search else f"{test.__name__} {seed}") for seed in range(spread)]
+        fixed = [seeded(generate, None if is_search else f"{test.__name__} {seed}") for seed in range(spread)]
         if hypothesis is None or "LAZYEIN_SHARD" in os.environ:
             return pytest.mark.parametrize(*inspect.signature(test).parameters, fixed)(test)
         for case in fixed:

@@ -8,6 +8,7 @@ import torch
 
 import lazyein as le
 from lazyein.farfield import blocks, grades
+from lazyein.farfield.design import Design
 from lazyein.lazy import approximate
 
 
@@ -19,6 +20,19 @@ def forced(leaf=32):
         stack.enter_context(mock.patch.multiple(grades, MIN_LEAF=leaf, MAX_LEAF=leaf))
         stack.enter_context(mock.patch.multiple(blocks, MAX_WORK=math.inf, MAX_JUDGING=math.inf))
         yield
+
+
+@contextmanager
+def watching():
+    """Yields, for each product that runs by a design inside, the share of its pairs that it visits."""
+    shares, products = [], Design.products
+
+    def watched(design, *args):
+        shares.append(design.pairs / math.prod(tree.size for tree in design._points.trees))
+        return products(design, *args)
+
+    with mock.patch.object(Design, "products", watched):
+        yield shares
 
 
 def cloud(n, axes, kind="uniform", dtype=torch.float64):

@@ -237,8 +237,8 @@ class Formula:
         """The function with no lazyein in it: inner indices are loops, and `g` has room for its discarded reads."""
         if "g" in inputs:
             inputs = {**inputs, "g": torch.nn.functional.pad(inputs["g"], (0, self.m))}
-        loops = SimpleNamespace(ein=lambda f: loop(f, (self.d,)), sum=lambda f: loop(f, (self.d,)).sum())
-        return self.function(inputs, loops)
+        loops = {"ein": lambda f: loop(f, (self.d,)), "sum": lambda f: loop(f, (self.d,)).sum()}
+        return self.function(inputs, SimpleNamespace(**loops, grad=torch.func.jacrev))
 
     def by_loop(self, inputs):
         return loop(self.plain_function(inputs), (self.n, self.m))
