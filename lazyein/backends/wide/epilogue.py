@@ -31,7 +31,7 @@ class Epilogue:
         first_slot: int,
         offer: Callable[[Nest], Executable],
     ) -> None:
-        self._arrays, self._nest, self._given, self._first_slot, self._offer = arrays, nest, given, first_slot, offer
+        self._arrays, self._given, self._first_slot, self._offer = arrays, given, first_slot, offer
         self._loops = (nest.lane, nest.row, *nest.outer)
         self._executable = cache(self._for_lengths)
 

@@ -7,7 +7,6 @@ well as the worst row that it keeps. Other lanes then visit every row.
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 
@@ -22,6 +21,7 @@ from lazyein.backends.skipping.skipping import MIN_DEVICE_SECONDS, _can_be_read
 from lazyein.backends.tiled import estimates
 from lazyein.backends.tiled.program import TorchProgram
 from lazyein.backends.tiled.reads import spread
+from lazyein.backends.wide.attempts import Attempt
 from lazyein.backends.wide.operands import Clouds
 from lazyein.backends.wide.terms import pair_sums
 from lazyein.formula.expr import (
@@ -40,9 +40,7 @@ from lazyein.formula.expr import (
 )
 from lazyein.formula.intervals import Bounds, between
 from lazyein.formula.ranking import TopValue
-from lazyein.formula.walk import postorder, replace, size_in_bytes, sources, substitute
-
-logger = logging.getLogger("lazyein")
+from lazyein.formula.walk import postorder, replace, size_in_bytes, substitute
 
 # A lane takes this many more candidates than it needs, and one more for each so many. Among normal points in 64 to
 # 4,096 dimensions, that settled over 99% of the lanes.
@@ -63,19 +61,22 @@ MIN_GAIN = 1.15
 BYTES_PER_FEATURE, BYTES_PER_CANDIDATE = 24, 200
 
 
-class Filtered:
+class Filtered(Attempt):
     """Stands in for the `plain` executable. `offer` makes one for a nest, within a budget."""
+
+    _method = "filter by a matrix product"
 
     def __init__(
         self, nest: Nest, plain: Executable, device: torch.device, budget: int, offer: Callable[[Nest, int], Executable]
     ) -> None:
-        self._nest, self._plain, self._device, self._offer = nest, plain, device, offer
+        super().__init__(nest, plain)
+        self._offer = offer
         self._score, self._largest, self._count = _ranking_of(nest)
         self._clouds, distance = _distance_in(self._score, nest, device)
         if self._largest and distance is (self._score.args[0] if self._score.label == "distance" else self._score):
             raise Refusal("it seeks the farthest rows")
-        self._sources, self._axes = sources(nest.outputs), (*nest.outer, nest.lane)
-        self._slots, dtype, width = 1 + max(s.slot for s in self._sources), distance.dtype, self._clouds.width + 2
+        self._axes = (*nest.outer, nest.lane)
+        dtype, width = distance.dtype, self._clouds.width + 2
         place = Var("output", 0, self._count + SPARE + self._count // PLACES_PER_SPARE)
         if 2 * place.size > nest.row.size or (device.type != "cpu" and plain.seconds < MIN_DEVICE_SECONDS):
             raise Refusal("it is too small for a filter to pay")
@@ -136,15 +137,8 @@ class Filtered:
             raise Refusal("no interval bounds its scores")
         return Array(self._axes, where(scores.wild, math.nan, scores.high if self._largest else scores.low))
 
-    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        try:
-            with torch.no_grad():
-                return self._filtered([tensor.detach() for tensor in tensors[: self._slots]])
-        except Refusal as refusal:
-            logger.debug("no filter by a matrix product, since %s", refusal)
-        return self._plain.run(tensors)
-
-    def _filtered(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _attempt(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        tensors = [tensor.detach() for tensor in tensors]
         if not _can_be_read(tensors) or any(type(tensor) is not Tensor for tensor in tensors):
             raise Refusal("its data cannot be read")
         for source in self._sources:

@@ -6,7 +6,6 @@ it multiplies, squared distances become inner products of centred points.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -16,12 +15,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from lazyein.backends.inputs import in_memory
 from lazyein.backends.llvm.close_pairs import MAX_CANCELLATION
 from lazyein.backends.llvm.expanding import Expansion, Expansions
 from lazyein.backends.nest import Executable, Nest, Refusal
 from lazyein.backends.tiled.grid import CPU
 from lazyein.backends.wide import costs
+from lazyein.backends.wide.attempts import Attempt
 from lazyein.backends.wide.crossing import only_sums
 from lazyein.backends.wide.operands import Clouds, require_finite
 from lazyein.backends.wide.shifts import shifts_of
@@ -29,26 +28,24 @@ from lazyein.backends.wide.terms import PairSum, as_weighted_sums, decisive_valu
 from lazyein.formula.expr import Array, Const, Expr, Read, Reduce, Source, Var, volume
 from lazyein.formula.reductions import running_peak
 from lazyein.formula.walk import replace as replace_nodes
-from lazyein.formula.walk import sources
-
-logger = logging.getLogger("lazyein")
 
 # The points are held as they are, and centred, which takes a third copy for a moment.
 COPIES = 3
 
 
-class Lean:
+class Lean(Attempt):
     """Stands in for the `plain` kernel, and leaves to it the data that would not give the same.
 
     Attributes:
         nest: What its own kernel computes. `offer` makes that, within a budget.
     """
 
+    _method = "lean kernel"
+
     def __init__(self, nest: Nest, plain: Executable, budget: int, offer: Callable[[Nest, int], Executable]) -> None:
         if not only_sums(nest):
             raise Refusal("it does not only add up")
-        self._plain, self._sources, self._outer = plain, sources(nest.outputs), nest.outer
-        self._slots = 1 + max((source.slot for source in self._sources), default=0)
+        super().__init__(nest, plain)
         lean = replace(nest, outputs=tuple(_with_one_weight(cast(Array, output), nest) for output in nest.outputs))
         # A kernel that visits each pair once has halved its distances already.
         distances = _worth_expanding(lean) if plain.flops > costs.SYMMETRIC_SHARE * nest.operations else {}
@@ -88,27 +85,20 @@ class Lean:
         return Expansion(product, norms[0], norms[1], points[0], points[1], read(feature))
 
     def _operands(self, clouds: Clouds, tensors: Sequence[Tensor]) -> list[Tensor]:
-        frame, share = clouds.survey(tensors, dict.fromkeys(self._outer, range(1)), MAX_CANCELLATION)
+        frame, share = clouds.survey(tensors, dict.fromkeys(self._nest.outer, range(1)), MAX_CANCELLATION)
         if not costs.expanding_pays(clouds.width, share):
             raise Refusal(f"{share:.0%} of its pairs are close")
-        shape = (*(var.size for var in self._outer), -1, clouds.width)
+        shape = (*(var.size for var in self._nest.outer), -1, clouds.width)
         x, y = (side(tensors, {}).contiguous().view(shape) for side in clouds.sides)
         (a, a_norms), (b, b_norms) = frame.place(x), frame.place(y)
         return [a.mul_(-2), b, a_norms, b_norms, x, y, frame.scale.contiguous()]
 
-    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        inputs = list(tensors[: self._slots])
-        for source in self._sources:
-            inputs[source.slot] = in_memory(tensors[source.slot], source).detach()
-        try:
-            operands = [operand for clouds in self._clouds for operand in self._operands(clouds, inputs)]
-            results = self._kernel.run([*inputs, *operands])
-            require_finite(self.nest.outputs, results)
-            return results
-        except Refusal as refusal:
-            logger.debug("no lean kernel, since %s", refusal)
-        operands = results = []
-        return self._plain.run(tensors)
+    def _attempt(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        inputs = self._in_memory(tensors)
+        operands = [operand for clouds in self._clouds for operand in self._operands(clouds, inputs)]
+        results = self._kernel.run([*inputs, *operands])
+        require_finite(self.nest.outputs, results)
+        return results
 
 
 def _with_one_weight(output: Array, nest: Nest) -> Array:

@@ -6,7 +6,6 @@ narrow outputs, and each pair's weight in the wide ones. Further products apply 
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -16,7 +15,6 @@ import torch
 from torch import Tensor
 
 from lazyein._progress import converging, tracked
-from lazyein.backends.inputs import in_memory
 from lazyein.backends.kinds.base import cut_to
 from lazyein.backends.llvm import matmul
 from lazyein.backends.llvm.close_pairs import MAX_CANCELLATION
@@ -24,6 +22,7 @@ from lazyein.backends.nest import Executable, Nest, Refusal
 from lazyein.backends.tiled.grid import CPU, Grid, live_fraction
 from lazyein.backends.tiled.merging import merger_of
 from lazyein.backends.tiled.reads import Window, spread
+from lazyein.backends.wide.attempts import Attempt
 from lazyein.backends.wide.costs import Costs
 from lazyein.backends.wide.epilogue import Epilogue
 from lazyein.backends.wide.layout import Layout, WideSum, dtype_of
@@ -32,9 +31,7 @@ from lazyein.backends.wide.products import DistanceTile, Factors, ProductTile, n
 from lazyein.backends.wide.shifts import Shifts, require_small
 from lazyein.backends.wide.terms import PairSum
 from lazyein.formula.expr import Array, Expr, Var, volume
-from lazyein.formula.walk import size_in_bytes, sources
-
-logger = logging.getLogger("lazyein")
+from lazyein.formula.walk import size_in_bytes
 
 # The sides of a tile, the first that fits the budget. Odd multiples of 64 keep its lines in different sets of the
 # cache. At 768 features BLAS ran 3% below its peak on the first, and 20% on the last but one.
@@ -47,13 +44,14 @@ COPIES = 4
 Tile = ProductTile | DistanceTile
 
 
-class Panels:
+class Panels(Attempt):
     """Stands in for the `plain` kernels, and leaves to them the data that products would not give alike.
 
     `plain_cost` is what the wide loops of a pair cost those kernels, in the units of `costs`.
     """
 
     strategy = "fused"
+    _method = "matrix products"
 
     def __init__(
         self,
@@ -64,9 +62,9 @@ class Panels:
         threads: int,
         offer: Callable[[Nest], Executable],
     ) -> None:
-        self._nest, self._plain, self._threads = nest, plain, threads
+        super().__init__(nest, plain)
+        self._threads = threads
         self._layout = layout = Layout(nest)
-        self._sources = sources(nest.outputs)
         self._operands = {each: self._operands_of(each) for each in layout.tiles}
         self._columns = {each: Factors(each.term, each.columns, nest) for each in layout.wide_sums}
         self._shifts = Shifts(nest, layout.nodes)
@@ -100,7 +98,7 @@ class Panels:
 
     def _make_epilogues(self, offer: Callable[[Nest], Executable]) -> None:
         nest, layout = self._nest, self._layout
-        slots, pair = 1 + max(source.slot for source in self._sources), (nest.row, nest.lane)
+        slots, pair = self._slots, (nest.row, nest.lane)
         given: dict[Expr, Any] = {
             node: (pair, abs if each.term.power else _itself) for node, each in layout.nodes.items()
         }
@@ -142,18 +140,8 @@ class Panels:
         is_long = summed.size > MAX_NARROW_TILES * self._lengths[summed]
         return torch.float64 if is_long and field.body.label == "sum" else field.dtype
 
-    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        inputs = list(tensors)
-        for source in self._sources:
-            inputs[source.slot] = in_memory(tensors[source.slot], source).detach()
-        try:
-            with torch.no_grad():
-                return self._by_products(inputs)
-        except Refusal as refusal:
-            logger.debug("no matrix products, since %s", refusal)
-        return self._plain.run(tensors)
-
-    def _by_products(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def _attempt(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        tensors = self._in_memory(tensors)
         nest, layout, grid = self._nest, self._layout, self._grid
         self._shifts.require_small(tensors)
         states = {
