@@ -19,7 +19,7 @@ from torch import Tensor
 
 from lazyein.backends.llvm.control import Variable, counting_from, index, loop_range, loop_while, smaller
 from lazyein.backends.llvm.jit import Compiled
-from lazyein.backends.llvm.memory import POINTER, Memory
+from lazyein.backends.llvm.memory import Memory
 from lazyein.backends.llvm.sinks import for_each_lane_in
 from lazyein.backends.llvm.target import host
 from lazyein.backends.llvm.threads import run_on_threads
@@ -91,8 +91,7 @@ class _Tile:
     def line(self, tensor: int, number: Vec | int = 0) -> Memory:
         """One line of a tensor."""
         address, stride = (self._word(_Word.TENSORS + 2 * tensor + part) for part in range(2))
-        start = address + stride * number * self.dtype.itemsize
-        return Memory(self.builder, self.builder.inttoptr(start.value, POINTER), self.dtype)
+        return Memory.from_address(address + stride * number * self.dtype.itemsize, self.dtype)
 
     @contextmanager
     def runs(self) -> Iterator[tuple[Vec, Vec]]:

@@ -215,7 +215,7 @@ class ArgumentReader:
         return (word.bitcast(torch.float64) if dtype.is_floating_point else word).cast(dtype)
 
     def tensor(self, dtype: torch.dtype, rank: int, dense_axis: int | None) -> Strided:
-        memory = Memory(self._builder, self._builder.inttoptr(self.number().value, POINTER), dtype)
+        memory = Memory.from_address(self.number(), dtype)
         strides = [self.number() for _ in range(rank)]
         return Strided(memory, [index(self._builder, 1) if a == dense_axis else s for a, s in enumerate(strides)])
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lazyein.backends.llvm.control import Variable, counting_from, divide, index, loop_range, loop_while, smaller
 from lazyein.backends.llvm.jit import Compiled
-from lazyein.backends.llvm.memory import POINTER, Memory, Strided
+from lazyein.backends.llvm.memory import Memory, Strided
 from lazyein.backends.llvm.schedule import TILE
 from lazyein.backends.llvm.target import Target, host
 from lazyein.backends.llvm.threads import run_on_threads
@@ -70,14 +70,10 @@ class _Product:
         self._builder, self._lanes = builder, _line_bytes(builder.target) // dtype.itemsize
         self._words = Memory(builder, builder.function.args[0], torch.int64)
         arguments = (self._words.load(index(builder, place)) for place in count(2))
-
-        def memory_at(address: Vec) -> Memory:
-            return Memory(builder, builder.inttoptr(address.value, POINTER), dtype)
-
-        self._panel = memory_at(self._claim(1, DEPTH * _line_bytes(builder.target)))
+        self._panel = Memory.from_address(self._claim(1, DEPTH * _line_bytes(builder.target)), dtype)
         self._rows, self._depth, self._columns = (next(arguments) for _ in range(3))
         self._a, self._b, self._out = (
-            Strided(memory_at(next(arguments)), [next(arguments), next(arguments)]) for _ in range(3)
+            Strided(Memory.from_address(next(arguments), dtype), [next(arguments), next(arguments)]) for _ in range(3)
         )
 
     def _claim(self, word: int, amount: int) -> Vec:

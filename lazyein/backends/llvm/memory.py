@@ -26,6 +26,11 @@ class Memory(NamedTuple):
     dtype: torch.dtype
     region: str | None = None
 
+    @classmethod
+    def from_address(cls, address: Vec, dtype: torch.dtype) -> Memory:
+        """The elements at an address that is held as an integer."""
+        return cls(address.builder, address.builder.inttoptr(address.value, POINTER), dtype)
+
     def at(self, offset: Vec) -> ir.Value:
         return self.builder.gep(self.base, [offset.value], source_etype=memory_type(self.dtype))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from lazyein._progress import tracked
 from lazyein.backends.llvm.control import Variable, divide, index, loop_range, loop_while, smaller
 from lazyein.backends.llvm.jit import Compiled
-from lazyein.backends.llvm.memory import POINTER, Memory
+from lazyein.backends.llvm.memory import Memory
 from lazyein.backends.llvm.target import host
 from lazyein.backends.llvm.threads import run_on_threads
 from lazyein.backends.llvm.vector import Builder, Vec, where
@@ -101,7 +101,7 @@ def _write(builder: Builder, dtype: torch.dtype) -> None:
         return words.fetch_add(index(builder, 0), index(builder, 1))
 
     def memory(address: Vec, offset: Vec, dtype: torch.dtype) -> Memory:
-        return Memory(builder, builder.inttoptr((address + offset * dtype.itemsize).value, POINTER), dtype)
+        return Memory.from_address(address + offset * dtype.itemsize, dtype)
 
     task = Variable(claim())
     with loop_while(builder, lambda: task.get() < tasks):
