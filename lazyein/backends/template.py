@@ -11,7 +11,7 @@ import torch
 
 from lazyein.backends.nest import INNER_LIMIT, Nest
 from lazyein.formula.expr import HALF_TYPES, INDEX_TYPE, Apply, Const, Expr, Listing, Number, Read, Scatter, Source, Var
-from lazyein.formula.powers import as_product
+from lazyein.formula.powers import expand_power
 from lazyein.formula.ranges import may_hold
 from lazyein.formula.walk import postorder, rewrite
 
@@ -52,7 +52,7 @@ class Arguments(NamedTuple):
 def generalise(nest: Nest, sized: Container[Var] = ()) -> tuple[Template, Arguments]:
     """The `sized` variables keep their sizes, however long they are."""
     first_lane, last_lane, first_row, last_row = BLOCK_ENDS
-    nest = nest.rewritten(as_product)
+    nest = nest.rewritten(expand_power)
     channels = {var: (0, var.size - 1) for var in nest.mask.free if var not in nest.outer}
     is_live = may_hold(nest.mask, {**channels, nest.lane: (first_lane, last_lane), nest.row: (first_row, last_row)})
     nodes = list(postorder([*nest.formulas, is_live]))

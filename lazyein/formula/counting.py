@@ -19,7 +19,7 @@ _POLYNOMIALS = {
 MAX_COUNT = 2**22
 
 
-def as_product(node: Reduce) -> Expr | None:
+def count_by_product(node: Reduce) -> Expr | None:
     """Σₖ [a(i, k) op b(j, k)], from Σₖ a b and the count on each side."""
     var = node.var
     match node.body:

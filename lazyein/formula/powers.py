@@ -12,7 +12,7 @@ from lazyein.formula.expr import Apply, Const, Expr, apply, where
 LOWEST, HIGHEST = -4, 5.5
 
 
-def as_product(node: Expr) -> Expr:
+def expand_power(node: Expr) -> Expr:
     """x ** p without a logarithm and an exponential, if the node is that and 2p is a small whole number."""
     match node:
         case Apply("pow", [x, Const(p)]) if x.dtype.is_floating_point and p and LOWEST <= p <= HIGHEST:

@@ -13,7 +13,7 @@ import torch
 
 from lazyein.formula.attention import half_attention
 from lazyein.formula.chains import reorder_chain
-from lazyein.formula.counting import as_product
+from lazyein.formula.counting import count_by_product
 from lazyein.formula.exponentials import as_share, with_fewer_exponentials
 from lazyein.formula.expr import (
     COMPARISONS,
@@ -221,7 +221,7 @@ def _sum(node: Reduce) -> Expr:
     var, factors = node.var, operands_of(node.body, "mul")
     if var.size == 0:
         return node
-    if (count := as_product(node)) is not None:
+    if (count := count_by_product(node)) is not None:
         return count
     if (mean := half_attention(node)) is not None:
         return mean

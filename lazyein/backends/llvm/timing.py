@@ -8,7 +8,7 @@ from lazyein.backends.llvm.transposing import reads_across
 from lazyein.backends.nest import Nest
 from lazyein.formula.expr import Apply, Array, Expr, Read, Reduce, TopK, volume
 from lazyein.formula.ops import OPS
-from lazyein.formula.powers import as_product
+from lazyein.formula.powers import expand_power
 from lazyein.formula.walk import postorder, rewrite
 
 # Fitted to the 145 kernels of the benchmark's jobs on AMD Zen 3. Zen 5 takes about two thirds of the time.
@@ -51,7 +51,7 @@ def kernel_seconds(nest: Nest, schedule: Schedule, target: Target) -> float:
         return schedule.lanes * max(width, 4) / target.vector_bytes if nest.lane in node.free else 1
 
     instructions, mirrors = 0.0, nest.pairs.mirrors
-    nodes = list(postorder(rewrite((*nest.outputs, *mirrors), as_product)))
+    nodes = list(postorder(rewrite((*nest.outputs, *mirrors), expand_power)))
     long_sums = (
         node for node in nodes if isinstance(node, Reduce) and node.var is not nest.row and not is_unrolled(node)
     )

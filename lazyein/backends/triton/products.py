@@ -31,7 +31,7 @@ class Product(NamedTuple):
     is_split: tuple[bool, bool] = False, False
 
 
-def as_product(node: Reduce, a: Var, b: Var, attention: torch.dtype | None) -> Product | None:
+def tile_product(node: Reduce, a: Var, b: Var, attention: torch.dtype | None) -> Product | None:
     """`attention` is the half type of the attention that the node is a part or a derivative of, if there is one."""
     if node.kind != "sum" or node.dtype != torch.float32:
         return None

@@ -16,7 +16,7 @@ import torch
 
 from lazyein.backends.kinds import Reduction
 from lazyein.backends.nest import Nest
-from lazyein.backends.triton.products import Product, as_product, attention_type
+from lazyein.backends.triton.products import Product, attention_type, tile_product
 from lazyein.formula.expr import COMPARISONS, Apply, Const, Expr, Read, Reduce, Var, volume
 from lazyein.formula.walk import postorder
 
@@ -80,8 +80,8 @@ class Schedule:
             widest = max(channels, key=lambda var: var.size, default=None)
             if widest is None or widest.size < MIN_DOT_COLUMNS:
                 return None
-            return as_product(node, lane, widest, self._attention)
-        return None if 0 < node.var.size < MIN_DOT_WIDTH else as_product(node, lane, row, self._attention)
+            return tile_product(node, lane, widest, self._attention)
+        return None if 0 < node.var.size < MIN_DOT_WIDTH else tile_product(node, lane, row, self._attention)
 
     def _place(self, var: Var) -> None:
         beside = {other for output in self.nest.outputs if var in output.binds for other in output.binds}
