@@ -91,7 +91,8 @@ def conditions_of_use(roots: Sequence[Expr]) -> dict[Expr, Expr]:
         if isinstance(node, Apply) and node.op == "where":
             conditions[1:] = here & node.args[0], here & ~node.args[0]
         for arg, condition in zip(node.args, conditions, strict=True):
-            used[arg] = used.get(arg, FALSE) | condition
+            if used.setdefault(arg, condition) is not condition:
+                used[arg] |= condition
     return used
 
 

@@ -87,9 +87,18 @@ class Expr:
         return node
 
     def _summarise(self) -> None:
-        self.free = tuple(var for var in free_in(self.args) if var not in self.binds)
-        self.height = max((child.height for child in (*self.args, *self.binds)), default=0)
-        self.index_only = isinstance(self, Apply | Const | SymbolicNumber) and all(arg.index_only for arg in self.args)
+        free: tuple[Var, ...] = ()
+        height, index_only = 0, isinstance(self, (Apply, Const, SymbolicNumber))
+        for arg in self.args:
+            if arg.free and arg.free != free:
+                free = tuple(dict.fromkeys(free + arg.free)) if free else arg.free
+            if arg.height > height:
+                height = arg.height
+            index_only &= arg.index_only
+        if self.binds:
+            free = tuple([var for var in free if var not in self.binds])
+            height = max(height, *[var.height for var in self.binds])
+        self.free, self.height, self.index_only = free, height, index_only
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
         """The same node over other children."""
@@ -360,8 +369,9 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 def apply(op: str, *operands: Operand) -> Expr:
     """The op on these operands. Numbers take the dtype of the formula beside them; integer constants fold."""
     values = operands[1:] if op == "where" else operands
-    dtype = next(value.dtype for value in values if isinstance(value, Expr))
-    args = tuple(value if isinstance(value, Expr) else Const(value, dtype) for value in operands)
+    first = values[0]
+    dtype = first.dtype if isinstance(first, Expr) else next(x.dtype for x in values if isinstance(x, Expr))
+    args = tuple([value if isinstance(value, Expr) else Const(value, dtype) for value in operands])
     result = result_type(op, dtype)
     if op == "where":
         condition, chosen, other = args
@@ -413,17 +423,17 @@ def where(condition: Expr, chosen: Operand, other: Operand) -> Expr:
 
 def free_in(exprs: Iterable[Expr]) -> tuple[Var, ...]:
     """The free variables of several formulas, in order of first appearance."""
-    return tuple(dict.fromkeys(var for expr in exprs for var in expr.free))
+    return tuple({var: None for expr in exprs for var in expr.free})
 
 
 def volume(variables: Iterable[Var]) -> int:
     """How many values the variables take together."""
-    return math.prod(var.size for var in variables)
+    return math.prod([var.size for var in variables])
 
 
 def points(variables: Iterable[Var]) -> int:
     """The volume, for estimating costs: a plain number even if sizes are symbolic."""
-    return math.prod(example(var.size) for var in variables)
+    return math.prod([example(var.size) for var in variables])
 
 
 def is_inexact(dtype: torch.dtype) -> bool:

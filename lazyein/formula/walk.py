@@ -20,16 +20,18 @@ MAX_INTRICACY = 30
 def postorder(roots: Iterable[Expr], enter: Callable[[Any], bool] = lambda node: True) -> Iterator[Expr]:
     """Each node once, children first. The children of a node that `enter` refuses are not visited through it."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[Any] = list(roots)[::-1]
     while stack:
-        node, finished = stack.pop()
-        if finished:
-            yield node
+        node = stack.pop()
+        if node is None:  # which lies between a node and its children
+            yield stack.pop()
         elif node not in seen:
             seen.add(node)
-            stack.append((node, True))
             if node.args and enter(node):
-                stack.extend((arg, False) for arg in reversed(node.args))
+                stack += node, None
+                stack += node.args[::-1]
+            else:
+                yield node
 
 
 def rewrite(
@@ -42,17 +44,20 @@ def rewrite(
     Where `before` returns a formula, that replaces the node as it is, children and all.
     """
     done: dict[Expr, Expr] = {}
-
-    def enter(node: Expr) -> bool:
-        if (replacement := before(node)) is not None:
-            done[node] = replacement
-        return replacement is None
-
-    for node in postorder(roots, enter):
-        if node not in done and (node.args or enter(node)):
-            args = tuple(done[arg] for arg in node.args)
+    stack: list[Any] = list(roots)[::-1]
+    while stack:
+        node = stack.pop()
+        if node is None:  # as in `postorder`
+            node = stack.pop()
+            args = tuple(map(done.__getitem__, node.args))
             done[node] = after(node if args == node.args else node.with_args(args))
-    return tuple(done[root] for root in roots)
+        elif node not in done:
+            if (replacement := before(node)) is not None:
+                done[node] = replacement
+            else:
+                stack += node, None
+                stack += node.args[::-1]
+    return tuple(map(done.__getitem__, roots))
 
 
 def replace(roots: Sequence[Expr], replacements: Mapping[Any, Expr]) -> tuple[Any, ...]:
@@ -69,7 +74,7 @@ def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
     involved = {(var.role, var.number) for var in (*values, *free_in(values.values()))}
 
     def visit(node: Expr) -> Expr | None:
-        if not any(var in values for var in node.free):
+        if values.keys().isdisjoint(node.free):
             return node
         if isinstance(node, Var):
             return values[node]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import permutations
 from typing import Any
 
@@ -93,6 +94,7 @@ class Splitter:
         self.jobs: list[Job] = []
         self._by_output: dict[Output, Job] = {}
         self._forms = Forms()
+        self._canonical = cache(canonical)  # one array may be read in very many places
         self._first_slot, self._allowance, self._stays, self._moving = first_slot, allowance, stays, moving
 
     def result(self, output: Output) -> Source:
@@ -137,7 +139,7 @@ class Splitter:
 
     def _stored(self, array: Array, indices: Sequence[Expr], parent_pairs: int) -> Expr | None:
         """An entry of the array, read from its own job, if there is room for that."""
-        array = canonical(array)
+        array = self._canonical(array)
         if array not in self._by_output:
             if (twin := self._read_from_twin(array, indices)) is not None:
                 return twin

@@ -113,13 +113,13 @@ class TorchProgram:
         """Depth first, over the operands that the instructions really have: a product skips its full-size body."""
         made: dict[Expr, Instruction] = {}
         ordered: dict[Expr, Instruction] = {}
-        stack = list(reversed(self._outputs))
+        stack, translate = list(reversed(self._outputs)), self._translate  # which is slow to look up
         while stack:
             node = stack[-1]
             if node in made:
                 ordered.setdefault(stack.pop(), made[node])
             else:
-                made[node] = self._translate(node)
+                made[node] = translate(node)
                 stack.extend(operand for operand in reversed(made[node].operands) if operand not in made)
         return list(ordered.values())
 
