@@ -5,12 +5,17 @@ EXECUTORCH_VENV ?= .venv-executorch
 # Options for the benchmark, such as: make bench BENCH="--data path/to/data --only Products"
 BENCH ?=
 
-.PHONY: demo test lint bench notebooks executorch gpu-check
+# Pip would compile every module, on one core. Python compiles the few that are imported, and must then keep them.
+INSTALL := pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint bytecode bench notebooks executorch gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/python -m lazyein
 
-test: lint
+test: $(VENV)/.dev
+	$(MAKE) --no-print-directory -j 2 lint bytecode
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.dev
@@ -18,6 +23,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Compiles what the tests import, on the core that mypy leaves free. The tests themselves report any error.
+bytecode: $(VENV)/.dev
+	$(BIN)/pytest --collect-only > /dev/null 2>&1 || true
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(BENCH)
@@ -33,14 +42,22 @@ executorch: $(EXECUTORCH_VENV)/.ready
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu
 
-$(VENV)/.base: pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q torch==2.13.0 -e .
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/pip
+	$(BIN)/$(INSTALL) torch==2.13.0 -e .
 	touch $@
 
-$(VENV)/.%: $(VENV)/.base
-	$(BIN)/pip install -q -e '.[$*]'
-	touch $@
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/$(INSTALL) -e '.[dev]'
+	touch $(VENV)/.base $@
+
+# These are compiled, so that no timing includes it.
+$(VENV)/.bench: pyproject.toml | $(BIN)/pip
+	$(BIN)/$(INSTALL) -e '.[bench]'
+	-$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib
+	touch $(VENV)/.base $@
 
 # ExecuTorch pins torch and many other packages, so it has an environment to itself.
 $(EXECUTORCH_VENV)/.ready: pyproject.toml
