@@ -30,7 +30,8 @@ class _Work:
             from tqdm.auto import tqdm  # 50 ms that most programs never need
 
             layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-            self.bar = tqdm(desc=self.label, total=1.0, initial=fraction, bar_format=layout, leave=False)
+            # By default tqdm waits for a step as large as the last ones, and stands still where work gets slower.
+            self.bar = tqdm(desc=self.label, total=1.0, initial=fraction, bar_format=layout, leave=False, miniters=0)
         if self.bar is not None:
             self.bar.update(max(min(fraction, 1.0) - self.bar.n, 0.0))
 
@@ -76,6 +77,12 @@ def tracked(items: Iterable[T], count: int | None = None, weights: Sequence[floa
     return _advancing(work, items, (1 / total for _ in range(total)))
 
 
+def meanwhile(items: Iterable[T]) -> Iterable[T]:
+    """The items of a loop that stands for no share of the bar. The bar still appears, and its clock runs."""
+    work = _state.work
+    return items if work is None else _advancing(work, items, iter(()))
+
+
 def _advancing(work: _Work, items: Iterable[T], shares: Iterator[float]) -> Iterator[T]:
     start, width = work.start, work.width
     try:
@@ -87,6 +94,21 @@ def _advancing(work: _Work, items: Iterable[T], shares: Iterator[float]) -> Iter
             work.reach(done)
     finally:
         work.start, work.width = start, width
+
+
+@contextmanager
+def share(fraction: float) -> Iterator[None]:
+    """The loops inside stand for this fraction of what is left of the current share, and later ones for the rest."""
+    work = _state.work
+    if work is None:
+        yield
+        return
+    start, width = work.start, work.width
+    work.width = fraction * width
+    try:
+        yield
+    finally:
+        work.start, work.width = start + fraction * width, (1 - fraction) * width
 
 
 @contextmanager

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazyein._options import current_options
+from lazyein._progress import showing, tracked
 from lazyein.backends.tiled.tiles import DEFAULT_TILE_BYTES, TILE_BYTES
 from lazyein.dag.products import carries_derivatives
 from lazyein.runtime.memory import current_budget
@@ -51,7 +53,7 @@ class Layout:
         if count <= size:  # To find where a piece starts would wait for a GPU.
             yield slice(0, count), uncompressed(places, self.compressed)
             return
-        for start in range(0, count, size):
+        for start in tracked(range(0, count, size)):
             part = slice(start, min(start + size, count))
             yield part, [_lines(p, part) if axis == self.compressed else p[part] for axis, p in enumerate(places)]
 
@@ -89,22 +91,8 @@ class _Contraction(torch.autograd.Function):
     def forward(layout: Layout, rows: Tensor, cols: Tensor, left: Any, right: Any, values: Any) -> Tensor:
         if left is None and _is_native(layout, rows, cols, values, right):
             return _native_product(layout, rows, cols, values, right)
-        source = left if right is None else right
-        pieces = layout.pieces((rows, cols), 3 * source.shape[1] * source.itemsize)
-        if values is None:
-            result = source.new_empty(len(rows if layout.compressed == 1 else cols))
-            for part, (row, col) in pieces:
-                result[part] = (left.index_select(0, row) * right.index_select(0, col)).sum(1)
-            return result
-        axis = LEFT if left is None else RIGHT
-        result = source.new_zeros(layout.shape[axis], source.shape[1])
-        # Torch's loops are far faster over a vector than over a matrix of one column.
-        is_vector = source.shape[1] == 1
-        target, source = (result[:, 0], source[:, 0]) if is_vector else (result, source)
-        for part, places in pieces:
-            weights = values[part] if is_vector else values[part, None]
-            target.index_add_(0, places[axis], source.index_select(0, places[1 - axis]) * weights)
-        return result
+        with showing("multiplying", current_options().progress):
+            return _in_pieces(layout, rows, cols, left, right, values)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -147,6 +135,25 @@ class _Contraction(torch.autograd.Function):
             for member in range(info.batch_size)
         )
         return torch.stack([_Contraction.apply(layout, *member) for member in members]), 0
+
+
+def _in_pieces(layout: Layout, rows: Tensor, cols: Tensor, left: Any, right: Any, values: Any) -> Tensor:
+    source = left if right is None else right
+    pieces = layout.pieces((rows, cols), 3 * source.shape[1] * source.itemsize)
+    if values is None:
+        result = source.new_empty(len(rows if layout.compressed == 1 else cols))
+        for part, (row, col) in pieces:
+            result[part] = (left.index_select(0, row) * right.index_select(0, col)).sum(1)
+        return result
+    axis = LEFT if left is None else RIGHT
+    result = source.new_zeros(layout.shape[axis], source.shape[1])
+    # Torch's loops are far faster over a vector than over a matrix of one column.
+    is_vector = source.shape[1] == 1
+    target, source = (result[:, 0], source[:, 0]) if is_vector else (result, source)
+    for part, places in pieces:
+        weights = values[part] if is_vector else values[part, None]
+        target.index_add_(0, places[axis], source.index_select(0, places[1 - axis]) * weights)
+    return result
 
 
 def _with(items: Sequence[Any], place: int, item: Any) -> list[Any]:

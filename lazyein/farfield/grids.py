@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lazyein._progress import meanwhile
 from lazyein.farfield import chebyshev
 from lazyein.farfield.grades import Grades
 from lazyein.farfield.tree import Tree
@@ -62,7 +63,7 @@ class Grids:
             counts = self._counts[chosen]
             self._starts[chosen] = sum(table.shape[1] for table in tables) + counts.cumsum(0) - counts
             step = max(self._chunk // (TYPICAL_COLUMNS * grades.orders[grade] ** len(tree.points)), 1)
-            tables += [self._lay_out(part // grades.count, grades, grade) for part in chosen.split(step)]
+            tables += [self._lay_out(part // grades.count, grades, grade) for part in meanwhile(chosen.split(step))]
         self.coordinates = torch.cat(tables, 1)
         self.size = self.coordinates.shape[1]
         self.column_bytes = (self.size + len(self._boxes) * self._order ** len(tree.points)) * dtype.itemsize
@@ -114,7 +115,7 @@ class Grids:
             moments.index_add_(0, self._parents[part], chebyshev.along_axes(self._shifts[:, part], moments[part]))
         table = weights.new_empty(columns, self.size)
         table[:, : self.tree.size] = weights
-        for (places, matrices, kept), nodes in zip(self._grades, self._parts_of(table), strict=True):
+        for (places, matrices, kept), nodes in meanwhile(zip(self._grades, self._parts_of(table), strict=True)):
             full = chebyshev.along_axes(matrices, self._lowest(moments, matrices)[places])
             torch.gather(full.transpose(0, 1).flatten(1), 1, kept.expand_as(nodes), out=nodes)
         return table
@@ -129,7 +130,7 @@ class Grids:
         if not self._grades:
             return results
         series = table.new_zeros(len(self._boxes), columns, self._order**axes)
-        for (places, matrices, kept), part in zip(self._grades, self._parts_of(table), strict=True):
+        for (places, matrices, kept), part in meanwhile(zip(self._grades, self._parts_of(table), strict=True)):
             shape = [matrices.shape[-1]] * axes
             full = part.new_zeros(columns, len(places) * shape[0] ** axes).scatter_(1, kept.expand_as(part), part)
             own = chebyshev.along_axes(matrices.mT, full.view(columns, len(places), -1).transpose(0, 1))
@@ -163,7 +164,7 @@ class Grids:
         tree, boxes, order = self.tree, self._levels[-1], self._order
         points = tree.in_cells(tree.points, self._cell, True)
         step = max(self._chunk // (self._cell * max(columns * order, order ** (len(points) - 1))), 1)
-        for start in range(0, len(boxes), step):
+        for start in meanwhile(range(0, len(boxes), step)):
             part = slice(start, start + step)
             chosen = boxes[part] - (1 << len(self._levels) - 1)
             first, *rest = chebyshev.polynomials(tree.local(points[:, chosen], boxes[part]).to(self._dtype), order)

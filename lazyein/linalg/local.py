@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lazyein._progress import tracked
+from lazyein._options import current_options
+from lazyein._progress import converging
 from lazyein.lazy import LazyTensor
 from lazyein.linalg.derivatives import may_vary, undifferentiated
 from lazyein.linalg.neighbours import (
@@ -59,9 +60,12 @@ class LocalQuadratics:
         """For these rows of `cross`, in float64. A block that is not positive definite gives NaN."""
         height = max(current_budget(points.device) // (2 * NEIGHBOUR_BYTES * self.size(count)), 1)
         found = points.new_zeros(len(self.cross), dtype=torch.float64)
-        for part in tracked(points.split(height)):
-            for members, rows in self._groups(part, count):
-                found.index_put_((members,), self._bounds(members, rows))
+        with converging("bounding variances", current_options().progress) as reach:
+            done = 0
+            for part in points.split(height):
+                for members, rows in self._groups(part, count):
+                    found.index_put_((members,), self._bounds(members, rows))
+                    reach((done := done + members.numel()) / len(points))
         return found[points]
 
     def _groups(self, points: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
+from lazyein._options import current_options
+from lazyein._progress import showing, tracked
 from lazyein.dag.linking import link
 from lazyein.formula.expr import Array, Call, Expr, Pick
 from lazyein.formula.walk import compact, postorder
@@ -96,17 +100,20 @@ def coarse_first(near: LazyTensor) -> Tensor:
     Points are shuffled, and then sorted by how far they are from all before them.
     """
     order, places = shuffled(len(near), near.device, stream=2), torch.arange(len(near), device=near.device)
-    closest = [_among_earlier(near, order, places[run], run.stop - 1).amax(1).evaluate() for run in stages(len(near))]
+    with showing("ordering", current_options().progress):
+        scores = (_among_earlier(near, order, places[run], run.stop - 1) for run in stages(len(near)))
+        closest = [each.amax(1).evaluate() for each in scores]
     own = near.diag()[order]  # 0 for a distance, and otherwise what makes its row one of correlations
     return order[(torch.cat(closest) / nonzero(own)).argsort(stable=True)]
 
 
-def stages(n: int) -> list[slice]:
+def stages(n: int) -> Iterable[slice]:
     """Runs of places, in each of which at least half of the points up to its end precede any one of its own."""
     stops = [n]
     while stops[-1] > FIRST_ROWS:
         stops.append(stops[-1] // 2)
-    return [slice(start, stop) for start, stop in zip([0, *stops[:0:-1]], stops[::-1], strict=True)]
+    runs = [slice(start, stop) for start, stop in zip([0, *stops[:0:-1]], stops[::-1], strict=True)]
+    return tracked(runs, weights=[run.stop - run.start for run in runs])
 
 
 def blocks_of(A: LazyTensor, indices: Tensor) -> Tensor:

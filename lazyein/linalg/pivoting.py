@@ -7,6 +7,8 @@ import math
 import torch
 from torch import Tensor
 
+from lazyein._options import current_options
+from lazyein._progress import converging
 from lazyein.errors import ConvergenceError
 from lazyein.lazy.base import LazyTensor
 from lazyein.lazy.non_lazy import lazify
@@ -41,26 +43,28 @@ def randomly_pivoted_cholesky(A: LazyTensor, diagonal: Tensor, rank: int, enough
     rows, left, count = diagonal.new_empty(*batch, rank, n), diagonal.clamp(min=0), 0
     noise = NOISE_ROUNDINGS * eps_of(A.dtype) * left
     generator = fixed_generator(stream=1)  # an estimate is unbiased only if its probes are independent of the pivots
-    while count < rank:
-        weights = torch.where(left > noise, left / nonzero(left.sum(-1, keepdim=True)), 0).reshape(-1, n).sum(0)
-        size = min(-(-rank // ROUNDS), rank - count)
-        if weights.is_cpu and not (size := min(size, int(weights.count_nonzero()))):
-            break
-        waits = torch.empty(n, dtype=A.dtype, device="cpu").exponential_(generator=generator).to(A.device)
-        pivots = (weights / waits).topk(size).indices  # a draw without replacement
-        block = rows[..., :count, pivots].mT @ rows[..., :count, :]
-        block = block.neg_().add_(A[..., in_range(pivots, n), :].evaluate()).nan_to_num_(0, 0, 0)
-        block = _whitening(block[..., pivots].double(), noise[..., pivots], weights[pivots] > 0).to(A.dtype) @ block
-        rows[..., count : count + size, :] = block
-        left = (left - block.square_().sum(-2)).clamp_(min=0)
-        is_done = (left.sum(-1, keepdim=True) <= enough).all()
-        if not count and FLAT * size / n < 1 / ROUNDS:
-            is_done |= (diagonal - left).sum() < FLAT * size / n * diagonal.sum()
-        if not count and is_done:
-            return rows[..., :size, :].clone(), left
-        count += size
-        if left.is_cpu and is_done:
-            break
+    with converging("preconditioning", current_options().progress) as reach:
+        while count < rank:
+            weights = torch.where(left > noise, left / nonzero(left.sum(-1, keepdim=True)), 0).reshape(-1, n).sum(0)
+            size = min(-(-rank // ROUNDS), rank - count)
+            if weights.is_cpu and not (size := min(size, int(weights.count_nonzero()))):
+                break
+            waits = torch.empty(n, dtype=A.dtype, device="cpu").exponential_(generator=generator).to(A.device)
+            pivots = (weights / waits).topk(size).indices  # a draw without replacement
+            block = rows[..., :count, pivots].mT @ rows[..., :count, :]
+            block = block.neg_().add_(A[..., in_range(pivots, n), :].evaluate()).nan_to_num_(0, 0, 0)
+            block = _whitening(block[..., pivots].double(), noise[..., pivots], weights[pivots] > 0).to(A.dtype) @ block
+            rows[..., count : count + size, :] = block
+            left = (left - block.square_().sum(-2)).clamp_(min=0)
+            is_done = (left.sum(-1, keepdim=True) <= enough).all()
+            if not count and FLAT * size / n < 1 / ROUNDS:
+                is_done |= (diagonal - left).sum() < FLAT * size / n * diagonal.sum()
+            if not count and is_done:
+                return rows[..., :size, :].clone(), left
+            count += size
+            reach(count / rank)
+            if left.is_cpu and is_done:
+                break
     return rows[..., :count, :], left
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lazyein._options import Options
 from lazyein._options import options as set_options
-from lazyein._progress import showing, tracked
+from lazyein._progress import share, showing, tracked
 from lazyein._torch import has_own_dispatch, is_autocast_on, is_transformed, no_autocast, unwrapped
 from lazyein.backends.nest import Nest
 from lazyein.backends.openmp import avoiding_dead_threads
@@ -38,6 +38,9 @@ from lazyein.runtime.sharing import exchange_bytes, run_shared, split_of
 from lazyein.shapes.fakes import is_recorded
 
 logger = logging.getLogger("lazyein")
+
+# A longer step that visits every pair logs why, since more memory or another formula may save nearly all of its time.
+LONG_SECONDS = 60
 
 
 def plan_for(
@@ -107,9 +110,13 @@ def run_steps(
         Ranks(options.group, device).require_agreement(tuple(step._program for step in plan.steps), tensors)
     # The formula has already fixed every dtype, so autocast has no say.
     with showing("evaluating", options.progress), no_autocast(), avoiding_dead_threads(), keeping_orders():
-        if plan._faults and (fault := first_fault(plan._faults, list(values.values()), device, options)):
-            raise fault.error()
+        if plan._faults:
+            with share(0):
+                if fault := first_fault(plan._faults, list(values.values()), device, options):
+                    raise fault.error()
         for step in tracked(steps, weights=[step._executable.seconds for step in steps]):
+            if step._executable.seconds > LONG_SECONDS and not step._may_skip:
+                logger.info("a step is estimated at %.0f s: %s", step._executable.seconds, step._how())
             results = Running(plan, step, device, options)([values[slot] for slot in step._inputs], is_discardable)
             values.update((slot, results[number]) for slot, number in step._targets)
     return values

@@ -34,6 +34,7 @@ class Step:
     _program: Program = field(repr=False)  # reads slot n for `_inputs[n]`
     _inputs: tuple[int, ...] = field(repr=False)
     _targets: tuple[tuple[int, int], ...] = field(repr=False)  # (slot, the output that goes there)
+    _may_skip: bool = field(default=False, repr=False)
     _differentiates: int = field(default=0, repr=False)  # in a backward pass, the number of the forward step
     _names: Mapping[int, str] = field(default_factory=dict, repr=False)  # of slots that are not called t0, t1, ...
 

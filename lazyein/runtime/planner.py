@@ -79,12 +79,13 @@ def make_plan(program: Program, context: Context) -> Plan:
         fused = ties_are_fused if has_ties else None
         own = replace(nest, outputs=outputs)
         given = Resources(context.device, context.budget - held, context.threads, bool(moving), make_plan.cache_clear)
-        strategy, executable, reason = _choose(own, context, given, is_core, fused)
-        executable, skips = _with_skipping(executable, own, strategy, given, context.is_addressable)
+        strategy, plain, reason = _choose(own, context, given, is_core, fused)
+        executable, skips = _with_skipping(plain, own, strategy, given, context.is_addressable)
         if has_ties:
             ties_are_fused = strategy.compiles
         targets = tuple((job.target.slot, nest.outputs.index(job.nest.outputs[0])) for job in group.jobs)
-        steps.append(Step(reason, strategy.backend, skips, executable, outputs, inputs, targets))
+        may_skip = executable is not plain
+        steps.append(Step(reason, strategy.backend, skips, executable, outputs, inputs, targets, may_skip))
         peak = max(peak, held + executable.workspace)
         if moving and isinstance(executable, Dense):
             held += executable.workspace  # autograd keeps its intermediate values
