@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lazyein.backends.skipping.order import split as split_by_torch
+from lazyein.backends.sorting import rising_order
 from lazyein.backends.strategies import HAS_LLVM
 
 # A box has at least this many roundings across, times the square of the order, so that no two nodes round alike.
@@ -106,7 +107,7 @@ def _with_outliers_last(points: Tensor, leaf: int) -> Tensor:
 
 def _order(points: Tensor, leaf: int) -> Tensor:
     if len(points) == 1:
-        return points[0].argsort(stable=True)
+        return rising_order(points[0])
     if not (points.is_cpu and HAS_LLVM):
         return split_by_torch(points[None], leaf)[0]
     from lazyein.backends.llvm.ordering import split

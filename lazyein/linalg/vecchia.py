@@ -5,6 +5,7 @@ It suits the rough or short kernels that a low rank does not. It reads only entr
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterator
 from itertools import pairwise
@@ -13,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazyein._options import current_options, use_options
-from lazyein._progress import tracked
+from lazyein._options import current_options, format_bytes, use_options
+from lazyein._progress import share, showing, tracked
 from lazyein._torch import is_transformed
+from lazyein.backends.sorting import gathered
 from lazyein.dag.devices import read_back
 from lazyein.dag.sparse_product import Layout, sparse_product
 from lazyein.lazy import LazyTensor
@@ -38,6 +40,8 @@ from lazyein.runtime.eager import entry_point
 from lazyein.runtime.memory import current_budget
 from lazyein.runtime.precision import in_full_precision
 
+logger = logging.getLogger("lazyein")
+
 # With its own row, a block has a multiple of this many, which fills whole vectors.
 BLOCK_STEP = 8
 # On 14,000 spatial points, 15, 25 and 40 neighbours took 13, 9 and 7 iterations, and in 3-D 33, 14 and 10.
@@ -59,6 +63,8 @@ RANK_MARGIN, SLOPE_MARGIN = 3, 5
 RUN_GROWTH = 1 / 8
 # A GPU sweeps each run so many times unseen, and then asks whether the last sweeps changed more than this share.
 BLIND_SWEEPS, SETTLED = 16, 1e-10
+# For the bar: about the order's share of the time at a million points in 2-D, and the searches' share of the rest.
+ORDERING_SHARE, SEARCH_SHARE = 0.2, 0.3
 
 
 class SparseInverse(Preconditioner):
@@ -73,7 +79,7 @@ class SparseInverse(Preconditioner):
         self.starts = torch.arange(0, n * width + 1, width, dtype=places.dtype, device=device)
         columns, entries = places.flatten().sort(stable=True)
         lines = torch.arange(n + 1, dtype=places.dtype, device=device)
-        starts, values = torch.searchsorted(columns, lines).to(places.dtype), weights.flatten()[entries]
+        starts, values = torch.searchsorted(columns, lines).to(places.dtype), gathered(weights.flatten(), 0, entries)
         self.transposed = [starts, entries.div_(width, rounding_mode="floor").to(places.dtype), values]
 
     def __str__(self) -> str:
@@ -175,24 +181,42 @@ def neighbour_preconditioner(A: LazyTensor, room: int) -> SparseInverse | None:
     if A.ndim > 2 or n < MIN_ROWS or A.device.type == "mps" or is_transformed() or not has_scattered_entries(A):
         return None
     cost = product_cost(A) / n
-    most = min(math.sqrt(BUILD_PRODUCTS * cost / BLOCK_COST), room / (ENTRY_BYTES * n) - 1, MAX_NEIGHBOURS, n - 1)
+    most = min(math.sqrt(BUILD_PRODUCTS * cost / BLOCK_COST), MAX_NEIGHBOURS, n - 1)
     if most < MIN_NEIGHBOURS or cost < READ_COST * n / 2:  # a structured product may cost far less than the search
         return None
+    if (most := min(most, room / (ENTRY_BYTES * n) - 1)) < MIN_NEIGHBOURS:
+        needed = format_bytes(ENTRY_BYTES * n * (MIN_NEIGHBOURS + 1))
+        logger.info("preconditioning by neighbours needs %s, and the budget leaves it %s", needed, format_bytes(room))
+        return None
+    with showing("preconditioning", current_options().progress):
+        with share(0):
+            chosen = _chosen(A, int(most + 1) // BLOCK_STEP * BLOCK_STEP - 1, room)
+        return None if chosen is None else _built(A, *chosen)
+
+
+def _chosen(A: LazyTensor, most: int, room: int) -> tuple[LazyTensor, int] | None:
+    """The nearness of the rows, and how many neighbours to take, unless a low rank is better."""
     diagonal = A.diag()
     if not is_positive(diagonal):
         return None
     near = nearness(A, diagonal)
-    rows, logs = _trial(A, near, int(most + 1) // BLOCK_STEP * BLOCK_STEP - 1)
+    rows, logs = _trial(A, near, most)
     if not _beats_low_rank(A, diagonal, rows, logs, affordable_rank(A, room)):
         return None
     gains = read_back(logs - logs[-1])
-    count = next(count for count in range(MIN_NEIGHBOURS, len(gains), BLOCK_STEP) if not gains[count] > LAST_GAIN)
-    order = coarse_first(near)  # On spatial data, a random order took up to two thirds more iterations.
+    return near, next(count for count in range(MIN_NEIGHBOURS, len(gains), BLOCK_STEP) if not gains[count] > LAST_GAIN)
+
+
+def _built(A: LazyTensor, near: LazyTensor, count: int) -> SparseInverse | None:
+    n = len(A)
+    with share(ORDERING_SHARE):
+        order = coarse_first(near)  # On spatial data, a random order took up to two thirds more iterations.
     index_type = torch.int32 if n * (count + 1) < 2**31 else torch.int64
     places, weights = (order.new_empty(n, count + 1, dtype=dtype) for dtype in (index_type, torch.float64))
     for stage in stages(n):
         own = torch.arange(stage.start, stage.stop, device=A.device)
-        found = nearest_earlier(near, order, own, stage.stop - 1, count)
+        with share(SEARCH_SHARE):
+            found = nearest_earlier(near, order, own, stage.stop - 1, count)
         places[stage], weights[stage] = found, _weights(A, order, found)
     return SparseInverse(order, places, weights) if is_finite(weights) else None
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyein._options import current_options
+from lazyein._progress import meanwhile, showing, tracked
 from lazyein.backends.openmp import avoiding_dead_threads
 from lazyein.backends.skipping.order import keeping_orders
 from lazyein.dag.deferral import refuse_to_record
@@ -24,6 +25,8 @@ ROOM_BITS = 5
 # The slices that a guess of the count looks at.
 SAMPLED = 64
 KEYS_PER_THREAD = 2**17
+# So many keys are sorted in about 0.3 s.
+KEYS_PER_PIECE = 2**24
 
 _advising = advising("Count the entries with (A != 0).sum(), take those of a slice at a time")
 
@@ -60,32 +63,48 @@ def _indices(input: LazyTensor, call: str, value_bytes: int = 0) -> Tensor:
         raise RuntimeError(f"{call} cannot number the entries of shape {tuple(input.shape)}. Take a slice at a time.")
     shifts = [sum(widths) - end for end in accumulate(widths)]
     keys = _keys(input != 0, shifts, 8 * (1 + input.ndim) + value_bytes)
-    with avoiding_dead_threads():
+    with showing("sorting", current_options().progress), avoiding_dead_threads():
         return _in_order(keys, shifts, widths)
 
 
 def _in_order(keys: Tensor, shifts: list[int], widths: list[int]) -> Tensor:
     if keys.device.type == "cpu":
-        _sort(keys.numpy(), min(torch.get_num_threads(), len(keys) // KEYS_PER_THREAD))
+        _sort(keys.numpy(), max(min(torch.get_num_threads(), len(keys) // KEYS_PER_THREAD), 1))
     else:
         keys = keys.sort().values
     indices = keys.new_empty(len(shifts), len(keys))
-    for index, shift, width in zip(indices, shifts, widths, strict=True):
-        field = torch.bitwise_right_shift(keys, shift, out=index) if shift else keys
-        if shift + width < sum(widths) or not shift:
-            torch.bitwise_and(field, (1 << width) - 1, out=index)
+    for own, part in meanwhile(zip(keys.split(KEYS_PER_PIECE), indices.split(KEYS_PER_PIECE, 1), strict=True)):
+        for index, shift, width in zip(part, shifts, widths, strict=True):
+            field = torch.bitwise_right_shift(own, shift, out=index) if shift else own
+            if shift + width < sum(widths) or not shift:
+                torch.bitwise_and(field, (1 << width) - 1, out=index)
     return indices
 
 
 def _sort(keys: np.ndarray, threads: int) -> None:
-    """NumPy sorts in place, and several times as fast as torch, but on one thread."""
-    if threads < 2:
+    """NumPy sorts in place, and several times as fast as torch, but on one thread and deaf to Ctrl-C."""
+    if (count := threads * -(-len(keys) // (threads * KEYS_PER_PIECE))) < 2:
         keys.sort()
         return
-    middle = len(keys) * (threads // 2) // threads
+    pool, pieces = ThreadPoolExecutor(threads), [(keys, count)]
+    try:
+        while len(pieces) < count:
+            pieces = [half for halves in meanwhile(pool.map(_halved, pieces)) for half in halves]
+        list(tracked(pool.map(np.ndarray.sort, [piece for piece, _ in pieces]), count))
+    except BaseException:
+        pool.shutdown(wait=False, cancel_futures=True)  # The threads hold the keys until their calls end.
+        raise
+    pool.shutdown()
+
+
+def _halved(piece: tuple[np.ndarray, int]) -> list[tuple[np.ndarray, int]]:
+    """For keys that are to become so many pieces: the lower ones and the higher ones, each with its share of those."""
+    keys, count = piece
+    if count == 1:
+        return [piece]
+    middle = len(keys) * (count // 2) // count
     keys.partition(middle)
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(_sort, (keys[:middle], keys[middle:]), (threads // 2, threads - threads // 2)))
+    return [(keys[:middle], count // 2), (keys[middle:], count - count // 2)]
 
 
 def _count(condition: LazyTensor, entry_bytes: int) -> int:

@@ -47,6 +47,8 @@ SWEEP_BYTES = 256 * 2**20
 MIN_LANES = 8
 # Python regains control, and so notices Ctrl-C, after about this long.
 SECONDS_PER_LAUNCH = 0.2
+# A read at stored indices may wait this long if its table is larger than this. Estimates of time leave that out.
+SECONDS_PER_MISS, CACHED_BYTES = 40e-9, 16 * 2**20
 # Less work than this is not worth waking a thread for, or a trip to the shared counter.
 SECONDS_PER_THREAD = 10e-6
 
@@ -133,11 +135,12 @@ class Fused:
         self._task_items = math.ceil(SECONDS_PER_THREAD / per_item)
         self._threads = max(1, min(self._threads, -(-self._items // self._task_items)))
         self._threads = max(1, min(self._threads, budget // 2 // max(schedule.scratch_bytes, 1)))
-        self._launch_items = max(int(SECONDS_PER_LAUNCH / per_item), self._task_items) * self._threads
+        at_worst = per_item + SECONDS_PER_MISS * _scattered_reads(nest) / self._items
+        self._launch_items = max(int(SECONDS_PER_LAUNCH / at_worst), self._task_items) * self._threads
         if kind.adds_anywhere:
             # No two tasks of a launch share a copy, and which items go to which copy does not depend on timing.
             self._parts = max(1, min(MAX_COPIES, affordable, self._items, nest.operations // (8 * part_bytes)))
-            self._task_items = max(1, min(-(-self._items // self._parts), int(SECONDS_PER_LAUNCH / 4 / per_item)))
+            self._task_items = max(1, min(-(-self._items // self._parts), int(SECONDS_PER_LAUNCH / 4 / at_worst)))
             self._launch_items = self._task_items * self._parts
         results = 0 if kind.adds_anywhere else size_in_bytes(*nest.outputs)
         copies = self._parts * (kind.merge_copies if self._parts > 1 or kind.adds_anywhere else 1)
@@ -196,6 +199,13 @@ def _bytes_swept(nest: Nest) -> int:
     """The size of the matrices of which each vector of lanes reads a little from every row."""
     reads = (node for node in postorder(nest.outputs) if isinstance(node, Read) and nest.row in node.free)
     return size_in_bytes(*{read.source for read in reads if nest.lane in read.args[-1].free})
+
+
+def _scattered_reads(nest: Nest) -> int:
+    """How often a table that outgrows the cache is read at a stored index."""
+    reads = (x for x in postorder(nest.outputs) if isinstance(x, Read) and size_in_bytes(x.source) > CACHED_BYTES)
+    places = {(read.source, index) for read in reads for index in read.args}
+    return sum(volume(index.free) for _, index in places if any(isinstance(x, Read) for x in postorder([index])))
 
 
 def _as_word(value: Number) -> int:

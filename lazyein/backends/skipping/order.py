@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lazyein._progress import tracked
+from lazyein.backends.sorting import ranks, rising_order
 
 # Cells are split down to this many points: the narrowest vector of lanes that a search uses.
 CELL = 16
@@ -73,11 +74,9 @@ def points_from(coordinates: Sequence[Tensor], labels: Sequence[Tensor]) -> Tens
     names = torch.cat([x.double().nan_to_num() for x in labels], 1)
     if names.shape[1] == 1 and not groups:
         return names
-    rank = torch.zeros_like(names[:, 0], dtype=torch.int64)
-    for name in names.unbind(1):
-        rank = (rank * names.shape[-1] * len(names) + name.unique(return_inverse=True)[1]).unique(return_inverse=True)[
-            1
-        ]
+    rank = ranks(names[:, 0])
+    for name in names.unbind(1)[1:]:
+        rank = ranks(rank * name.numel() + ranks(name))
     points = torch.cat(groups, 1).double() if groups else torch.zeros_like(names[:, :1])
     points[:, 0] += rank * (4.0 * _FURTHEST)
     return points
@@ -102,7 +101,7 @@ def _standardised(x: Tensor) -> Tensor:
 
 
 def _sorted(values: Tensor) -> Tensor | None:
-    return None if bool((values[:, 1:] >= values[:, :-1]).all()) else values.argsort(dim=-1, stable=True)
+    return None if bool((values[:, 1:] >= values[:, :-1]).all()) else rising_order(values)
 
 
 def split(points: Tensor, cell: int = CELL) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from lazyein.backends.nest import Nest
 from lazyein.backends.skipping.criteria import Criterion
 from lazyein.backends.skipping.order import Split, order_of, points_from
+from lazyein.backends.sorting import gathered
 from lazyein.backends.tiled.program import TorchProgram
 from lazyein.formula.expr import INDEX_TYPE, Apply, Array, Expr, Read, Source, Var, apply, free_in, volume, where
 from lazyein.formula.walk import canonical, rewrite, size_in_bytes, sources
@@ -54,7 +55,7 @@ class Side:
         if order is None:
             return tensor
         if not self.batch:
-            return tensor.index_select(axis, order[0])
+            return gathered(tensor, axis, order[0])
         own = [*self.batch, self.var]
         order = order.view([var.size for var in own]).permute([own.index(var) for var in axes if var in own])
         return tensor.gather(axis, order[tuple(slice(None) if var in own else None for var in axes)].expand_as(tensor))
