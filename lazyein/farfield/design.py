@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -26,27 +26,38 @@ MARGIN = 0.5
 ATTEMPTS = 3
 # The bytes that a design keeps for each point besides its features, and for each node besides its coordinates.
 POINT_BYTES, NODE_BYTES = 64, 24
+# The share of its time that a design has taken by then, for 1 / r on ten million points.
+AFTER_TREES, AFTER_BLOCKS, AFTER_GRIDS = 0.15, 0.6, 0.75
 
 
 class Design:
     """Making one raises a Refusal unless it is checked to keep the tolerance, fits the budget and saves work.
+
+    Args:
+        reach: Is told the share of the work that is done.
 
     Attributes:
         pairs: How many a product visits.
         held_bytes: About what it keeps.
     """
 
-    def __init__(self, kernels: Kernels, features: Sequence[Tensor], tol: float, budget: int) -> None:
+    def __init__(
+        self, kernels: Kernels, features: Sequence[Tensor], tol: float, budget: int, reach: Callable[[float], None]
+    ) -> None:
         sizes = [len(features[coordinates[0].source.slot]) for coordinates in kernels.coordinates]
         self._longer = max(sizes)
         self._own_bytes = sum(x.nbytes for x in features) * 2 + POINT_BYTES * sum(sizes[: 2 - kernels.is_square])
         _require(2 * self._own_bytes <= budget)
         self._points = points = Points(kernels, features, tol)
+        reach(AFTER_TREES)
         samples = [Sample(points, side) for side in range(2 - kernels.is_square)]
         cutter = Cutter(points, Norms.of(samples[0], samples[-1]), budget - self._own_bytes)
         aim = tol
         for attempt in range(ATTEMPTS):
-            self._lay_out(cutter.blocks(aim, attempt), budget)
+            blocks = cutter.blocks(aim, attempt)
+            reach(AFTER_BLOCKS)
+            self._lay_out(blocks, budget)
+            reach(AFTER_GRIDS)
             self.error = max(self._check(side, sample, budget) for side, sample in enumerate(samples))
             if self.error <= MARGIN * tol or math.isinf(self.error):
                 break

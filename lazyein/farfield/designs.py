@@ -26,6 +26,8 @@ from lazyein.runtime.precision import in_full_precision
 MIN_ROUNDINGS = 16
 # A matrix keeps so many designs: its own, and those of sets of its derivatives.
 MAX_DESIGNS = 3
+# No design fits in fewer times the bytes of its features, so then those are not even copied.
+FEATURE_COPIES = 4
 
 
 class Designs:
@@ -43,7 +45,10 @@ class Designs:
         with self._lock, no_transforms(), torch.inference_mode(False), torch.no_grad(), no_autocast():
             features, key = [unwrapped(x).detach() for x in features], (functions, tol)
             if len(features) != len(self._features) or not all(map(_is_same, features, self._features)):
-                self._known, self._too_small, self._features = {}, {}, [x.clone() for x in features]
+                self._known, self._too_small, self._features = {}, {}, ()
+                if FEATURE_COPIES * self._batch * sum(x.nbytes for x in features) > current_budget(features[0].device):
+                    raise OverBudget
+                self._features = [x.clone() for x in features]
             if key not in self._known:
                 self._add(*key)
             if isinstance(found := self._known[key], str):
@@ -52,18 +57,24 @@ class Designs:
 
     def room(self, device: torch.device) -> int:
         """What the budget leaves, if each matrix of the batch keeps as much as this one."""
-        held = sum(design.held_bytes for design in self._known.values() if isinstance(design, Design))
+        return self._left(device, self._held_bytes() or sum(x.nbytes for x in self._features))
+
+    def _held_bytes(self) -> int:
+        """Those of the designs, which count the copy of the features among their own."""
+        return sum(design.held_bytes for design in self._known.values() if isinstance(design, Design))
+
+    def _left(self, device: torch.device, held: int) -> int:
         return max(current_budget(device) - held * self._batch, current_budget(device) // 8)
 
     def _add(self, functions: tuple[Expr, ...], tol: float) -> None:
         while len(self._known) >= MAX_DESIGNS:
             self._known.popitem()
         device = self._features[0].device
-        budget = self.room(device) // self._batch
+        budget = self._left(device, self._held_bytes()) // self._batch
         if budget <= self._too_small.get((functions, tol), 0):
             raise OverBudget
         try:
-            with converging("approximating", current_options().progress), narrowed(max(budget // 4, 1), device):
+            with narrowed(max(budget // 4, 1), device):
                 self._known[functions, tol] = self._designed(functions, tol, budget)
         except (OverBudget, MemoryBudgetError):
             self._too_small[functions, tol] = budget
@@ -80,8 +91,8 @@ class Designs:
         # Equal features become one, so that equal points are known to be the same.
         firsts = [next(n for n, other in enumerate(features) if _is_same(x, other)) for x in features]
         merged = at(functions, lambda x: feature(firsts[x.source.slot], x.dtype, *x.free) if x.free else x)
-        with avoiding_dead_threads():
-            return Design(kernels_of(merged), features, tol, budget)
+        with converging("approximating", current_options().progress) as reach, avoiding_dead_threads():
+            return Design(kernels_of(merged), features, tol, budget, reach)
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

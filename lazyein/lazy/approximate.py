@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import numbers
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import count, product
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,7 @@ from lazyein.errors import MemoryBudgetError, ShapeError
 from lazyein.formula.expr import Array
 from lazyein.lazy.base import LazyTensor, Wrapper
 from lazyein.runtime.execution import run
+from lazyein.runtime.memory import narrowed
 from lazyein.shapes.fakes import is_recorded
 from lazyein.shapes.sizes import example, is_symbolic
 from lazyein.tracing.operands import Operands
@@ -92,11 +94,14 @@ class ApproximateLazyTensor(Wrapper, LazyTensor):
         return self._product(rhs, is_transposed=True)
 
     def _product(self, rhs: Tensor, is_transposed: bool) -> Tensor:
+        members = []
         try:
             members = self._members(rhs)
         except Refusal as refusal:
-            logger.debug("a product is exact, since %s", refusal)
-            return self.base._t_matmul(rhs) if is_transposed else self.base._matmul(rhs)
+            level = logging.DEBUG if self._reason_by_shape() else logging.INFO
+            logger.log(level, "a product is exact, since %s", str(refusal))
+        if not members:  # The refusal's traceback holds the features, so neither this call nor a log may keep it.
+            return self._exact_product(rhs, is_transposed)
         from lazyein.farfield.products import products
 
         # The batch axes along which the matrix stays the same become more vectors.
@@ -108,6 +113,11 @@ class ApproximateLazyTensor(Wrapper, LazyTensor):
             results += products(request._replace(products=((0, is_transposed, 0),)), *features, vectors)
         result = torch.stack(results) if len(results) > 1 else results[0]
         return result.reshape(*stacked.shape[:-1], -1).movedim(list(range(len(own))), own).mT.contiguous()
+
+    def _exact_product(self, rhs: Tensor, is_transposed: bool) -> Tensor:
+        rooms = [designs.room(self.device) for designs in self._memory.values()]
+        with narrowed(min(rooms), self.device) if rooms else nullcontext():
+            return self.base._t_matmul(rhs) if is_transposed else self.base._matmul(rhs)
 
     def _reason_by_shape(self) -> str:
         rows, columns = map(example, self.base.matrix_shape)
@@ -154,7 +164,8 @@ class ApproximateLazyTensor(Wrapper, LazyTensor):
         """How many a product visits."""
         try:
             return sum(design.pairs for design in self._designs())
-        except Refusal:
+        except Refusal as refusal:
+            logger.info("products to a tolerance of %.1g are exact, since %s", self.tol, str(refusal))
             return self.numel()
 
     def _remarks(self) -> list[str]:
