@@ -83,6 +83,16 @@ def test_entries_are_sorted_in_pieces(threads, bars, monkeypatch):
     assert torch.equal(le.ein(lambda i, j: x[i] < x[j]).nonzero(), (x[:, None] < x).nonzero())
 
 
+def test_tree_is_ordered_in_short_launches(bars, monkeypatch):
+    ordering = pytest.importorskip("lazyein.backends.llvm.ordering")
+    points = randn(2, 3, 20_011)
+    whole = ordering.split(points, threads=2)
+    monkeypatch.setattr(ordering, "MOVES_PER_LAUNCH", 1)
+    with _progress.showing("ordering", None):
+        assert torch.equal(ordering.split(points, threads=2), whole)
+    assert len(bars("ordering")[0]) >= 15
+
+
 def test_reads_that_miss_the_cache_shorten_a_launch(bars, monkeypatch):
     fused = pytest.importorskip("lazyein.backends.llvm.fused")
     monkeypatch.setattr(fused, "CACHED_BYTES", 1000)

@@ -21,6 +21,8 @@ from lazyein.backends.skipping.order import CELL, SAMPLED_POINTS
 
 # Cells of up to this many points are split all the way by one thread. Larger ones take a launch for each level.
 CACHED_LEVEL = 12
+# A thread takes so many points down by one level in about 0.2 s. Python then gets to notice Ctrl-C.
+MOVES_PER_LAUNCH = 2**23
 
 
 def split(points: Tensor, threads: int, cell: int = CELL) -> Tensor:
@@ -31,9 +33,13 @@ def split(points: Tensor, threads: int, cell: int = CELL) -> Tensor:
     worker, _ = _compiled(points.dtype)
     for level in tracked(range(top, min(top, CACHED_LEVEL) - 1, -1)):
         cells, last = -(-count >> level), 1 << level - 1 if level > CACHED_LEVEL else cell
-        words = array("q", [0, batch * cells, cells, 1 << level, last, count, axes, mask])
-        words.extend((points.data_ptr(), order.data_ptr()))
-        run_on_threads(worker, words.buffer_info()[0], min(threads, batch * cells))
+        levels = max(level + 1 - last.bit_length(), 1)
+        step = threads * max(MOVES_PER_LAUNCH // (levels << level), 1)
+        for start in tracked(range(0, batch * cells, step)):
+            stop = min(start + step, batch * cells)
+            words = array("q", [start, stop, cells, 1 << level, last, count, axes, mask])
+            words.extend((points.data_ptr(), order.data_ptr()))
+            run_on_threads(worker, words.buffer_info()[0], min(threads, stop - start))
     return order.bitwise_and_(mask)
 
 
