@@ -53,10 +53,10 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/$(INSTALL) -e '.[dev]'
 	touch $(VENV)/.base $@
 
-# These are compiled, so that no timing includes it.
+# Here all modules are compiled, so that no timing includes that. A few are for a later Python, and fail.
 $(VENV)/.bench: pyproject.toml | $(BIN)/pip
 	$(BIN)/$(INSTALL) -e '.[bench]'
-	-$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib
+	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $(VENV)/.base $@
 
 # ExecuTorch pins torch and many other packages, so it has an environment to itself.
