@@ -32,6 +32,8 @@ EXAMPLES = os.environ.get("LAZYEIN_EXAMPLES")
 ON_TRITON = ("tests/backends/", "tests/runtime/test_gradients.py")
 # A tree needs hundreds of points, so of these tests it gets only the first case, and only if marked `on_triton`.
 BARELY_ON_TRITON = "tests/backends/skipping/"
+# These run first. Near the end, one of them would leave the other workers idle.
+LONGEST = ("tests/test_devices.py", "tests/frontend/test_op_db.py", "tests/backends/triton/test_compilation.py")
 
 # At Python's thresholds, the collector takes a fifth of the suite's time, on modules and caches that are never garbage.
 gc.set_threshold(100_000, 20, 20)
@@ -77,7 +79,7 @@ def pytest_collection_modifyitems(items):
     if not EXAMPLES:
         items[:] = _affordable(list(items))
     shard, shards = map(int, os.environ.get("LAZYEIN_SHARD", "0/1").split("/"))
-    items[:] = items[shard::shards]
+    items[:] = sorted(items[shard::shards], key=lambda item: not item.nodeid.startswith(LONGEST))
     gc.freeze()
 
 

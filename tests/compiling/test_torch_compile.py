@@ -58,7 +58,9 @@ def test_a_jitted_function_is_one_graph_for_all_sizes(function):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 def test_inductor_compiles_around_the_step():
-    compiled = torch.compile(le.jit(FUNCTIONS["product"].lazy), fullgraph=True, dynamic=True)
+    # Probing for vector instructions, and precompiling headers for kernels to come, would take most of the time.
+    options = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    compiled = torch.compile(le.jit(FUNCTIONS["product"].lazy), fullgraph=True, dynamic=True, options=options)
     for sizes in (7, 5), (9, 6):
         args = clouds_and_columns(*sizes)
         assert_matches(compiled(*args), FUNCTIONS["product"].dense(*args))

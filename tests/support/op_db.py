@@ -17,7 +17,9 @@ from collections import Counter
 
 import torch
 from torch import Tensor
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo import core
 from torch.utils._pytree import tree_leaves, tree_map
 
 import lazyein as le
@@ -235,6 +237,9 @@ def main():
     torch.set_num_threads(1)
     registry.PAIR = 1  # Samples have one index, and should meet the rules that are kept for pairs too.
     gc.freeze()  # or each full collection would walk the whole database
+    gc.set_threshold(100_000, 20, 20)  # as in conftest.py
+    # Torch would search the stack for a test of its own to label the samples with, which takes most of the time.
+    common_utils.extract_test_fn = core.extract_test_fn = lambda: None
     counts = Counter()
     for op in op_db:
         is_chosen = op.name in options.names if options.names else options.all or has_formula(op)

@@ -10,8 +10,8 @@ device's tensors cannot be pickled or deep-copied, and its sparse ones can only 
 
 import traceback
 from contextlib import contextmanager
-from functools import partial
-from numbers import Number
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ _setup_privateuseone_for_python_backend("standin")
 DEVICE = torch.device("standin", 0)
 
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_SET = torch.ops.aten.set_.source_Storage_storage_offset
+_SEQUENCES, _NUMBERS = (list, tuple), (int, float, complex)
 # With the views, these touch only a tensor's description.
 _DESCRIBING = {"set_", "is_set_to"}
 _TAKE_CPU_INDICES = {"index", "_index_put_impl_"}
@@ -53,7 +55,7 @@ def counting_waits():
 
 def _on_host(value):
     """The CPU tensor behind one of the device's, on the same memory."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return [_on_host(item) for item in value]
     if isinstance(value, torch.device):
         return torch.device("cpu")
@@ -70,7 +72,7 @@ def _on_host(value):
 
 
 def _on_device(value):
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return type(value)(map(_on_device, value))
     if isinstance(value, Tensor) and value._is_zerotensor():  # which has no memory
         value = value.clone()
@@ -82,26 +84,53 @@ def _showing(tensor, host):
     memory = host.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), DEVICE, memory.nbytes())
     storage.host = memory
-    describe = torch.ops.aten.set_.source_Storage_storage_offset
-    describe.redispatch(_CPU_KERNEL, tensor, storage, host.storage_offset(), host.shape, host.stride())
+    _SET.redispatch(_CPU_KERNEL, tensor, storage, host.storage_offset(), host.shape, host.stride())
     return tensor
 
 
 def _tensors(value):
-    return [item for item in (value if isinstance(value, list | tuple) else [value]) if isinstance(item, Tensor)]
+    if isinstance(value, _SEQUENCES):
+        return [item for item in value if isinstance(item, Tensor)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+class _Schema(NamedTuple):
+    arguments: list[str]
+    tensors: list[str]
+    written: list[str]
+    returns_an_argument: bool
+
+
+@cache
+def _schema_of(operator):
+    """Torch's own takes as long to read as a small operator does to run."""
+    arguments = operator._schema.arguments
+    return _Schema(
+        [each.name for each in arguments],
+        [each.name for each in arguments if type(each.type) is torch.TensorType],
+        [each.name for each in arguments if each.is_write],
+        any(each.alias_info for each in operator._schema.returns),
+    )
 
 
 def _refuse_mixing(name, operator, given):
+    for argument, value in given.items():
+        if type(value) is torch.Generator:
+            raise RuntimeError(f"Expected a 'standin' device type for generator but found 'cpu', in {operator}")
+        for tensor in _tensors(value):
+            if tensor.is_cpu and not _may_be_on_cpu(name, operator, given, argument, tensor):
+                raise RuntimeError(
+                    f"Expected all tensors to be on the same device, but {argument} of {operator} is on cpu"
+                )
+
+
+def _may_be_on_cpu(name, operator, given, argument, tensor):
+    if name == "copy_" or (argument == "indices" and name in _TAKE_CPU_INDICES and not given["self"].is_cpu):
+        return True
     is_pointwise = torch.Tag.pointwise in operator.tags and name.rstrip("_") not in _REFUSE_CPU_SCALARS
     takes_scalars = is_pointwise or name in _TAKE_CPU_SCALARS | _TAKE_CPU_INDICES
-    for argument, value in given.items():
-        if isinstance(value, torch.Generator):
-            raise RuntimeError(f"Expected a 'standin' device type for generator but found 'cpu', in {operator}")
-        if name == "copy_" or (argument == "indices" and name in _TAKE_CPU_INDICES and not given["self"].is_cpu):
-            continue
-        is_read = argument != "out" and not (argument == "self" and name.endswith("_"))
-        if any(x.is_cpu and not (takes_scalars and is_read and not x.ndim) for x in _tensors(value)):
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {argument} of {operator} is on cpu")
+    is_read = argument != "out" and not (argument == "self" and name.endswith("_"))
+    return takes_scalars and is_read and not tensor.ndim
 
 
 def _would_wait(name, given):
@@ -120,8 +149,8 @@ def _in_tf32(matrix):
 
 
 def _run(name, operator, *args, **kwargs):
-    schema = operator._schema.arguments
-    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    schema = _schema_of(operator)
+    given = dict(zip(schema.arguments, args, strict=False)) | kwargs
     _refuse_mixing(name, operator, given)
     if _waits and _would_wait(name, given):
         caller = next(frame for frame in reversed(traceback.extract_stack()) if frame.filename != __file__)
@@ -131,14 +160,14 @@ def _run(name, operator, *args, **kwargs):
     if name.rstrip("_") in _ON_TENSOR_CORES and torch.backends.cuda.matmul.fp32_precision == "tf32":
         values[-2:] = map(_in_tf32, values[-2:])
     # Python gets a number where torch had wrapped one in a tensor, and another overload may have to take it.
-    is_unwrapped = any(type(each.type) is torch.TensorType and isinstance(given[each.name], Number) for each in schema)
+    is_unwrapped = any(isinstance(given[key], _NUMBERS) for key in schema.tensors)
     result = (operator.overloadpacket if is_unwrapped else operator)(*values, **{key: hosts[key] for key in kwargs})
-    written = [argument.name for argument in schema if argument.is_write]
+    written = schema.written
     for key in written:
         for tensor, host in zip(_tensors(given.get(key)), _tensors(hosts.get(key)), strict=True):
             if (tensor.shape, tensor.stride(), tensor.data_ptr()) != (host.shape, host.stride(), host.data_ptr()):
                 _showing(tensor, host)  # it has been resized
-    if result is None or not any(each.alias_info for each in operator._schema.returns):
+    if result is None or not schema.returns_an_argument:
         return _on_device(result)
     return given[written[0]] if len(written) == 1 else tuple(given[key] for key in written)
 

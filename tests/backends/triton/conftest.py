@@ -1,10 +1,16 @@
 """These tests force the Triton backend, on CUDA tensors if there is a GPU."""
 
+from dataclasses import replace
+
 import pytest
+from triton.runtime.interpreter import interpreter_builder
 
 import lazyein as le
 from lazyein.backends.triton import fused, tiling
 from lazyein.runtime.planner import make_plan
+
+# The interpreter spends a sixth of its time on testing integers for overflow, and heeds the outcome only to debug.
+interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=interpreter_builder.options.debug)
 
 
 @pytest.fixture(autouse=True)
