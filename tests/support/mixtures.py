@@ -59,7 +59,7 @@ ENTRIES = [
     "A",
     "A[..., 3, :]",
     "A.var(-1)",
-    "torch.where(R < 0.01, A, 0).to_sparse().to_dense()",
+    "torch.where(R < 0.01, A.real, 0).to_sparse().to_dense()",
     "A[..., [5, 1, 5], 2::7]",
     "A.diagonal(1, -2, -1)",
     "torch.linalg.vector_norm(A + 50, dim=-1)",
