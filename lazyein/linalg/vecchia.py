@@ -110,7 +110,9 @@ class SparseInverse(Preconditioner):
             starts.append(min(starts[-1] + 1 + int(starts[-1] * RUN_GROWTH), len(x)))
         sweeps = len(x) if x.is_cpu else BLIND_SWEEPS
         while True:
-            changes = [self._sweep(x, noise, slice(*ends), sweeps) for ends in pairwise(starts)]
+            with showing("drawing probes", current_options().progress):
+                runs = tracked(pairwise(starts), weights=[stop - start for start, stop in pairwise(starts)])
+                changes = [self._sweep(x, noise, slice(*ends), sweeps) for ends in runs]
             if not torch.stack(changes).max() > SETTLED * x.abs().max():
                 return self._unordered(x)
             sweeps *= 2

@@ -116,11 +116,13 @@ def test_neighbours_are_found_and_factorised_under_one_bar(bars, monkeypatch):
     monkeypatch.setattr("lazyein.linalg.neighbours.BATCH_ENTRIES", 2**15)
     monkeypatch.setattr(vecchia, "BLOCK_COST", 100)
     x = torch.rand(2000, 2, dtype=torch.float64)
-    assert vecchia.neighbour_preconditioner(rough(x, x) + 0.01 * le.eye(2000, dtype=x.dtype), 10**6) is not None
+    factor = vecchia.neighbour_preconditioner(rough(x, x) + 0.01 * le.eye(2000, dtype=x.dtype), 10**6)
     (positions,) = bars("preconditioning")
     assert steps_of(positions) > 6
     assert positions[-1] == pytest.approx(1)
     assert not bars("evaluating")
+    torch.testing.assert_close(factor.whiten(factor.root(x)), x)
+    assert steps_of(bars("drawing probes")[0]) > 10
 
 
 def test_neighbours_that_do_not_fit_are_logged(caplog):
