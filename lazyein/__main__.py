@@ -1,34 +1,59 @@
-"""A short demonstration: a kernel product whose matrix would not fit in memory."""
+"""A short demonstration: one formula over a million points, and the algorithm that each use of it gets."""
 
+import logging
+import sys
+import textwrap
 import time
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 import lazyein as le
 from lazyein._options import format_bytes
 
-POINTS = 100_000
-SAMPLED_ROWS = 32
+POINTS = 1_000_000
+SAMPLED_ROWS = 16
+
+# Each is run on the lazy distances, and then on a few dense rows of them in float64.
+USES: dict[str, Callable[..., Tensor]] = {
+    "r.topk(10, largest=False).values": lambda r, v: r.topk(10, largest=False).values,
+    "torch.exp(-((r / 0.01) ** 2)) @ v": lambda r, v: torch.exp(-((r / 0.01) ** 2)) @ v,
+    "torch.where(r > 0, 1 / r, 0).approximate(1e-4) @ v": lambda r, v: _approximate(torch.where(r > 0, 1 / r, 0)) @ v,
+}
+
+
+def _approximate(matrix: Tensor | le.LazyTensor) -> Tensor | le.LazyTensor:
+    return matrix.approximate(1e-4) if isinstance(matrix, le.LazyTensor) else matrix
+
+
+class _Indented(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return textwrap.fill(record.getMessage(), 100, initial_indent="    ", subsequent_indent="    ")
 
 
 def main() -> None:
     torch.manual_seed(0)
-    x, y, v = torch.randn(POINTS, 3), torch.randn(POINTS, 3), torch.rand(POINTS, 1)
-
-    kernel = le.ein(lambda i, j: torch.exp(-0.5 * ((x[i] - y[j]) ** 2).sum()))
-    print(f"K[i, j] = exp(-|x[i] - y[j]|^2 / 2), for {POINTS:,} by {POINTS:,} points. The plan for K @ v:\n")
-    print((kernel @ le.lazify(v)).explain(), end="\n\n")
-
-    start = time.perf_counter()
-    product = kernel @ v
-    seconds = time.perf_counter() - start
+    x, v = torch.rand(POINTS, 3), torch.randn(POINTS)
+    r = le.ein(lambda i, j: (x[i] - x[j]).norm())
+    print(f"r = le.ein(lambda i, j: (x[i] - x[j]).norm()), for {POINTS:,} points in a cube.")
+    print(f"Stored, it would take {format_bytes(r.numel() * r.dtype.itemsize)}.")
 
     rows = torch.randperm(POINTS)[:SAMPLED_ROWS]
-    exact = torch.exp(-0.5 * ((x[rows, None].double() - y.double()) ** 2).sum(-1)) @ v.double()
-    error = (product[rows] - exact).norm() / exact.norm()
-    print(f"Time, compiling included: {seconds:.2f} s ({kernel.numel() / seconds / 1e9:.1f} billion pairs a second)")
-    print(f"Dense storage would take: {format_bytes(kernel.numel() * kernel.dtype.itemsize)}")
-    print(f"Relative error against float64, on {SAMPLED_ROWS} sampled rows: {error:.1e}")
+    dense = torch.stack([(point - x.double()).norm(dim=1) for point in x[rows]])
+    logger, handler = logging.getLogger("lazyein"), logging.StreamHandler(sys.stdout)
+    handler.setFormatter(_Indented())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    for code, use in USES.items():
+        print(f"\n{code}")
+        start = time.perf_counter()
+        result = le.lazify(use(r, v)).evaluate()
+        seconds, exact = time.perf_counter() - start, use(dense, v.double())
+        error = (result[rows] - exact).norm() / exact.norm()
+        print(f"    {seconds:.1f} s, compiling included. Relative error on {SAMPLED_ROWS} rows in float64: {error:.1e}")
+    logger.removeHandler(handler)
+    logger.setLevel(logging.NOTSET)
 
 
 if __name__ == "__main__":

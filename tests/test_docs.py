@@ -15,6 +15,8 @@ import lazyein.__main__ as demo
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+# Examples on a million points run at a smaller size, at which they take the same algorithms.
+SMALLER = {"README": ("1_000_000", "50_000"), "galaxy": ("1_000_000, 400", "100_000, 120")}
 # Run after a notebook's last cell, so that its story stays true.
 CLAIMS = {
     "tour": """
@@ -25,6 +27,15 @@ CLAIMS = {
         dense = torch.exp((f[:, None] + g - torch.cdist(x.double(), y.double()) ** 2) / epsilon) / n**2
         assert (dense.sum(0) - 1 / n).abs().sum() + (dense.sum(1) - 1 / n).abs().sum() < 0.02
         assert (guesses == labels).float().mean() > 0.98
+    """,
+    "galaxy": """
+        few = probes[::97].detach().double().requires_grad_()
+        nearby = torch.cdist(stars[::997].double(), stars.double())
+        torch.testing.assert_close(reach[::997], nearby.kthvalue(17).values.float())
+        assert abs(image.sum() * (ticks[1] - ticks[0]) ** 2 / (stars[:, :2].abs().amax(1) < 1.2).sum() - 1) < 0.02
+        dense = -(torch.cdist(few, stars.double()).square() + 0.01**2).rsqrt().mean(1)
+        assert (potential[::97] - dense).norm() < 1e-4 * dense.norm()
+        assert (slope[::97] - torch.autograd.grad(dense.sum(), few)[0]).norm() < 1e-3 * slope[::97].norm()
     """,
     "structured-model": """
         before, halfway, after = (F.mse_loss(signal, clean) for signal in stages.values())
@@ -50,6 +61,10 @@ PAGE_CLAIMS = {
 
 def code_of(path):
     return re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def shrunk(path, code):
+    return code.replace(*SMALLER[path.stem]) if path.stem in SMALLER else code
 
 
 def prose_of(path):
@@ -86,7 +101,7 @@ def test_examples_run(path, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))  # torch.compile imports it
     names = vars(module)
     for code in code_of(path):
-        exec(compile(code, path.name, "exec"), names)
+        exec(compile(shrunk(path, code), path.name, "exec"), names)
     exec(textwrap.dedent(PAGE_CLAIMS.get(path.stem, "")), names)
     assert names["le"].__name__ == "lazyein"
 
@@ -97,6 +112,8 @@ def test_notebook_runs_and_plots(path, tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:
+        cell.source = shrunk(path, cell.source)
     notebook.cells.append(nbformat.v4.new_code_cell(textwrap.dedent(CLAIMS.get(path.stem, ""))))
     assert shows_a_plot(nbclient.execute(notebook, cwd=tmp_path, kernel_name="python3"))
 
@@ -114,10 +131,11 @@ def test_relative_links_resolve(path):
     assert not list(broken_links(path))
 
 
-def test_demo_reports_a_fused_and_accurate_product(capsys, monkeypatch):
-    monkeypatch.setattr(demo, "POINTS", 3000)
+def test_demo_shows_each_algorithm_and_its_accuracy(capsys, monkeypatch):
+    monkeypatch.setattr(demo, "POINTS", 50_000)
     demo.main()
-    output = capsys.readouterr().out
-    assert "fused" in output
-    assert "36 MB" in output
-    assert float(output.split()[-1]) < 1e-6
+    size, *uses = capsys.readouterr().out.split("\n\n")
+    assert "10 GB" in size
+    for use, word, bound in zip(uses, ("skipped", "skipped", "grids"), (1e-6, 1e-6, 1e-4), strict=True):
+        assert word in use
+        assert float(use.split()[-1]) < bound
