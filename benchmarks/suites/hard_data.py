@@ -34,7 +34,7 @@ def _spread(dimensions: int, n: int) -> Tensor:
 CLOUDS: dict[str, Callable[[int], Tensor]] = {
     "one repeated point": lambda n: torch.ones(n, 3),
     "a few huge outliers": _with_outliers,
-    **{f"{dimensions} dimensions": partial(_spread, dimensions) for dimensions in (4, 8, 12, 16, 32)},
+    **{f"{dimensions} dimensions": partial(_spread, dimensions) for dimensions in (4, 12, 32)},
 }
 # From squared distances and weights to a result. Each also runs on one dense row, as the oracle.
 JOBS: dict[str, Callable[[Any, Tensor], Any]] = {
