@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -27,7 +28,8 @@ class _Work:
         if self.wanted is None and time.monotonic() - self.began >= DELAY_SECONDS:
             self.wanted = _is_interactive()
         if self.bar is None and self.wanted:
-            from tqdm.auto import tqdm  # 50 ms that most programs never need
+            with warnings.catch_warnings(action="ignore"):  # A notebook without ipywidgets gets a bar of text.
+                from tqdm.auto import tqdm  # 50 ms that most programs never need
 
             layout = "{l_bar}{bar}| {elapsed}<{remaining}"
             # By default tqdm waits for a step as large as the last ones, and stands still where work gets slower.
