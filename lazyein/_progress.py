@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 # Unless a bar was asked for, work that ends sooner shows none.
 DELAY_SECONDS = 2.0
+# A longer step that visits every pair logs why, since more memory or another formula may save nearly all of its time.
+LONG_SECONDS = 60
 
 
 class _Work:

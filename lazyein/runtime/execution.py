@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lazyein._options import Options
 from lazyein._options import options as set_options
-from lazyein._progress import share, showing, tracked
+from lazyein._progress import LONG_SECONDS, share, showing, tracked
 from lazyein._torch import has_own_dispatch, is_autocast_on, is_transformed, no_autocast, unwrapped
 from lazyein.backends.nest import Nest
 from lazyein.backends.openmp import avoiding_dead_threads
@@ -38,9 +38,6 @@ from lazyein.runtime.sharing import exchange_bytes, run_shared, split_of
 from lazyein.shapes.fakes import is_recorded
 
 logger = logging.getLogger("lazyein")
-
-# A longer step that visits every pair logs why, since more memory or another formula may save nearly all of its time.
-LONG_SECONDS = 60
 
 
 def plan_for(

@@ -149,7 +149,7 @@ def test_long_step_logs_why_it_skips_nothing(caplog, monkeypatch):
     with skipping.forced(), caplog.at_level(logging.INFO, "lazyein"):
         found = gaussian(x, x).sum(1).evaluate(backend="tiled", max_memory=100_000, progress=True)
     torch.testing.assert_close(found, dense_gaussian(x, x).sum(1))
-    assert "skip nothing: a tree does not fit the budget" in caplog.text
+    assert "skip nothing: a tree does not fit the budget, since it needs" in caplog.text
 
 
 def test_design_moves_its_bar(bars):

@@ -9,7 +9,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from lazyein._progress import converging
+from lazyein._options import format_bytes
+from lazyein._progress import LONG_SECONDS, converging
 from lazyein.backends.inputs import require_intact
 from lazyein.backends.nest import Executable, Nest, Refusal
 from lazyein.backends.skipping.criteria import Criterion, condition_of, criteria_of
@@ -70,7 +71,8 @@ class Skipping:
         before = max(self._sample.workspace, *(points.ordering_bytes for points in self._sorted))
         self.workspace = max(before, held + max(self._room, plain.workspace))
         if self._room < MIN_SEARCH_BYTES or self.workspace > budget:
-            raise Refusal("a tree does not fit the budget")
+            needed = format_bytes(max(before, held + max(MIN_SEARCH_BYTES, plain.workspace)))
+            raise Refusal(f"a tree does not fit the budget, since it needs {needed} or more")
         self._sources, self._search = sources(nest.outputs), cache(self._search_by)
 
     def describe(self) -> str:
@@ -91,7 +93,7 @@ class Skipping:
             with torch.no_grad(), keeping_orders():
                 return self._skipped([tensor.detach() for tensor in tensors])
         except Refusal as refusal:
-            self._log(logging.DEBUG, f"nothing, since {refusal}")
+            self._log(logging.INFO if self.seconds > LONG_SECONDS else logging.DEBUG, f"nothing, since {refusal}")
         return self._plain.run(tensors)
 
     def _skipped(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
