@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -34,3 +36,9 @@ def _stale(what: str) -> StaleTensorError:
     return StaleTensorError(
         f"an input {what}. Build the lazy tensor again after changing a tensor, and run any backward pass before."
     )
+
+
+def can_be_read(tensors: Sequence[Tensor]) -> bool:
+    """Whether Python may look at their values."""
+    is_captured = any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing()
+    return not (is_captured or any(tensor.is_meta for tensor in tensors))

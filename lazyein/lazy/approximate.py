@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lazyein._options import current_options
 from lazyein._torch import has_own_dispatch, is_only_differentiated
+from lazyein.backends.inputs import can_be_read
 from lazyein.backends.nest import Refusal
 from lazyein.dag.dispatch import operation
 from lazyein.dag.keys import Key, is_whole
@@ -136,7 +137,7 @@ class ApproximateLazyTensor(Wrapper, LazyTensor):
         from lazyein.farfield.products import Request
 
         (array,), tensors = link([self.base])
-        if not _can_be_read([*tensors, *operands]) or is_symbolic(*self.shape) or self.device.type == "meta":
+        if not _are_plain_data([*tensors, *operands]) or is_symbolic(*self.shape) or self.device.type == "meta":
             raise Refusal("its data cannot be read")
         if isinstance(extraction := extracted(array), str):
             raise Refusal(extraction)
@@ -181,10 +182,9 @@ def least_pairs(device: torch.device) -> int:
     return MIN_PAIRS if device.type == "cpu" else DEVICE_FACTOR * MIN_PAIRS
 
 
-def _can_be_read(tensors: Sequence[Tensor]) -> bool:
+def _are_plain_data(tensors: Sequence[Tensor]) -> bool:
     is_plain = all(not has_own_dispatch(x) and x.numel() for x in tensors)
-    is_captured = any(x.is_cuda for x in tensors) and torch.cuda.is_current_stream_capturing()
-    return is_plain and is_only_differentiated() and not (is_captured or is_recorded())
+    return is_plain and is_only_differentiated() and can_be_read(tensors) and not is_recorded()
 
 
 def approximations_in(A: LazyTensor) -> list[ApproximateLazyTensor]:

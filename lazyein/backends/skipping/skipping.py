@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lazyein._options import format_bytes
 from lazyein._progress import LONG_SECONDS, converging
-from lazyein.backends.inputs import require_intact
+from lazyein.backends.inputs import can_be_read, require_intact
 from lazyein.backends.nest import Executable, Nest, Refusal
 from lazyein.backends.skipping.criteria import Criterion, condition_of, criteria_of
 from lazyein.backends.skipping.order import keeping_orders
@@ -97,7 +97,7 @@ class Skipping:
         return self._plain.run(tensors)
 
     def _skipped(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not _can_be_read(tensors):
+        if not can_be_read(tensors):
             raise Refusal("its data cannot be read")
         for source in self._sources:
             require_intact(tensors[source.slot], source)
@@ -128,11 +128,6 @@ def _seeks_extremes(nest: Nest) -> bool:
 
 def _is_doubtful(criterion: Criterion, nest: Nest) -> bool:
     return criterion.by_size and _seeks_extremes(nest) and 2**criterion.dimensions > nest.row.size
-
-
-def _can_be_read(tensors: Sequence[Tensor]) -> bool:
-    is_captured = any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing()
-    return not (is_captured or any(tensor.is_meta for tensor in tensors))
 
 
 def why_nothing_is_skipped(nest: Nest, otherwise: str) -> str:

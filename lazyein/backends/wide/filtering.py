@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from lazyein.backends.inputs import require_intact
+from lazyein.backends.inputs import can_be_read, require_intact
 from lazyein.backends.kinds import Reduction, Selection
 from lazyein.backends.kinds.base import finds_rows
 from lazyein.backends.nest import Executable, Nest, Refusal
-from lazyein.backends.skipping.skipping import MIN_DEVICE_SECONDS, _can_be_read
+from lazyein.backends.skipping.skipping import MIN_DEVICE_SECONDS
 from lazyein.backends.tiled import estimates
 from lazyein.backends.tiled.program import TorchProgram
 from lazyein.backends.tiled.reads import spread
@@ -139,7 +139,7 @@ class Filtered(Attempt):
 
     def _attempt(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         tensors = [tensor.detach() for tensor in tensors]
-        if not _can_be_read(tensors) or any(type(tensor) is not Tensor for tensor in tensors):
+        if not can_be_read(tensors) or any(type(tensor) is not Tensor for tensor in tensors):
             raise Refusal("its data cannot be read")
         for source in self._sources:
             require_intact(tensors[source.slot], source)
