@@ -24,7 +24,7 @@ def examples() -> dict[str, tuple[le.LazyTensor, torch.Tensor]]:
     found = {name: build()[:2] for name, build in NODES.items()}
     x, c, p = randn(5, 3), randn(5), torch.tensor([4, -1, 0, 2, 2])
     T, dense, gram = le.toeplitz(c), dense_toeplitz(c, c), x @ x.T + torch.eye(5)
-    lower, pairs = c.expand(5, 5).tril(), x[:, None] - x
+    lower, pairs, z = c.expand(5, 5).tril(), x[:, None] - x, torch.exp(1j * c)
     return found | {
         "unfused": (le.ein(lambda i, j: (x[i] - x[j]).sort().values[1]), pairs.sort().values[..., 1]),
         "softmax": (le.ein(lambda i, j: (x[p[i]] - x[j]).norm()).softmax(1), pairs[p].norm(dim=-1).softmax(1)),
@@ -32,6 +32,8 @@ def examples() -> dict[str, tuple[le.LazyTensor, torch.Tensor]]:
         "widened": ((le.toeplitz(c.float()) * 2 + le.eye(5)).double(), (dense.float() * 2 + torch.eye(5)).double()),
         "transposed": (RunningSum(c).mT, lower.T),
         "rebatched": (RunningSum(c).expand(2, 5, 5), lower.expand(2, 5, 5)),
+        "conjugated": ((RunningSum(c) * z).conj(), (lower * z).conj()),
+        "complexified": (RunningSum(c).to(z.dtype), lower.to(z.dtype)),
         "selected": (T[p][:, 1:], dense[p][:, 1:]),
         "divided": (T / c, dense / c),
         "inverse": (le.linalg.inv(le.lazify(gram)), gram.inverse()),
