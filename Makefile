@@ -9,7 +9,7 @@ BENCH ?=
 INSTALL := pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bytecode bench notebooks executorch gpu-check
+.PHONY: demo test test-all lint bytecode bench notebooks executorch gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/python -m lazyein
@@ -17,6 +17,9 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	$(MAKE) --no-print-directory -j 2 lint bytecode
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+test-all:
+	LAZYEIN_THOROUGH=1 $(MAKE) --no-print-directory test
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

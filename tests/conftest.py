@@ -1,5 +1,7 @@
 """Fixtures and Hypothesis settings for the whole suite.
 
+Without LAZYEIN_THOROUGH=1, the slowest repetitions are left out: see tests/support/tiers.py.
+
 The property tests replay the same examples on every run. To search further, from fresh seeds:
 
     LAZYEIN_EXAMPLES=2000 pytest tests/properties
@@ -16,6 +18,7 @@ forces Triton or LLVM fails unless one of its kernels ran. Mark a test that mean
 import gc
 import importlib.util
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -24,7 +27,8 @@ import lazyein as le
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.backends import COMPILERS, prepare_triton, watching_kernels  # noqa: E402
+from tests.support import tiers  # noqa: E402
+from tests.support.backends import COMPILERS, prepare_triton, share_object_code, watching_kernels  # noqa: E402
 from tests.support.verifier import verify_after_each_pass  # noqa: E402
 
 EXAMPLES = os.environ.get("LAZYEIN_EXAMPLES")
@@ -46,7 +50,7 @@ if importlib.util.find_spec("hypothesis"):
 
     settings.register_profile(
         "lazyein",
-        max_examples=int(EXAMPLES or 15),
+        max_examples=int(EXAMPLES or 15 // tiers.THINNING),
         derandomize=not EXAMPLES,
         deadline=None,
         database=None,
@@ -78,6 +82,8 @@ def _affordable(items):
 def pytest_collection_modifyitems(items):
     if not EXAMPLES:
         items[:] = _affordable(list(items))
+    if not tiers.IS_THOROUGH:
+        items[:] = tiers.quick(items)
     shard, shards = map(int, os.environ.get("LAZYEIN_SHARD", "0/1").split("/"))
     items[:] = sorted(items[shard::shards], key=lambda item: not item.nodeid.startswith(LONGEST))
     gc.freeze()
@@ -92,6 +98,15 @@ def pytest_runtest_call(item):
     if (idle := forced.intersection(COMPILERS) - launched) and not item.get_closest_marker("no_kernel"):
         pytest.fail(f"the test forces {' and '.join(sorted(idle))}, which ran no kernel", pytrace=False)
     return result
+
+
+@pytest.fixture(autouse=True, scope="session")
+def object_code(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "object-code"
+    folder.mkdir(exist_ok=True)
+    with share_object_code(folder) if "llvm" in COMPILERS else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

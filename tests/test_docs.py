@@ -15,6 +15,7 @@ import lazyein.__main__ as demo
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+QUICK = ("tour", "galaxy")  # The other notebooks run in `make test-all`.
 # Examples on a million points run at a smaller size, at which they take the same algorithms.
 SMALLER = {"README": ("1_000_000", "50_000"), "galaxy": ("1_000_000, 400", "100_000, 120")}
 # Run after a notebook's last cell, so that its story stays true.
@@ -106,7 +107,11 @@ def test_examples_run(path, tmp_path, monkeypatch):
     assert names["le"].__name__ == "lazyein"
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path",
+    [path if path.stem in QUICK else pytest.param(path, marks=pytest.mark.thorough) for path in NOTEBOOKS],
+    ids=lambda path: path.name,
+)
 def test_notebook_runs_and_plots(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))

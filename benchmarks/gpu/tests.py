@@ -31,7 +31,7 @@ def _shards(device: str) -> list[Command]:
     library = max(processes // LIBRARY_SPACING, 1)
     pytest = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
     pytest += ("--continue-on-collection-errors",)
-    variables = {"OMP_NUM_THREADS": "1", "LAZYEIN_DEVICE": device}
+    variables = {"OMP_NUM_THREADS": "1", "LAZYEIN_DEVICE": device, "LAZYEIN_THOROUGH": "1"}
     return [
         Command((*pytest, *paths), {**variables, "LAZYEIN_SHARD": f"{shard}/{count}"})
         for paths, count in ((KERNELS, max(processes - library, 1)), (WHOLE_LIBRARY, library))

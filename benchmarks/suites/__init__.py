@@ -3,8 +3,8 @@
 from importlib import import_module
 
 _NAMES = (
-    "growth skipping transport far_field hard_data spatial products sinkhorn neighbours gradients attention cliffs "
-    "latency memory algebra symmetry gp solve scale budgets routes spellings planner underflow"
+    "growth skipping far_field hard_data spatial products attention gradients sinkhorn neighbours latency gp algebra "
+    "cliffs memory transport symmetry solve scale budgets routes spellings planner underflow"
 )
 
 SUITES = tuple(import_module(f"{__name__}.{name}").SUITE for name in _NAMES.split())

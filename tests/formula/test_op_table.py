@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import lazyein as le
 from lazyein.formula.composites import COMPOSITES
 from lazyein.formula.ops import OPS
+from tests.support.tiers import IS_THOROUGH
 
 SPELLINGS = {
     "trunc_divide": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
@@ -65,7 +66,8 @@ def test_op_is_differentiable_twice(name, streaming_backend):
     if name not in OPS and streaming_backend != "tiled":
         return  # its derivatives are made of ops, which are compiled in their own turn
     assert torch.autograd.gradcheck(row_sums, (x, y), fast_mode=True, check_forward_ad=streaming_backend == "tiled")
-    assert torch.autograd.gradgradcheck(row_sums, (x, y), fast_mode=True)
+    if IS_THOROUGH or streaming_backend == "tiled":  # Every backend gets the same formula, and a compiler is slow.
+        assert torch.autograd.gradgradcheck(row_sums, (x, y), fast_mode=True)
 
 
 SPECIAL = torch.tensor([0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 30.0, -120.0, math.inf, -math.inf, math.nan])

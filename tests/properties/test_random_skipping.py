@@ -10,8 +10,9 @@ import torch.nn.functional as F
 import lazyein as le
 from tests.support.choices import seeds
 from tests.support.skipping import forced, never
+from tests.support.tiers import THINNING
 
-SEEDS = seeds(range(48))
+SEEDS = seeds(range(48 // THINNING))
 
 
 def with_some(x, value):

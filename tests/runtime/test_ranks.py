@@ -115,7 +115,7 @@ def loses_a_rank(rank, folder):
         gaussian(x, x).sum(1).evaluate()
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.thorough), 3])
 def test_ranks_share_products_reductions_gradients_solves_and_saves(count, tmp_path):
     assert launch(computes_everything, count, tmp_path) == [0] * count
 

@@ -1,5 +1,6 @@
 """Which compiled backends this machine can test, and where Triton's kernels run."""
 
+import hashlib
 import importlib.util
 import os
 from contextlib import ExitStack, contextmanager
@@ -43,6 +44,24 @@ def prepare_triton():
         fallback.FusedOrTiled = OnGpu
     else:
         os.environ["TRITON_INTERPRET"] = "1"
+
+
+def share_object_code(folder):
+    """Compile a kernel once in a run of the suite, whichever worker meets it, and however often a cache drops it."""
+    from lazyein.backends.llvm import fused, jit
+
+    def stored(module, target, compile=jit._object_code):
+        path = folder / hashlib.sha256(f"{target!r}{module}".encode()).hexdigest()
+        if not path.exists():
+            (own := path.with_suffix(f".{os.getpid()}")).write_bytes(compile(module, target))
+            own.replace(path)
+        return path.read_bytes()
+
+    def compile_module(module, target):
+        with jit._lock, mock.patch.object(jit, "_object_code", stored):  # The tests of `jit` get the real one.
+            return jit.compile_module(module, target)
+
+    return mock.patch.object(fused, "compile_module", compile_module)
 
 
 @contextmanager

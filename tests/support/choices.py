@@ -6,6 +6,8 @@ import random
 
 import pytest
 
+from tests.support.tiers import THINNING
+
 try:
     import hypothesis
     from hypothesis import strategies as st
@@ -41,7 +43,9 @@ def for_all(generate, spread):
 
     def decorate(test):
         is_search = "LAZYEIN_EXAMPLES" in os.environ
-        fixed = [seeded(generate, None if is_search else f"{test.__name__} {seed}") for seed in range(spread)]
+        fixed = [
+            seeded(generate, None if is_search else f"{test.__name__} {seed}") for seed in range(0, spread, THINNING)
+        ]
         if hypothesis is None or "LAZYEIN_SHARD" in os.environ:
             return pytest.mark.parametrize(*inspect.signature(test).parameters, fixed)(test)
         for case in fixed:

@@ -44,9 +44,12 @@ def compile_module(module: ir.Module, target: Target) -> Compiled:
         while _retired:
             for resource in _retired.pop():
                 resource.close()
-        with _optimised(module, target) as optimised:
-            code = _machine(target).emit_object(optimised)
-        return _link(code, module)
+        return _link(_object_code(module, target), module)
+
+
+def _object_code(module: ir.Module, target: Target) -> bytes:
+    with _optimised(module, target) as optimised:
+        return _machine(target).emit_object(optimised)
 
 
 @contextlib.contextmanager

@@ -58,8 +58,9 @@ def test_entries_that_a_sample_of_the_rows_misses(budget):
         le.ein(lambda i, j: is_full[i] & (x[j] > -1)).nonzero()
 
 
-def test_a_band_of_indices():
-    assert torch.equal(le.eye(10**6).nonzero(), torch.arange(10**6)[:, None].expand(-1, 2))
+@pytest.mark.parametrize("n", [200_000, pytest.param(10**6, marks=pytest.mark.thorough)])
+def test_a_band_of_indices(n):
+    assert torch.equal(le.eye(n).nonzero(), torch.arange(n)[:, None].expand(-1, 2))
 
 
 def test_too_many_entries_are_counted_and_refused():
