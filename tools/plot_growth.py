@@ -40,7 +40,7 @@ def main() -> None:
         axes.minorticks_off()
         axes.grid(color="#e8e8e8")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc="lower right")
+        axes.legend(frameon=False, loc="upper left")
     panels[0].set_yticks([1e-3, 1e-2, 0.1, 1, 10], ["1 ms", "10 ms", "0.1 s", "1 s", "10 s"])
     figure.savefig(FIGURE, dpi=110, metadata={"Software": None})
 
