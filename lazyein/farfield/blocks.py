@@ -10,7 +10,7 @@ from torch import Tensor
 from lazyein.backends.nest import Refusal
 from lazyein.farfield.errors import Judge
 from lazyein.farfield.points import Points
-from lazyein.farfield.sample import Norms
+from lazyein.farfield.sample import MIN_RUNS, Norms
 
 # A block of two leaves may have this share of what one leaf's rows may, by the number of axes. These are fitted on 22
 # formulas and clouds at an order of 8, so that the checked error comes to about a third of the tolerance.
@@ -24,6 +24,8 @@ PAIRS_PER_JUDGEMENT, BLOCK_BYTES = {1: 10_000, 2: 10_000, 3: 20_000, 4: 20_000},
 # A product may visit at most this share of all pairs, and judging its blocks may take this share of their time. With
 # more blocks than that, the check and a first product take about as long as the exact product.
 MAX_WORK, MAX_JUDGING = 0.5, 0.1
+# The check visits the blocks of some leaves, at this many times a product's cost. In a small tree that is all of them.
+CHECK_COST = 2
 # Each block of a tree's widest level leads to about so many more, so a hopeless walk ends before it judges that level.
 FOLLOWERS = 0.5
 # Blocks are judged in batches of at most this many bytes.
@@ -57,8 +59,10 @@ class Cutter:
         rows, columns = self._points.trees
         pending, found = torch.ones(2, 1, dtype=torch.int64, device=rows.device), list[Tensor]()
         everything, pairs, judged = rows.size * columns.size, 0, 0
-        affordable = MAX_JUDGING * everything / PAIRS_PER_JUDGEMENT[max(len(rows.points), len(columns.points))]
-        affordable *= 1 + attempt  # A cut that follows a failed check is finer, and giving up would waste the first.
+        patience = 1 + attempt  # A cut that follows a failed check is finer, and giving up would waste the first.
+        axes, checked = max(len(rows.points), len(columns.points)), min(MIN_RUNS * rows.leaf / rows.size, 1)
+        affordable = MAX_JUDGING * everything / PAIRS_PER_JUDGEMENT[axes] * patience
+        max_pairs = MAX_WORK * everything * min(patience / (1 + CHECK_COST * checked), 1)
         while pending.shape[1]:
             judged += pending.shape[1]
             if (pending.shape[1] + sum(each.shape[1] for each in found)) * BLOCK_BYTES > self._budget:
@@ -72,7 +76,7 @@ class Cutter:
             if self._points.kernels.is_square:
                 names = torch.cat([names, names[:, names[0] != names[1]].flip(0)], 1)
             found.append(names)
-            if (pairs := pairs + self.pairs_in(names)) > MAX_WORK * everything:
+            if (pairs := pairs + self.pairs_in(names)) > max_pairs:
                 raise Refusal(_NO_GAIN)
         return torch.cat(found, 1)
 
