@@ -86,8 +86,8 @@ def _approximating(name: str, cloud: str, settings: Settings) -> Workload:
 
 SUITE = Suite(
     "Hard data",
-    f"{POINTS:,} points, just past the size from which a product is approximated, so that a wasted look at the data "
-    f"counts most. {OUTLIERS} outliers lie 1e12 away.",
+    f"{POINTS:,} points, not far past the size from which a product is approximated, so that a wasted look at the "
+    f"data shows. {OUTLIERS} outliers lie 1e12 away.",
     tuple(
         Case(f"{cloud}, {name}", partial(build, name, cloud), QUICK_TIME, (NO_SLOWER,))
         for cloud in CLOUDS
