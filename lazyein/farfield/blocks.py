@@ -60,8 +60,8 @@ class Cutter:
         pending, found = torch.ones(2, 1, dtype=torch.int64, device=rows.device), list[Tensor]()
         everything, pairs, judged = rows.size * columns.size, 0, 0
         patience = 1 + attempt  # A cut that follows a failed check is finer, and giving up would waste the first.
-        axes, checked = max(len(rows.points), len(columns.points)), min(MIN_RUNS * rows.leaf / rows.size, 1)
-        affordable = MAX_JUDGING * everything / PAIRS_PER_JUDGEMENT[axes] * patience
+        checked = min(MIN_RUNS * rows.leaf / rows.size, 1)
+        affordable = MAX_JUDGING * everything / PAIRS_PER_JUDGEMENT[self._points.axes] * patience
         max_pairs = MAX_WORK * everything * min(patience / (1 + CHECK_COST * checked), 1)
         while pending.shape[1]:
             judged += pending.shape[1]
@@ -126,7 +126,7 @@ class Cutter:
         """For each kernel and block, what turns a mean squared error into a multiple of the block's allowance."""
         (rows, columns), kernels = self._points.trees, self._points.kernels
         height, width = rows.counts[boxes[0]].double(), columns.counts[boxes[1]].double()
-        axes, order = max(map(len, kernels.coordinates)), self._points.grades[0].orders[-1]
+        axes, order = self._points.axes, self._points.grades[0].orders[-1]
         # The error at the nearest corner overstates the mean, and more so at higher orders.
         per_leaf = (
             LEAF_SHARES[axes] * (order / FITTED_ORDER) ** (2 * axes - 2) * 2 * rows.leaf / (rows.size + columns.size)

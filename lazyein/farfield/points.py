@@ -22,18 +22,19 @@ class Points:
     """Where both sides are the same points, they share their tree.
 
     Attributes:
+        axes: How many coordinates a point has, on the side with more.
         trees, grades: Those of the rows, and of the columns.
         labels: For each test of labels, the rows' and the columns' as small integers that are not negative.
     """
 
     def __init__(self, kernels: Kernels, features: Sequence[Tensor], tol: float) -> None:
         self.kernels, self.features = kernels, features
-        axes = max(map(len, kernels.coordinates))
-        top = top_order(axes, tol)
+        self.axes = max(map(len, kernels.coordinates))
+        top = top_order(self.axes, tol)
         self.trees, self.grades = [], []
         for coordinates in kernels.coordinates[: 1 if kernels.is_square else 2]:
             values = [features[node.source.slot] for node in coordinates]
-            self.trees.append(Tree(values, list(map(self._scale, coordinates)), leaf_size(axes, top), top))
+            self.trees.append(Tree(values, list(map(self._scale, coordinates)), leaf_size(self.axes, top), top))
             self.grades.append(Grades(self.trees[-1], top))
         if kernels.is_square:
             self.trees, self.grades = self.trees * 2, self.grades * 2

@@ -8,7 +8,7 @@ import torch
 import lazyein as le
 from lazyein.farfield import blocks, design
 from tests.support.checks import assert_matches, cases, randn
-from tests.support.far_field import CLOUDS, assert_keeps, both, cloud, forced, share_of_pairs, watching
+from tests.support.far_field import CLOUDS, assert_keeps, both, cloud, forced, share_of_pairs
 
 N = 1200
 
@@ -251,9 +251,7 @@ def test_it_is_exact_where_blocks_would_save_nothing(monkeypatch):
 def test_a_small_tree_is_given_up_if_its_check_would_cost_what_it_saves(monkeypatch):
     x = cloud(N, 2)
     lazy = le.ein(coulomb(x, x))
-    with watching() as shares:
-        lazy.approximate(1e-3) @ randn(N)
-    monkeypatch.setattr(blocks, "MAX_WORK", 1.5 * shares[0])
+    monkeypatch.setattr(blocks, "MAX_WORK", 1.5 * share_of_pairs(lazy.approximate(1e-3)))
     assert "too few of its blocks are smooth" in str(lazy.approximate(1e-3).explain())
     monkeypatch.setattr(blocks, "CHECK_COST", 0)
     assert "is exact" not in str(lazy.approximate(1e-3).explain())
